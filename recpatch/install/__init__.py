@@ -1,0 +1,1 @@
+"""Which torch, TorchRec and FBGEMM belong together. Needs the standard library alone."""
