@@ -1,0 +1,1 @@
+"""Process set-up, exchange between ranks, and the patched DistributedModelParallel."""

@@ -1,0 +1,90 @@
+"""One view of the tables of a bag or a sequence collection, sharded or not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """The part of a table that this rank holds, and the kernel that looks it up."""
+
+    table: Any
+    kernel: Any
+    index: int
+
+    @property
+    def rows(self) -> slice:
+        return self._span(0, self.table.local_rows)
+
+    @property
+    def columns(self) -> slice:
+        return self._span(1, self.table.local_cols)
+
+    @property
+    def weights(self) -> torch.Tensor:
+        # `.data`, so that a write does not invalidate a backward pass that is still to come.
+        return self.kernel.split_embedding_weights()[self.index].data
+
+    def _span(self, axis: int, size: int) -> slice:
+        placed = self.table.local_metadata
+        start = placed.shard_offsets[axis] if placed else 0
+        return slice(start, start + size)
+
+
+def kernels(sharded: Any) -> Iterator[Any]:
+    for lookup in sharded._lookups:
+        yield from (
+            lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
+        )._emb_modules
+
+
+def local_shards(sharded: Any) -> dict[str, list[LocalShard]]:
+    shards: dict[str, list[LocalShard]] = {}
+    for kernel in kernels(sharded):
+        for index, table in enumerate(kernel._config.embedding_tables):
+            shards.setdefault(table.name, []).append(LocalShard(table, kernel, index))
+    return shards
+
+
+def shardings(sharded: Any) -> list[Any]:
+    if hasattr(sharded, "_embedding_shardings"):
+        return sharded._embedding_shardings
+    return list(sharded._sharding_type_to_sharding.values())
+
+
+def table_configs(collection: Any) -> list[Any]:
+    return getattr(collection, "_embedding_bag_configs", None) or collection._embedding_configs
+
+
+def table_modules(collection: Any) -> Any:
+    """The modules that hold each table's `weight`."""
+    is_pooled = hasattr(collection, "_embedding_bag_configs")
+    return collection.embedding_bags if is_pooled else collection.embeddings
+
+
+def holds_values(sharded: Any) -> bool:
+    """False for a module that was sharded only to look at its structure."""
+    group = sharded._env.process_group
+    on_meta = sharded._device is not None and sharded._device.type == "meta"
+    return group is not None and dist.get_backend(group) != "fake" and not on_meta
+
+
+def broadcast_from_first_rank(tensor: torch.Tensor, sharded: Any) -> None:
+    group = sharded._env.process_group
+    dist.broadcast(tensor, dist.get_global_rank(group, 0), group)
+
+
+@contextmanager
+def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

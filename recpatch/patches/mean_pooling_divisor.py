@@ -1,0 +1,45 @@
+from typing import Any
+
+import torch
+from torchrec import KeyedTensor
+
+from recpatch.patches._divisor import set_divisor
+from recpatch.patches._features import as_jagged, sample_weights
+from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._tables import overridden
+from recpatch.patches._targets import BAGS
+
+
+def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
+    features = as_jagged(features)
+    with overridden(self, "_has_mean_pooling_callback", False):
+        distributed = original(self, ctx, features)
+    set_divisor(self, ctx, features, sample_weights(features))
+    return distributed
+
+
+def divide(original: Original, keyed_tensor: KeyedTensor, divisor: torch.Tensor) -> KeyedTensor:
+    means = original(keyed_tensor, divisor)
+    means._values = means.values().to(keyed_tensor.values().dtype)
+    return means
+
+
+PATCH = Patch(
+    fault=(
+        "Mean tables that are split by row are summed and then divided, and the divisor is wrong: "
+        "it also divides other tables, confuses tables that share a feature, misreads variable "
+        "batches, skips grid sharding, adds 1e-6, turns fp16 into fp32 and fails on an empty "
+        "batch. In 1.1 it overwrites the caller's lengths as well."
+    ),
+    fix=(
+        "Each output key gets its own divisor, from its own table. A mean is "
+        "`sum(w * e) / sum(w)`, and zeros where `sum(w)` is 0."
+    ),
+    example="a table-wise sum of rows 1, 4 and 7 beside a row-wise mean",
+    stock="4",
+    right="12",
+    hooks=(
+        Hook(f"{BAGS}.input_dist", input_dist),
+        Hook("torchrec.distributed.embeddingbag:_apply_mean_pooling", divide),
+    ),
+)

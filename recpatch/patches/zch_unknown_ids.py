@@ -1,0 +1,30 @@
+from typing import Any
+
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
+
+from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._tables import table_modules
+from recpatch.patches._targets import ZCH_BASE
+
+
+def compute(original: Original, self: Any, ctx: Any, dist_input: Any) -> Any:
+    tables = table_modules(self._embedding_module)
+    for name, id_map in self._managed_collision_collection._managed_collision_modules.items():
+        if isinstance(id_map, MCHManagedCollisionModule):
+            # Before every lookup, since the fused optimizer trains this row like any other.
+            tables[name].weight.data[-1].zero_()
+    return original(self, ctx, dist_input)
+
+
+PATCH = Patch(
+    fault=(
+        "An id without a ZCH row reads the last row of whichever shard it was routed to, so its "
+        "vector depends on the number of ranks."
+    ),
+    fix="An id without a row reads zeros. It still counts toward a mean.",
+    example="an unseen id in a table whose 12 rows hold 0 to 11, on 1, 2 and 3 ranks",
+    stock="11, 5, 3",
+    right="0, 0, 0",
+    opt_in="a pipeline may have learned to rely on the shared row",
+    hooks=(Hook(f"{ZCH_BASE}.compute", compute),),
+)
