@@ -1,0 +1,5 @@
+import sys
+
+from recpatch.cli import main
+
+sys.exit(main())

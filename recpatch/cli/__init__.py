@@ -1,0 +1,20 @@
+"""The `recpatch` command: argument parsing and printing only."""
+
+import sys
+from collections.abc import Sequence
+
+from recpatch.cli.arguments import parse_arguments
+from recpatch.cli.exits import INTERRUPTED, exit_code, tell
+from recpatch.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    arguments = parse_arguments(argv)
+    try:
+        return arguments.run(arguments)
+    except UserError as error:
+        tell(error)
+        return exit_code(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,57 @@
+"""The commands and their arguments."""
+
+import argparse
+from pathlib import Path
+
+from recpatch import __version__
+from recpatch.cli import commands
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="recpatch",
+        description="Train recommenders on TorchRec: the same answer on any number of ranks.",
+    )
+    parser.add_argument("--version", action="version", version=f"recpatch {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, job: str, example: str) -> argparse.ArgumentParser:
+        added = subparsers.add_parser(
+            name, help=job, description=job, epilog=f"example: recpatch {name} {example}"
+        )
+        added.set_defaults(run=getattr(commands, name), argv=argv)
+        return added
+
+    train = command("train", "train a model", "configs/demo.yaml --nproc 2 train.epochs=3")
+    _add_config(train)
+    _add_nproc(train)
+
+    data = command("data", "generate example data", "demo data/demo")
+    data.add_argument("name", choices=["demo"])
+    data.add_argument("folder", type=Path, metavar="DIR")
+    data.add_argument("--rows", type=_count, default=100_000, help="default: %(default)s")
+
+    # Subcommands cannot take positional arguments on both sides of a flag by themselves.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    return arguments
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="set a key of the config")
+
+
+def _add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc", type=_count, metavar="N", help="ranks to start; default: one a GPU, or else 1"
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)

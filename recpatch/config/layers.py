@@ -1,0 +1,94 @@
+"""Lay a config over the one it extends, and KEY=VALUE overrides over both."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from recpatch.config.document import Document, expand_range, parse_document, read_document
+from recpatch.config.files import describe_missing
+from recpatch.config.section import KeyPath
+from recpatch.errors import UserError
+
+_MAX_ANCESTORS = 32
+
+
+def with_parents(document: Document, folder: Path, children: tuple[Path, ...] = ()) -> Document:
+    """`extends` is relative to `folder`."""
+    if not isinstance(document.values, dict):
+        raise document.mistake((), "a config must hold the keys data, features, tasks and model")
+    name = document.values.pop("extends", None)
+    if name is None:
+        return document
+    if not isinstance(name, str):
+        raise document.mistake(("extends",), f"must name one file, not {name!r}")
+    path = folder / Path(name).expanduser()
+    if not path.is_file():
+        raise document.mistake(("extends",), describe_missing(path))
+    if path.resolve() in children or len(children) >= _MAX_ANCESTORS:
+        raise document.mistake(("extends",), f"{path} extends itself, or too many others")
+    parent = with_parents(read_document(path), path.parent, (*children, path.resolve()))
+    origins = {**parent.origins, **document.origins}
+    return Document(_merged(parent.values, document.values), document.source, origins)
+
+
+def _merged(parent: Any, child: Any) -> Any:
+    if not (isinstance(parent, dict) and isinstance(child, dict)):
+        return child
+    return {**parent, **{key: _merged(parent.get(key), value) for key, value in child.items()}}
+
+
+def override(document: Document, assignment: str) -> None:
+    """Set one key, such as `train.epochs=3` or `data.join.0.key=id`. The value is YAML."""
+    source = f"the override {assignment!r}"
+    dotted, equals, text = assignment.partition("=")
+    if not dotted or not equals:
+        raise UserError(f"{source} must look like KEY=VALUE, as in train.epochs=3")
+    parent, path, last = _descend(document, dotted, source)
+    try:
+        keys = expand_range(last, path) if isinstance(last, str) else [last]
+    except ValueError as error:
+        raise UserError(f"{source}: {error}") from None
+    for key in keys:
+        target = (*path, key)
+        parent[key] = _value(text, source, target)
+        kept = {at: where for at, where in document.origins.items() if at[: len(target)] != target}
+        document.origins = {**kept, target: source}
+
+
+def _value(text: str, source: str, at: KeyPath) -> Any:
+    # The shell has eaten the quotes of `separator="|"`, and YAML would read that as nothing.
+    is_plain = re.match(r"[-+.]?\w|[\[{\"']|~$|$", text) and ": " not in text.split("{")[0]
+    return parse_document(text, source, numbered=False, at=at).values if is_plain else text
+
+
+def _descend(document: Document, dotted: str, source: str) -> tuple[Any, KeyPath, str | int]:
+    node: Any = document.values
+    path: KeyPath = ()
+    while True:
+        key, dotted = _first_key(node, dotted, source)
+        if not dotted:
+            return node, path, key
+        path = (*path, key)
+        if isinstance(node, dict) and node.get(key) is None:
+            node[key] = {}
+            document.origins[path] = source
+        node = node[key]
+
+
+def _first_key(node: Any, dotted: str, source: str) -> tuple[str | int, str]:
+    first, *rest = re.split(r"\.(?![^{]*\})", dotted, maxsplit=1)
+    if isinstance(node, list) and first.isdecimal() and int(first) < len(node):
+        return int(first), "".join(rest)
+    if not isinstance(node, dict):
+        raise UserError(f"{source}: there is no {first!r} inside {node!r:.80}")
+    # A feature's name may have dots of its own.
+    known = [key for key in node if f"{dotted}.".startswith(f"{key}.")]
+    key = max(known, key=len, default=first)
+    return key, dotted[len(key) + 1 :]
+
+
+def without_nulls(values: Any) -> Any:
+    """`key: null` takes a key away, which brings its default back."""
+    if isinstance(values, dict):
+        return {key: without_nulls(value) for key, value in values.items() if value is not None}
+    return values

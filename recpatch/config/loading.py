@@ -1,0 +1,106 @@
+"""From a file or a mapping, with overrides, to a validated `Config`."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from recpatch.config.document import Document, parse_document, read_document
+from recpatch.config.features import BinaryTaskConfig, RegressionTaskConfig
+from recpatch.config.files import describe_missing, find_files
+from recpatch.config.imports import check_importable
+from recpatch.config.layers import override, with_parents, without_nulls
+from recpatch.config.messages import first_mistake
+from recpatch.config.models import OwnModelConfig
+from recpatch.config.schema import Config
+from recpatch.config.section import KeyPath
+from recpatch.errors import UserError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Raises a UserError that names the file, the line and the key. Paths come out absolute."""
+    document, name = _read(source)
+    for assignment in [overrides] if isinstance(overrides, str) else overrides:
+        override(document, assignment)
+    values = {"output_dir": f"runs/{name}", **without_nulls(document.values)}
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as failure:
+        mistake = first_mistake(failure, values)
+        raise document.mistake(mistake.path, mistake.problem) from None
+    _check_references(config, document)
+    return _with_absolute_paths(config)
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads as the same config."""
+    values = config.model_dump(exclude_none=True)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as "1e3", which the loader here would take for a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if data[:1].isdigit() or data[:1] in ("+", "-", ".") else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _read(source: ConfigSource) -> tuple[Document, str]:
+    if isinstance(source, Mapping):
+        try:
+            text = yaml.dump(
+                json.loads(json.dumps(source, default=_plain)), Dumper=_Dumper, sort_keys=False
+            )
+        except (TypeError, ValueError) as error:
+            raise UserError(f"the config holds a value that YAML cannot: {error}") from None
+        return with_parents(parse_document(text, "the config", numbered=False), Path()), "run"
+    path = Path(source)
+    if not path.exists():
+        raise UserError(f"the config {describe_missing(path)}")
+    return with_parents(read_document(path), path.parent, (path.resolve(),)), path.stem
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else os.fspath(value)
+
+
+def _check_references(config: Config, document: Document) -> None:
+    root = Path(config.data.root).expanduser()
+    if not root.is_dir():
+        problem = f"{root} is not a folder" if root.exists() else describe_missing(root)
+        raise document.mistake(("data", "root"), problem)
+    files: dict[KeyPath, str] = {("data", key): path for key, path in config.data.paths().items()}
+    files |= {("data", "join", i, "path"): join.path for i, join in enumerate(config.data.join)}
+    code: dict[KeyPath, str] = {
+        ("tasks", name, "loss"): task.loss
+        for name, task in config.tasks.items()
+        if isinstance(task, BinaryTaskConfig | RegressionTaskConfig) and task.loss
+    }
+    if isinstance(config.model, OwnModelConfig):
+        code["model", "type"] = config.model.type
+    for path, reference in (files | code).items():
+        try:
+            find_files(str(root), reference) if path in files else check_importable(reference)
+        except (UserError, OSError) as error:
+            raise document.mistake(path, str(error)) from None
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that other ranks, and later commands, may run in another folder."""
+
+    def absolute(path: str | None) -> str | None:
+        return path and os.path.abspath(os.path.expanduser(path))
+
+    paths = {"root": absolute(config.data.root), "cache": absolute(config.data.cache)}
+    data = config.data.model_copy(update=paths)
+    return config.model_copy(update={"data": data, "output_dir": absolute(config.output_dir)})

@@ -1,0 +1,96 @@
+"""`train`: optimizers, the schedule and the loop."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from recpatch.config.section import (
+    ConfigMistake,
+    Count,
+    NotNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Whole,
+)
+
+
+class _Optimizer(Section):
+    # For each type, the options that take effect, with their defaults.
+    DEFAULTS: ClassVar[dict[str, dict[str, Any]]]
+    IGNORED_BY: ClassVar[str]
+
+    lr: NotNegative
+    eps: Positive | None = None
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+    momentum: Share | None = None
+    weight_decay: NotNegative | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_ignored_options(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kind = given.get("type", cls.model_fields["type"].default)
+        if not isinstance(kind, str) or kind not in cls.DEFAULTS:
+            return {"lr": 0, **given}  # So that the type is what gets reported.
+        for option in given:
+            if option != "type" and option in cls.model_fields and option not in cls.DEFAULTS[kind]:
+                takers = [name for name, options in cls.DEFAULTS.items() if option in options]
+                remedy = f"it works with {' or '.join(takers)}" if takers else "remove it"
+                problem = f"{cls.IGNORED_BY} {kind} would ignore {option}; {remedy}"
+                raise ConfigMistake((option,), problem)
+        return {**cls.DEFAULTS[kind], **given}
+
+
+class DenseOptimizer(_Optimizer):
+    IGNORED_BY = "torch's"
+    DEFAULTS: ClassVar = {
+        "adam": {"lr": 1e-3, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
+        "adamw": {"lr": 1e-3, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.01},
+        "adagrad": {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0},
+        "sgd": {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0},
+    }
+    type: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
+
+
+class SparseOptimizer(_Optimizer):
+    IGNORED_BY = "FBGEMM's"
+    DEFAULTS: ClassVar = {
+        "adagrad": {"lr": 0.05, "eps": 1e-8},
+        "rowwise_adagrad": {"lr": 0.05, "eps": 1e-8, "weight_decay": 0.0},
+        "adam": {"lr": 0.01, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
+        "sgd": {"lr": 1.0},
+    }
+    type: Literal["adagrad", "rowwise_adagrad", "adam", "sgd"] = "adagrad"
+
+
+class Schedule(Section):
+    """A factor on both learning rates."""
+
+    warmup_steps: Whole = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+
+class EarlyStopping(Section):
+    metric: Text = "loss"
+    patience: Count = 2
+
+
+class TrainConfig(Section):
+    batch_size: Count = 1024
+    epochs: Count = 2
+    max_steps: Count | None = None
+    shuffle: bool = True
+    dense_optimizer: DenseOptimizer = DenseOptimizer.model_validate({})
+    sparse_optimizer: SparseOptimizer = SparseOptimizer.model_validate({})
+    schedule: Schedule = Schedule()
+    clip_grad_norm: Positive | None = None
+    precision: Literal["fp32", "bf16"] = "fp32"
+    eval_every: Count | None = None
+    early_stopping: EarlyStopping | None = None
+    log_every: Count = 10
+    checkpoint_every: Count | None = None
+    threads: Count | None = None

@@ -1,0 +1,1 @@
+"""Files -> Arrow -> encoded features -> Batch."""

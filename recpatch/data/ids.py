@@ -1,0 +1,94 @@
+"""One 64-bit code for each id, however a file happens to store it.
+
+A whole number of up to 18 digits is its own code, whether it is stored as 12, "12" or 12.0. Any
+other text, such as "007", is hashed into a range that no such number reaches.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
+
+from recpatch.data.bad_value import BadValue, refuse_where
+
+MISSING = np.iinfo(np.int64).min
+_NUMBER_LIMIT = 10**18
+_FIRST_HASH = 2**62
+_HASH_COUNT = 2**62 - 1  # A ZCH table marks its free rows with 2^63 - 1.
+_WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
+_WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)\.0+$"
+
+
+def id_codes(column: pa.Array) -> np.ndarray:
+    kind = column.type
+    if pa.types.is_null(kind):
+        return np.full(len(column), MISSING)
+    if pa.types.is_floating(kind):
+        return _float_codes(column)
+    if pa.types.is_integer(kind):
+        low, high = pc.min_max(column).as_py().values()
+        if low is None or (low > -_NUMBER_LIMIT and high < _NUMBER_LIMIT):
+            return column.cast(pa.int64()).fill_null(MISSING).to_numpy()
+    if pa.types.is_nested(kind):
+        raise BadValue(0, column[0].as_py(), "is not a single id")
+    encoded = as_text(column).dictionary_encode()
+    codes = np.append(_text_codes(encoded.dictionary), MISSING)
+    return codes[encoded.indices.fill_null(len(codes) - 1).to_numpy()]
+
+
+def split_ids(column: pa.Array, separator: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's count of ids, and all their codes. Empty ones are MISSING."""
+    lists = column
+    if pa.types.is_floating(column.type):
+        return np.ones(len(column), np.int64), id_codes(column)
+    if not pa.types.is_nested(column.type):
+        lists = pc.split_pattern(as_text(column), separator)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    try:
+        return lengths, id_codes(pc.list_flatten(lists))
+    except BadValue as bad:
+        bad.row = int(np.searchsorted(lengths.cumsum(), bad.row, side="right"))
+        raise
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowInvalid:  # Bytes that are not UTF-8, such as a UUID's.
+        return pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
+
+
+def scramble(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function: unsigned numbers in which every bit depends on every other."""
+    mixed = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def _text_codes(distinct: pa.Array) -> np.ndarray:
+    texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(distinct), _WHOLE_FLOAT, r"\1")
+    is_number = pc.match_substring_regex(texts, _WHOLE_NUMBER)
+    is_word = pc.and_(pc.invert(is_number), pc.not_equal(texts, ""))
+    words = texts.filter(is_word).cast(pa.binary()).to_pylist()
+    hashes = np.fromiter(map(xxh3_64_intdigest, words), np.uint64, len(words))
+
+    codes = np.full(len(texts), MISSING)
+    codes[is_number.to_numpy(False)] = texts.filter(is_number).cast(pa.int64()).to_numpy()
+    codes[is_word.to_numpy(False)] = hashes % np.uint64(_HASH_COUNT) + np.uint64(_FIRST_HASH)
+    return codes
+
+
+def _float_codes(column: pa.Array) -> np.ndarray:
+    numbers = column.to_numpy(zero_copy_only=False)
+    exact_up_to = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+    problem = "is too large for a float to hold exactly; store ids as integers or as text"
+    refuse_where(np.abs(numbers) >= exact_up_to, column, problem)
+    is_whole = numbers == np.round(numbers)
+    is_fraction = ~is_whole & ~np.isnan(numbers)
+    codes = np.full(len(numbers), MISSING)
+    codes[is_whole] = numbers[is_whole]
+    if is_fraction.any():
+        codes[is_fraction] = id_codes(column.filter(is_fraction).cast(pa.string()))
+    return codes

@@ -1,0 +1,102 @@
+"""Rows as NumPy arrays, in memory or mapped from a folder."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_SLICE_ROWS = 2**16
+
+
+@dataclass(frozen=True)
+class Bags:
+    """A list for each row: row i has `values[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def from_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "Bags":
+        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def take(self, rows: np.ndarray) -> "Bags":
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return Bags.from_lengths(lengths, self.values[shifts + np.arange(len(shifts))])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each matrix is row-major, so that a shuffled row costs one read and not one a column."""
+
+    matrices: dict[str, np.ndarray]
+    bags: dict[str, Bags]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.matrices.values())))
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(
+            {name: matrix.take(rows, axis=0) for name, matrix in self.matrices.items()},
+            {name: bags.take(rows) for name, bags in self.bags.items()},
+        )
+
+    def slices(self) -> Iterator[tuple[int, "Rows"]]:
+        """The first row's number and the rows of each slice, so that memory stays bounded."""
+        for start in range(0, len(self), _SLICE_ROWS):
+            yield start, self.take(np.arange(start, min(start + _SLICE_ROWS, len(self))))
+
+
+def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
+    """Append the pieces to flat files in a new folder, and return the number of rows."""
+    folder.mkdir(exist_ok=True)
+    arrays: dict[str, dict[str, Any]] = {}
+    bag_ends: dict[str, int] = {}
+    count = 0
+
+    def append(name: str, array: np.ndarray) -> None:
+        blank = {
+            "file": f"{len(arrays)}.bin",
+            "dtype": array.dtype.str,
+            "shape": [0, *array.shape[1:]],
+        }
+        entry = arrays.setdefault(name, blank)
+        with open(folder / entry["file"], "ab" if entry["shape"][0] else "wb") as file:
+            file.write(np.ascontiguousarray(array, entry["dtype"]).data)
+        entry["shape"][0] += len(array)
+
+    for piece in pieces:
+        count += len(piece)
+        for name, matrix in piece.matrices.items():
+            append(f"matrix/{name}", matrix)
+        for name, bags in piece.bags.items():
+            offsets = bags.offsets[1:] + bag_ends[name] if name in bag_ends else bags.offsets
+            append(f"offsets/{name}", offsets)
+            append(f"values/{name}", bags.values)
+            bag_ends[name] = bag_ends.get(name, 0) + len(bags.values)
+    (folder / "arrays.json").write_text(json.dumps(arrays))
+    return count
+
+
+def map_rows(folder: Path) -> Rows:
+    parts: dict[str, dict[str, np.ndarray]] = {"matrix": {}, "offsets": {}, "values": {}}
+    for key, entry in json.loads((folder / "arrays.json").read_text()).items():
+        kind, _, name = key.partition("/")
+        path, shape = folder / entry["file"], tuple(entry["shape"])
+        if os.path.getsize(path) == 0:  # An empty file cannot be mapped.
+            parts[kind][name] = np.empty(shape, entry["dtype"])
+        else:
+            parts[kind][name] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
+    bags = {
+        name: Bags(offsets, parts["values"][name]) for name, offsets in parts["offsets"].items()
+    }
+    return Rows(parts["matrix"], bags)

@@ -1,0 +1,1 @@
+"""Tables and their plan, optimizers, the training loop and evaluation."""

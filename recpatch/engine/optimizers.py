@@ -1,0 +1,87 @@
+"""The dense optimizer, FBGEMM's fused one, and the schedule that both follow."""
+
+import math
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recpatch.config.training import Schedule, SparseOptimizer, TrainConfig
+from recpatch.engine.tables import Table
+from recpatch.errors import UserError
+
+_DENSE = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+    "sgd": torch.optim.SGD,
+}
+_FUSED = {
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": EmbOptimType.ADAM,
+    "sgd": EmbOptimType.EXACT_SGD,
+}
+
+
+def fused_params(config: SparseOptimizer, table: Table, device_type: str) -> dict[str, Any]:
+    if config.type == "adam" and device_type != "cuda":
+        raise UserError(
+            "train.sparse_optimizer.type: FBGEMM has adam for GPUs only; "
+            "on a CPU use adagrad, rowwise_adagrad or sgd"
+        )
+    # Row-wise Adagrad averages over the padding too. Scaling both of these takes it out again.
+    scale = math.sqrt(table.width / table.padded_width) if config.type == "rowwise_adagrad" else 1
+    params = {"optimizer": _FUSED[config.type], "learning_rate": config.lr * scale}
+    if config.eps:
+        params["eps"] = config.eps * scale
+    if config.betas:
+        params["beta1"], params["beta2"] = config.betas
+    if config.weight_decay:
+        params["weight_decay"] = config.weight_decay
+        if config.type == "rowwise_adagrad":
+            params["weight_decay_mode"] = WeightDecayMode.L2
+    return params
+
+
+def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
+    """For the 0-based `step`. No step has a factor of 0."""
+    if step < schedule.warmup_steps:
+        return (step + 1) / schedule.warmup_steps
+    done = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
+    left = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return schedule.final_factor + (1 - schedule.final_factor) * left[schedule.decay]
+
+
+class Optimizers:
+    """The pipeline calls `zero_grad` before each forward pass and `step` after each backward."""
+
+    def __init__(self, config: TrainConfig, model: Any, total_steps: int) -> None:
+        self._config, self._total_steps, self.steps = config, total_steps, 0
+        self._parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
+        options = config.dense_optimizer.model_dump(exclude={"type"}, exclude_none=True)
+        # As a group, since a model of the user's may have no dense parameters at all.
+        self.dense = _DENSE[config.dense_optimizer.type]([{"params": self._parameters}], **options)
+        self.sparse = model.fused_optimizer
+        groups = [*self.dense.param_groups, *self.sparse.param_groups]
+        self._full_rates = [(group, group["lr"]) for group in groups]
+
+    @property
+    def learning_rate(self) -> float:
+        return self.dense.param_groups[0]["lr"]
+
+    def zero_grad(self) -> None:
+        factor = schedule_factor(self._config.schedule, self.steps, self._total_steps)
+        for group, rate in self._full_rates:
+            group["lr"] = rate * factor
+        # This hands the rate to the kernels, which update during the backward pass.
+        self.sparse.zero_grad()
+        self.dense.zero_grad()
+
+    def step(self) -> None:
+        if self._config.clip_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._config.clip_grad_norm)
+        self.dense.step()
+        self.steps += 1

@@ -1,0 +1,52 @@
+"""From a config to a model, shipped or the user's own."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from recpatch.config.imports import import_object
+from recpatch.config.models import ModelConfig
+from recpatch.errors import UserError, suggest
+from recpatch.models.contract import ModelSpec
+from recpatch.models.dcnv2 import DCNv2
+from recpatch.models.deepfm import DeepFM
+from recpatch.models.dlrm import DLRM
+
+_SHIPPED: dict[str, type[nn.Module]] = {"deepfm": DeepFM, "dlrm": DLRM, "dcnv2": DCNv2}
+
+
+def model_class(config: ModelConfig) -> type[nn.Module]:
+    found = _SHIPPED.get(config.type) or import_object(config.type)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise UserError(f"model.type: {config.type} is not a subclass of torch.nn.Module")
+    return found
+
+
+def build_model(config: ModelConfig, spec: ModelSpec) -> nn.Module:
+    model, options = model_class(config), config.options()
+    signature = inspect.signature(model)
+    parameters = list(signature.parameters.values())
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        known = [*(parameter.name for parameter in parameters[1:]), "embedding_dim"]
+        for key in sorted(set(options) - set(known)):
+            raise UserError(f"model.{key}: {config.type} takes no such key; {suggest(key, known)}")
+    try:
+        signature.bind(spec, **options)
+    except TypeError as error:
+        raise UserError(f"model: cannot call {config.type}(spec, ...): {error}") from None
+    return model(spec, **options)
+
+
+def checked_outputs(outputs: Any, tasks: list[str], rows: int) -> dict[str, torch.Tensor]:
+    """A wrong shape would otherwise broadcast against the labels, and train on nonsense."""
+    if not isinstance(outputs, dict) or not set(tasks) <= set(outputs):
+        found = f"the keys {list(outputs)}" if isinstance(outputs, dict) else type(outputs).__name__
+        raise UserError(f"the model must return a dict with the keys {tasks}, not {found}")
+    for task in tasks:
+        shape = getattr(outputs[task], "shape", None)
+        if shape not in ((rows,), (rows, 1)):
+            found = f"shape {list(shape)}" if shape is not None else type(outputs[task]).__name__
+            raise UserError(f"the model must give {task!r} one value a row, [{rows}], not {found}")
+    return {task: outputs[task].reshape(rows).float() for task in tasks}

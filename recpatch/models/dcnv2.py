@@ -1,0 +1,36 @@
+"""DCN V2 (Wang et al., 2021): a cross network beside an MLP."""
+
+import torch
+from torch import nn
+
+from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models.layers import MLP, TaskOutputs
+
+
+class DCNv2(nn.Module):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        hidden: list[int],
+        dropout: float,
+        cross_layers: int,
+        cross_rank: int | None,
+    ) -> None:
+        super().__init__()
+        width = sum(spec.embedding_dims.values()) + len(spec.numbers)
+        self.cross = nn.ModuleList(_projection(width, cross_rank) for _ in range(cross_layers))
+        self.deep = MLP(width, hidden, dropout)
+        self.head = nn.Linear(width + self.deep.width, len(spec.tasks))
+        self.outputs = TaskOutputs(spec.tasks)
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        crossed = features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)
+        for projection in self.cross:
+            crossed = features * projection(crossed) + crossed
+        return self.outputs(self.head(torch.cat([crossed, self.deep(features)], dim=1)))
+
+
+def _projection(width: int, rank: int | None) -> nn.Module:
+    if rank is None:
+        return nn.Linear(width, width)
+    return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))

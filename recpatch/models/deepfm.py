@@ -1,0 +1,33 @@
+"""DeepFM (Guo et al., 2017): a linear model, a factorisation machine and an MLP, added up."""
+
+import torch
+from torch import nn
+
+from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models.layers import MLP, TaskOutputs
+
+
+class DeepFM(nn.Module):
+    # An id's linear weight is the last column of its row, so one lookup serves all three parts.
+    extra_columns = 1
+
+    def __init__(self, spec: ModelSpec, hidden: list[int], dropout: float) -> None:
+        super().__init__()
+        deep_inputs = sum(dim - 1 for dim in spec.embedding_dims.values()) + len(spec.numbers)
+        tasks = len(spec.tasks)
+        self.deep = MLP(deep_inputs, hidden, dropout)
+        self.head = nn.Linear(self.deep.width, tasks)
+        self.number_weights = nn.Parameter(torch.zeros(len(spec.numbers), tasks))
+        # Tasks share the shallow score, and may disagree on its size or its sign.
+        self.shallow_scale = nn.Parameter(torch.ones(tasks)) if tasks > 1 else None
+        self.outputs = TaskOutputs(spec.tasks)
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        rows = torch.stack(list(inputs.embeddings.values()), dim=1)
+        vectors, linear = rows.split([rows.shape[2] - 1, 1], dim=2)
+        pairs = (vectors.sum(dim=1).square() - vectors.square().sum(dim=1)).sum(dim=1, keepdim=True)
+        shallow = linear.sum(dim=1) + pairs / 2
+        if self.shallow_scale is not None:
+            shallow = shallow * self.shallow_scale
+        deep = self.head(self.deep(torch.cat([vectors.flatten(1), inputs.numbers], dim=1)))
+        return self.outputs(shallow + inputs.numbers @ self.number_weights + deep)

@@ -1,0 +1,31 @@
+"""DLRM (Naumov et al., 2019): an MLP over the dot products of all pairs of features."""
+
+import torch
+from torch import nn
+
+from recpatch.errors import UserError
+from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models.layers import MLP, TaskOutputs
+
+
+class DLRM(nn.Module):
+    def __init__(
+        self, spec: ModelSpec, hidden: list[int], dropout: float, bottom_hidden: list[int]
+    ) -> None:
+        super().__init__()
+        (dim,) = set(spec.embedding_dims.values())
+        self.bottom = MLP(len(spec.numbers), [*bottom_hidden, dim]) if spec.numbers else None
+        vectors = len(spec.embedding_dims) + bool(spec.numbers)
+        if vectors < 2:
+            raise UserError("dlrm works on pairs of features, so it needs at least two")
+        first, second = torch.triu_indices(vectors, vectors, offset=1)
+        self.pairs = nn.Buffer(first * vectors + second, persistent=False)
+        self.top = MLP(len(self.pairs) + dim * bool(spec.numbers), hidden, dropout)
+        self.head = nn.Linear(self.top.width, len(spec.tasks))
+        self.outputs = TaskOutputs(spec.tasks)
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        dense = [] if self.bottom is None else [self.bottom(inputs.numbers).float()]
+        vectors = torch.stack([*dense, *inputs.embeddings.values()], dim=1)
+        dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return self.outputs(self.head(self.top(torch.cat([*dense, dots], dim=1))))

@@ -1,0 +1,38 @@
+"""A number. The model's output is the prediction, in the label's own units."""
+
+import math
+
+import torch
+
+from recpatch.config.features import RegressionTaskConfig
+from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.distributed.groups import Group
+from recpatch.tasks.task import Metrics, Tally, Task
+
+
+class RegressionTask(Task):
+    def __init__(self, name: str, config: RegressionTaskConfig, label_std: float) -> None:
+        super().__init__(name, config.weight, config.loss)
+        self._label_std = label_std
+
+    def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        # In units of the label's spread, so that one learning rate suits cents and millions.
+        return ((outputs - labels) / self._label_std).square()
+
+    def new_tally(self) -> Tally:
+        return RegressionTally()
+
+
+class RegressionTally(Tally):
+    def __init__(self) -> None:
+        self._sums = torch.zeros(3, dtype=torch.float64)
+
+    def add(self, outputs: torch.Tensor, labels: torch.Tensor, keys: torch.Tensor | None) -> None:
+        errors = (outputs.double() - labels.double()).abs().cpu()
+        self._sums += torch.stack(
+            [errors.new_tensor(len(errors)), errors.square().sum(), errors.sum()]
+        )
+
+    def merge(self, group: Group) -> Metrics:
+        rows, squared, absolute = sum_over_ranks(self._sums, group).tolist()
+        return {"rmse": math.sqrt(squared / rows), "mae": absolute / rows}

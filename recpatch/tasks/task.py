@@ -1,0 +1,60 @@
+"""What a task offers the trainer."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from recpatch.config.imports import import_object
+from recpatch.distributed.groups import Group
+from recpatch.errors import UserError
+
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Metrics = dict[str, float | None]
+
+
+class Tally(ABC):
+    """One rank's running account of an evaluation."""
+
+    @abstractmethod
+    def add(self, outputs: torch.Tensor, labels: torch.Tensor, keys: torch.Tensor | None) -> None:
+        """`keys` group the rows, for a task that has `group_by`."""
+
+    @abstractmethod
+    def merge(self, group: Group) -> Metrics:
+        """Collective: the metrics over all ranks' rows. One that is undefined is None."""
+
+
+class Task(ABC):
+    def __init__(self, name: str, weight: float, own_loss: str | None) -> None:
+        self.name, self.weight = name, weight
+        self._loss = self.default_loss if own_loss is None else _import_loss(own_loss)
+
+    @abstractmethod
+    def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def new_tally(self) -> Tally: ...
+
+    def losses(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """One for each row. A mean taken on one rank would depend on the number of ranks."""
+        losses = self._loss(outputs, labels)
+        if getattr(losses, "shape", None) != labels.shape:
+            found = f"shape {list(losses.shape)}" if torch.is_tensor(losses) else repr(losses)
+            raise UserError(
+                f"tasks.{self.name}.loss must return one loss a row, [{len(labels)}], not {found}"
+            )
+        return losses
+
+
+def _import_loss(reference: str) -> Loss:
+    loss = import_object(reference)
+    if not callable(loss):
+        raise UserError(f"the loss {reference} is neither a function nor a class")
+    try:
+        options = {"reduction": "none"} if "reduction" in inspect.signature(loss).parameters else {}
+    except ValueError:  # A built-in without a signature.
+        options = {}
+    return loss(**options) if isinstance(loss, type) else partial(loss, **options)
