@@ -43,12 +43,12 @@ def override(document: Document, assignment: str) -> None:
     dotted, equals, text = assignment.partition("=")
     if not dotted or not equals:
         raise UserError(f"{source} must look like KEY=VALUE, as in train.epochs=3")
-    parent, path, last = _descend(document, dotted, source)
     try:
-        keys = expand_range(last, path) if isinstance(last, str) else [last]
+        names = expand_range(dotted, (dotted.partition(".")[0],))
     except ValueError as error:
         raise UserError(f"{source}: {error}") from None
-    for key in keys:
+    for name in names:
+        parent, path, key = _descend(document, name, source)
         target = (*path, key)
         parent[key] = _value(text, source, target)
         kept = {at: where for at, where in document.origins.items() if at[: len(target)] != target}
@@ -76,9 +76,9 @@ def _descend(document: Document, dotted: str, source: str) -> tuple[Any, KeyPath
 
 
 def _first_key(node: Any, dotted: str, source: str) -> tuple[str | int, str]:
-    first, *rest = re.split(r"\.(?![^{]*\})", dotted, maxsplit=1)
+    first, _, rest = dotted.partition(".")
     if isinstance(node, list) and first.isdecimal() and int(first) < len(node):
-        return int(first), "".join(rest)
+        return int(first), rest
     if not isinstance(node, dict):
         raise UserError(f"{source}: there is no {first!r} inside {node!r:.80}")
     # A feature's name may have dots of its own.

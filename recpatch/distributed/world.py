@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -45,11 +45,12 @@ def share_of_cores(ranks: int) -> int:
 def join_world() -> Iterator[World]:
     """Use the caller's process group, or torchrun's variables, or else be the only rank."""
     started_here = not dist.is_initialized()
-    if started_here:
-        _start_process_group()
+    with patient_threads():
+        if started_here:
+            _start_process_group()
+        control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     on_gpu = "nccl" in dist.get_backend_config()
     size = dist.get_world_size()
-    control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     try:
         yield World(
             rank=dist.get_rank(),
@@ -63,6 +64,25 @@ def join_world() -> Iterator[World]:
         )
     finally:
         dist.destroy_process_group(None if started_here else control)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads started here wait for a core when they wake, instead of taking one.
+
+    Gloo's network thread otherwise interrupts the very thread whose lock it then spins on, which
+    costs a collective a whole time slice when every core has a rank.
+    """
+    changed = False
+    with suppress(OSError):  # Some sandboxes forbid it, and it is only for speed.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _start_process_group() -> None:

@@ -32,6 +32,10 @@ def fused_params(config: SparseOptimizer, table: Table, device_type: str) -> dic
             "train.sparse_optimizer.type: FBGEMM has adam for GPUs only; "
             "on a CPU use adagrad, rowwise_adagrad or sgd"
         )
+    if config.weight_decay and device_type != "cuda":
+        raise UserError(
+            "train.sparse_optimizer.weight_decay: FBGEMM would ignore it on a CPU; remove it"
+        )
     # Row-wise Adagrad averages over the padding too. Scaling both of these takes it out again.
     scale = math.sqrt(table.width / table.padded_width) if config.type == "rowwise_adagrad" else 1
     params = {"optimizer": _FUSED[config.type], "learning_rate": config.lr * scale}
