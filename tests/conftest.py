@@ -1,0 +1,54 @@
+import os
+
+# Before torch loads: ranks are forked, and neither OpenMP's threads nor CUDA survive a fork.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("RECPATCH_DATA")
+    if not folder:
+        pytest.skip("set RECPATCH_DATA to a folder that holds the real data sets")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def shop_data(tmp_path_factory):
+    from recpatch.data.examples import write_demo
+
+    folder = tmp_path_factory.mktemp("shop")
+    write_demo(folder, rows=4000)
+    return folder
+
+
+@pytest.fixture
+def shop(shop_data, tmp_path):
+    """A small config as a dict, with every kind of feature and both kinds of task."""
+    return {
+        "output_dir": str(tmp_path / "run"),
+        "data": {
+            "root": str(shop_data),
+            "train": "events.csv",
+            "join": [{"path": "items.csv", "key": "item"}],
+        },
+        "features": {
+            "user": {"type": "id"},
+            "item": {"type": "id", "hash": 37},
+            "tags": {"type": "id", "separator": "|", "pooling": "mean"},
+            "price": {"type": "number", "transform": "log1p"},
+        },
+        "tasks": {
+            "clicked": {"type": "binary", "group_by": "user"},
+            "seconds": {"type": "regression", "weight": 0.5},
+        },
+        "model": {"type": "deepfm", "embedding_dim": 6, "hidden": [16]},
+        # 3,200 training rows: neither 2 nor 3 ranks divide a batch, and an epoch's last has 2 rows.
+        "train": {"batch_size": 533, "max_steps": 8, "log_every": 1},
+    }

@@ -1,0 +1,72 @@
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+
+from tests.support.oracle import Sample, check_steps
+from tests.support.proofs import proves
+from tests.support.tables import Table, collection, shard, zch_collection
+
+BAGS = {"a": [[2, 10], [], [7]], "b": [[1, 4, 7], [3, 3], []]}
+TINY_WEIGHTS = {key: [[1e-6] * len(bag) for bag in bags] for key, bags in BAGS.items()}
+DIRECT_AND_PIPELINED = [(False,), (True,)]
+
+
+def check(tables, *steps, build=collection, **options):
+    first = steps[0] if isinstance(steps[0], Sample) else steps[0][0]
+    model = shard(build(tables, weighted=first.weights is not None), tables)
+    return check_steps(model, tables, steps, **options)
+
+
+@proves(
+    "mean_pooling_divisor",
+    cases=[(s, p) for s in ("table_wise", "column_wise", "data_parallel") for p in ("sum", "mean")],
+)
+def test_other_tables_are_not_divided(sharding, pooling):
+    check([Table("m", ["a"], pooling="mean"), Table("o", ["b"], sharding, pooling)], Sample(BAGS))
+
+
+@proves("mean_pooling_divisor", cases=DIRECT_AND_PIPELINED)
+def test_tables_that_share_a_feature_keep_their_own_pooling(pipelined):
+    tables = [Table("m", ["a", "b"], pooling="mean"), Table("s", ["a"])]
+    check(tables, *[Sample(BAGS)] * 3, pipelined=pipelined)
+
+
+@proves("mean_pooling_divisor")
+def test_variable_batches_with_keys_in_another_order():
+    bags = {"b": [[1, 9], [], [3, 4, 5]], "a": [[2], [6, 8]]}
+    tables = [Table("m", ["a"], pooling="mean"), Table("n", ["b"], pooling="mean")]
+    check(tables, Sample(bags, inverse={"b": [2, 0, 1, 0], "a": [0, 1, 1, 0]}))
+
+
+@proves("mean_pooling_divisor")
+def test_grid_sharding_takes_the_mean():
+    check([Table("m", ["b"], "grid", "mean")], Sample(BAGS))
+
+
+@proves("mean_pooling_divisor", cases=[("row_wise",), ("table_row_wise",)])
+def test_small_weights_are_not_biased(sharding):
+    check([Table("m", ["a"], sharding, "mean")], Sample(BAGS, TINY_WEIGHTS))
+
+
+@proves("mean_pooling_divisor")
+def test_weights_that_add_up_to_zero_give_zeros():
+    check([Table("m", ["a"], pooling="mean")], Sample({"a": [[1, 2]]}, {"a": [[1.0, -1.0]]}))
+
+
+@proves("mean_pooling_divisor")
+def test_a_rank_without_rows():
+    check([Table("m", ["a"], pooling="mean")], [Sample({"a": BAGS["a"]}), Sample({"a": []})])
+
+
+@proves("mean_pooling_divisor")
+def test_half_precision_output_stays_half():
+    tables = [Table("m", ["a"], pooling="mean")]
+    model = shard(collection(tables), tables, output_dtype=SparseType.FP16)
+    (outputs,) = check_steps(model, tables, [Sample(BAGS)], tolerance=2e-3)
+    assert outputs["a"].dtype == torch.float16
+
+
+@proves("zch_input_dist", cases=DIRECT_AND_PIPELINED)
+def test_zch_means_with_extra_keys_in_another_order(pipelined):
+    tables = [Table("m", ["a", "b"], pooling="mean", rows=48), Table("s", ["a"], rows=48)]
+    sample = Sample({"unused": [[1], [], []], "b": BAGS["b"], "a": BAGS["a"]})
+    check(tables, sample, sample, build=zch_collection, pipelined=pipelined)

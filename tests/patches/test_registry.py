@@ -1,0 +1,176 @@
+"""Each test runs in a fork, so that none leaves TorchRec patched for the next."""
+
+import inspect
+import subprocess
+import sys
+from functools import wraps
+
+import pytest
+import torchrec.distributed
+from torchrec.distributed import comm_ops, dist_data
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+
+import recpatch
+from recpatch import patches
+from recpatch.patches._registry import catalogue, opted_in
+from tests.support.ranks import on_ranks
+from tests.support.tables import Table, collection, jagged, shard, zch_collection
+
+MEAN, ROUTING = "mean_pooling_divisor", "zch_even_routing"
+
+
+def forked(function):
+    @wraps(function)
+    def test(*args, **kwargs):
+        on_ranks(1, lambda: function(*args, **kwargs))
+
+    return test
+
+
+def state(name):
+    return patches.status()[name].state
+
+
+def everything_in_torchrec():
+    """Each function of its modules and their classes, by identity."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("torchrec", "fbgemm_gpu")):
+            for key, value in vars(module).items():
+                members = vars(value).items() if isinstance(value, type) else [("", value)]
+                found |= {(name, key, k): id(v) for k, v in members if inspect.isfunction(v)}
+    return found
+
+
+def test_importing_the_package_loads_no_torch():
+    check = "import sys, recpatch; recpatch.patches; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+@forked
+def test_importing_the_name_applies_the_patches():
+    assert state(MEAN) == "not applied"
+    from recpatch import DistributedModelParallel
+
+    assert state(MEAN) == "applied"
+    assert state(ROUTING) == "opt-in"
+    stock = torchrec.distributed.DistributedModelParallel
+    assert issubclass(DistributedModelParallel, stock)
+    assert inspect.signature(DistributedModelParallel) == inspect.signature(stock)
+
+
+@forked
+def test_a_skip_or_a_revert_outlasts_imports_and_new_models():
+    tables = [Table("t", ["a"])]
+    for turn_off in (lambda: patches.apply(skip=[MEAN]), patches.revert):
+        turn_off()
+        assert recpatch.DistributedModelParallel
+        shard(collection(tables), tables)
+        with opted_in([ROUTING]):
+            assert state(MEAN) == "not applied"
+        assert state(MEAN) == "not applied"
+        assert state(ROUTING) == "opt-in"
+        patches.apply()
+        assert state(MEAN) == "applied"
+
+
+@forked
+def test_choices_add_up():
+    patches.apply(skip=[MEAN])
+    patches.apply(enable=[ROUTING])
+    assert (state(MEAN), state(ROUTING)) == ("not applied", "applied")
+    assert "skipped by name" in str(patches.status())
+
+
+@forked
+def test_apply_is_idempotent_and_revert_restores_stock_exactly():
+    patches.status()
+    stock = everything_in_torchrec()
+    patches.apply(enable=catalogue())
+    patched = everything_in_torchrec()
+    patches.apply()
+    assert everything_in_torchrec() == patched != stock
+    patches.revert()
+    assert everything_in_torchrec() == stock
+
+
+@forked
+def test_copies_made_by_from_imports_are_patched_too():
+    stock = comm_ops.reduce_scatter_v_pooled
+    patches.apply()
+    assert dist_data.reduce_scatter_v_pooled is comm_ops.reduce_scatter_v_pooled is not stock
+
+
+@forked
+def test_an_unknown_name_changes_nothing_and_names_the_nearest():
+    with pytest.raises(ValueError, match=f"did you mean '{MEAN}'"):
+        patches.apply(skip=["mean_pooling"])
+    assert state(MEAN) == "not applied"
+
+
+@pytest.mark.parametrize("build", [collection, zch_collection])
+@forked
+def test_input_distributions_wait_for_the_first_batch(build):
+    tables = [Table("t", ["a", "b"], pooling="mean")]
+    model = shard(build(tables), tables)
+    holders = [module for module in model.module.modules() if hasattr(module, "_input_dists")]
+    assert holders
+    assert not any(holder._input_dists for holder in holders)
+    model(jagged({"x": [[1]], "b": [[2]], "a": [[3]]}))
+    assert any(holder._input_dists for holder in holders)
+
+
+@forked
+def test_a_subclass_that_hides_a_patch_is_named():
+    patches.apply()
+
+    class Extends(ShardedEmbeddingBagCollection):
+        def input_dist(self, ctx, features):
+            return super().input_dist(ctx, features)
+
+    assert state(MEAN) == "applied"
+
+    class Replaces(Extends):
+        def input_dist(self, ctx, features):
+            return None
+
+    tables = [Table("t", ["a"])]
+    with pytest.warns(patches.PatchWarning, match="Replaces overrides .*input_dist"):
+        shard(collection(tables), tables)
+    assert state(MEAN) == "cannot apply"
+
+
+@forked
+def test_a_patch_that_other_code_replaced_is_reported():
+    stock = ShardedEmbeddingBagCollection.input_dist
+    patches.apply()
+    ShardedEmbeddingBagCollection.input_dist = stock
+    with pytest.warns(patches.PatchWarning, match="other code has replaced"):
+        patches.apply()
+
+
+@pytest.mark.parametrize("change", ["has changed", "is gone"])
+@forked
+def test_a_changed_target_is_left_alone_and_said_loudly(change):
+    def input_dist(self, context, batch, stream):
+        pass
+
+    stock = ShardedEmbeddingBagCollection.input_dist = input_dist
+    if change == "is gone":
+        ShardedEmbeddingBagCollection.input_dist = stock = lambda self, ctx, features: None
+        del torchrec.distributed.embeddingbag._apply_mean_pooling
+    with pytest.warns(patches.PatchWarning, match=f"cannot apply {MEAN}.*{change}"):
+        patches.apply()
+    assert state(MEAN) == "cannot apply"
+    assert state("empty_shards") == "applied"
+    patches.revert()
+    assert ShardedEmbeddingBagCollection.input_dist is stock
+
+
+@forked
+def test_a_newer_torchrec_is_patched_with_a_warning():
+    torchrec.__version__ = "1.99.0"
+    with pytest.warns(patches.PatchWarning, match="1.99.0 is newer"):
+        report = patches.apply()
+    assert report[MEAN].state == "applied"
+    assert "newer" in report[MEAN].reason

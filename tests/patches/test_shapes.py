@@ -1,0 +1,39 @@
+from tests.support.oracle import Sample, check_steps
+from tests.support.proofs import proves
+from tests.support.tables import Table, collection, shard
+
+
+@proves(
+    "uneven_row_wise_batches",
+    cases=[(s, p) for s in ("row_wise", "table_row_wise", "grid") for p in (False, True)],
+)
+def test_batches_of_different_sizes(sharding, pipelined):
+    tables = [Table("s", ["a"], sharding)]
+    long, short = Sample({"a": [[2, 10], [3], [7]]}), Sample({"a": [[11]]})
+    steps = [[long, short], [long, long], [short, long]]
+    check_steps(shard(collection(tables), tables), tables, steps, pipelined=pipelined)
+
+
+@proves("uneven_row_wise_batches")
+def test_variable_batches_of_different_sizes():
+    tables = [Table("s", ["a", "b"])]
+    first = Sample({"a": [[2], [3, 9]], "b": [[1]]}, inverse={"a": [1, 0, 1], "b": [0, 0, 0]})
+    second = Sample({"a": [[5]], "b": [[11, 0]]}, inverse={"a": [0, 0], "b": [0, 0]})
+    check_steps(shard(collection(tables), tables), tables, [[first, second]])
+
+
+@proves("empty_shards", ranks=3, cases=[("sum",), ("mean",), (None,)])
+def test_a_rank_whose_shard_has_no_rows(pooling):
+    tables = [Table("s", ["a", "b"], pooling=pooling, rows=4)]
+    sample = Sample({"a": [[0, 3], [1]], "b": [[], [2]]})
+    check_steps(shard(collection(tables), tables), tables, [sample, sample])
+
+
+@proves("dense_sequence_lookup", cases=[(1,), (3,)])
+def test_data_parallel_sequences(ids_in_a_bag):
+    tables = [
+        Table("s", ["a", "b"], "data_parallel", None),
+        Table("t", ["b"], "data_parallel", None),
+    ]
+    bags = {"a": [[1] * ids_in_a_bag, [2]], "b": [[3], [4]]}
+    check_steps(shard(collection(tables), tables), tables, [Sample(bags)] * 2)

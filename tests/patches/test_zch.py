@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch.testing import assert_close
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.sharding_plan import get_default_sharders
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, LRU_EvictionPolicy
+
+from tests.support.oracle import Sample, check_steps
+from tests.support.proofs import proves
+from tests.support.tables import (
+    CPU,
+    DistributedModelParallel,
+    Lookup,
+    Table,
+    jagged,
+    overwrite,
+    row_numbers,
+    shard,
+    whole,
+    zch_collection,
+    zch_rows,
+)
+
+POOLED_AND_NOT = [("sum",), (None,)]
+
+
+@proves(
+    "zch_planning",
+    cases=[(pooling, early) for pooling in ("mean", None) for early in (False, True)],
+)
+def test_the_default_planner_places_a_zch_table(pooling, before_wrapping):
+    model, plan = Lookup(zch_collection([Table("t", ["a"], pooling=pooling, rows=48)])), None
+    if before_wrapping:
+        planner = EmbeddingShardingPlanner(Topology(world_size=2, compute_device="cpu"))
+        plan = planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
+    sharded = DistributedModelParallel(model, device=CPU, plan=plan)
+    placed = sharded.plan.plan["tables"]["t"]
+    assert (placed.sharding_type, placed.compute_kernel) == ("row_wise", "fused")
+    assert sharded(jagged({"a": [[5]]}))["a"].shape == (1, 8)
+
+
+@proves("zch_admission", ranks=1, cases=[("sum", "lfu", 1), ("sum", "lru", 3), (None, "lfu", 3)])
+@torch.no_grad()
+def test_a_small_first_batch_does_not_cap_later_ones(pooling, policy, interval):
+    table = Table("t", ["a"], pooling=pooling, rows=120)
+    policy = {"lfu": LFU_EvictionPolicy, "lru": LRU_EvictionPolicy}[policy]()
+    model = shard(zch_collection([table], policy=policy, interval=interval), [table])
+    for ids in ([1, 2, 3, 4], range(1000, 1040), range(2000, 2050)):
+        model(jagged({"a": [list(ids)]}))
+    assert set(zch_rows(model, table)) == {1, 2, 3, 4, *range(1000, 1040), *range(2000, 2050)}
+
+
+@proves(
+    "zch_eviction_state",
+    ranks=1,
+    cases=[(p, o) for p in ("sum", None) for o in ("EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD")],
+)
+def test_a_recycled_row_starts_afresh_and_others_keep_their_state(pooling, optimizer):
+    halves = {"init_fn": lambda weight: weight.data.fill_(0.5)}
+    tables = [Table(name, [name], pooling=pooling, rows=2, options=halves) for name in "ab"]
+    model = shard(zch_collection(tables), tables, optimizer=EmbOptimType[optimizer])
+
+    def step(ids_of_b):
+        sum(
+            output.sum() for output in model(jagged({"a": [[7]], "b": [ids_of_b]})).values()
+        ).backward()
+
+    step([10] * 4)
+    with torch.no_grad():
+        model(jagged({"a": [[7]], "b": [[20] * 5]}))
+    step([20])
+    assert whole(model, "b.weight")[zch_rows(model, tables[1])[20], 0] == pytest.approx(0.4)
+    assert whole(model, "a.weight")[0, 0] == pytest.approx(0.4 - 0.1 / 2**0.5)
+
+
+@proves("zch_even_routing", ranks=3, cases=[("sum", 1), ("sum", 6), ("sum", 2**22), (None, 1)])
+def test_small_ids_reach_every_rank_and_are_stored_as_they_came(pooling, stride):
+    table = Table("t", ["a"], pooling=pooling, rows=120)
+    ids = [1000 + stride * n for n in range(98)] + [-5, -(2**62)]
+    model = shard(zch_collection([table]), [table])
+    with torch.no_grad():
+        model(jagged({"a": [ids]}))
+    assert set(zch_rows(model, table)) == set(ids)
+    check_steps(model, [table], [Sample({"a": [ids[:9], ids[-4:]]})])
+
+
+@proves("zch_unknown_ids", cases=POOLED_AND_NOT)
+def test_an_id_without_a_row_reads_zeros_even_after_training_on_it(pooling):
+    table = Table("t", ["a"], pooling=pooling)
+    model = shard(zch_collection([table], interval=100), [table])
+    overwrite(model, table, row_numbers(table))
+    for _ in range(2):
+        output = model(jagged({"a": [[3], [2**62 + 3]]}))["a"]
+        assert_close(output, torch.zeros(2, 8))
+        output.sum().backward()

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from scipy.special import expit
+from sklearn import metrics
+
+from recpatch.tasks.binary import BinaryTally
+from recpatch.tasks.regression import RegressionTally
+from tests.support.ranks import on_ranks
+
+
+def merged(make_tally, ranks, *columns):
+    """The rows go to the ranks unevenly, and of three ranks the last gets none."""
+
+    def tally():
+        count, found = len(columns[0]), make_tally()
+        bounds = {1: [0, count], 2: [0, count // 5, count], 3: [0, count // 3, count, count]}[ranks]
+        for rows in np.array_split(np.arange(*bounds[dist.get_rank() :][:2]), 3):
+            found.add(*(None if c is None else torch.from_numpy(c[rows]) for c in columns))
+        return found.merge(None)
+
+    first, *others = on_ranks(ranks, tally)
+    assert all(other == first for other in others)
+    return first
+
+
+def scored(kind):
+    random = np.random.default_rng(0)
+    labels = random.random(200_000) < (0.001 if kind in ("rare", "crowded") else 0.3)
+    noisy = random.normal(size=len(labels)) + labels
+    logits = {
+        "plain": noisy,
+        "ties": np.round(noisy),
+        "constant": np.zeros(len(labels)),
+        "rare": noisy - 7,
+        "crowded": noisy * 1e-5 - 7,
+    }[kind]
+    return logits.astype(np.float32), labels.astype(np.float32)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["plain", "ties", "constant", "rare", "crowded"])
+def test_binary_metrics_equal_scikit_learns(kind, ranks):
+    logits, labels = scored(kind)
+    predicted, rate = expit(logits.astype(np.float64)), labels.mean(dtype=np.float64)
+    loss = metrics.log_loss(labels, predicted)
+    expected = {
+        "auc": metrics.roc_auc_score(labels, logits),
+        "logloss": loss,
+        "normalized_entropy": loss / metrics.log_loss(labels, np.full(len(labels), rate)),
+        "calibration": predicted.mean() / rate,
+    }
+    assert merged(lambda: BinaryTally(False), ranks, logits, labels, None) == pytest.approx(
+        expected, abs=1e-9
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_grouped_auc_weighs_the_groups_that_have_both_classes(ranks):
+    logits, labels = (column[:1500] for column in scored("ties"))
+    keys = np.random.default_rng(1).integers(-100, 100, len(labels)) + 2**62
+    keys[:50] = np.iinfo(np.int64).min
+    mixed = [key for key in np.unique(keys[50:]) if len(set(labels[keys == key])) == 2]
+    assert 0 < len(mixed) < 200
+    expected = np.average(
+        [metrics.roc_auc_score(labels[keys == key], logits[keys == key]) for key in mixed],
+        weights=[np.sum(keys == key) for key in mixed],
+    )
+    found = merged(lambda: BinaryTally(True), ranks, logits, labels, keys)
+    assert found["grouped_auc"] == pytest.approx(expected, abs=1e-9)
+
+
+def test_metrics_of_one_class_are_undefined():
+    zeros = np.zeros(9, np.float32)
+    found = merged(lambda: BinaryTally(True), 2, zeros, zeros, np.arange(9))
+    assert found.pop("logloss") == pytest.approx(np.log(2))
+    assert set(found.values()) == {None}
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_regression_metrics_equal_scikit_learns(ranks):
+    predicted, labels = np.random.default_rng(0).normal(50, 9, (2, 1000))
+    expected = {
+        "rmse": metrics.root_mean_squared_error(labels, predicted),
+        "mae": metrics.mean_absolute_error(labels, predicted),
+    }
+    assert merged(RegressionTally, ranks, predicted, labels, None) == pytest.approx(expected)
