@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test lint
+MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
+
+.PHONY: setup demo test test-matrix lint docs
 
 setup: $(INSTALLED)
 
@@ -19,6 +21,12 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest
+
+test-matrix:
+	PYTHON=$(PYTHON) scripts/test_matrix.sh $(MATRIX)
+
+docs: setup
+	$(BIN)/python scripts/write_docs.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recpatch import patches
+    from recpatch.distributed.even_batches import even_batches
     from recpatch.distributed.metrics import gather_metrics
     from recpatch.distributed.model_parallel import DistributedModelParallel
     from recpatch.distributed.strings import broadcast_string, gather_strings
+    from recpatch.distributed.verification.entry import verify
     from recpatch.engine.entry import train
     from recpatch.errors import UserError
 
@@ -19,20 +21,25 @@ __all__ = [
     "DistributedModelParallel",
     "UserError",
     "broadcast_string",
+    "even_batches",
     "gather_metrics",
     "gather_strings",
     "patches",
     "train",
+    "verify",
 ]
 
 _HOMES = {
     "DistributedModelParallel": "distributed.model_parallel",
     "UserError": "errors",
     "broadcast_string": "distributed.strings",
+    "even_batches": "distributed.even_batches",
     "gather_metrics": "distributed.metrics",
     "gather_strings": "distributed.strings",
     "train": "engine.entry",
+    "verify": "distributed.verification.entry",
 }
+_NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "verify")
 
 
 def __getattr__(name: str) -> Any:
@@ -40,6 +47,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'recpatch' has no attribute {name!r}")
     if name not in _HOMES:
         return import_module(f"recpatch.{name}")
+    if name in _NEED_TORCHREC:
+        import_module("recpatch.install.requiring").require("torchrec")
     value = getattr(import_module(f"recpatch.{_HOMES[name]}"), name)
     if name == "DistributedModelParallel":
         # Pipelines plan before they wrap, so the constructor would be too late.

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in a config, a data file or the installation. The message is the whole story."""
 
 
+class BrokenInstallation(UserError, ImportError):
+    """torch or TorchRec cannot be imported."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else a list."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

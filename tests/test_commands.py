@@ -34,6 +34,15 @@ def test_nproc_and_torchrun_give_one_ranks_losses_and_a_clean_output(shop, tmp_p
     assert Run(tmp_path / "bare").losses == pytest.approx(alone.losses, abs=1e-5)
 
 
+def test_one_torchrun_script_can_train_again_and_again(shop, tmp_path):
+    script = tmp_path / "sweep.py"
+    call = f"recpatch.train({shop}, [f'output_dir={tmp_path}/{{n}}'])"
+    script.write_text(f"import recpatch\nfor n in range(4): {call}")
+    done = command(*TORCHRUN, script)
+    assert done.returncode == 0, done.stderr
+    assert Run(tmp_path / "3").losses == Run(tmp_path / "0").losses
+
+
 def test_a_mistake_found_by_the_ranks_is_told_once(shop, tmp_path):
     config = write_config(shop, tmp_path / "shop.yaml")
     done = command("python", "train.py", config, "--nproc", 2, "tasks.clicked.column=seconds")

@@ -26,6 +26,19 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     _add_config(train)
     _add_nproc(train)
 
+    verify = command(
+        "verify",
+        "hold a few sharded steps against the unsharded model",
+        "configs/demo.yaml --nproc 2",
+    )
+    _add_config(verify)
+    _add_nproc(verify)
+    verify.add_argument("--steps", type=_count, default=3, help="default: %(default)s")
+    verify.add_argument("--stock", action="store_true", help="run TorchRec without any patch")
+
+    doctor = command("doctor", "check the installation and list the patches", "--fix")
+    doctor.add_argument("--fix", action="store_true", help="run the pip commands that mend it")
+
     data = command("data", "generate example data", "demo data/demo")
     data.add_argument("name", choices=["demo"])
     data.add_argument("folder", type=Path, metavar="DIR")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from recpatch.cli.exits import FAILED, MISTAKE, exit_code, tell
 from recpatch.errors import UserError
+from recpatch.install.requiring import require
 
 if TYPE_CHECKING:
     from recpatch.distributed.world import World
@@ -22,6 +23,7 @@ def is_rank() -> bool:
 
 
 def on_ranks(arguments: Namespace, work: Work) -> int:
+    require("torch")
     if is_rank():
         started = int(os.environ.get("LOCAL_WORLD_SIZE", arguments.nproc or 1))
         if arguments.nproc not in (None, started):

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from recpatch.config.origins import Origins
 from recpatch.config.section import KeyPath
 from recpatch.errors import UserError
 
@@ -42,14 +43,8 @@ class Document:
     source: str
     origins: dict[KeyPath, str] = field(default_factory=dict)
 
-    def origin(self, path: KeyPath) -> str:
-        """Where `path` was written, or else the nearest key above it."""
-        prefixes = (path[:length] for length in range(len(path), 0, -1))
-        return next((self.origins[p] for p in prefixes if p in self.origins), self.source)
-
     def mistake(self, path: KeyPath, problem: str) -> UserError:
-        dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)[1:]
-        return UserError(": ".join(filter(None, [self.origin(path), dotted, problem])))
+        return Origins(self.source, self.origins).mistake(path, problem)
 
 
 def read_document(path: Path) -> Document:

@@ -7,6 +7,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
+from recpatch.config.schema import Config
+from recpatch.config.section import KeyPath
 from recpatch.errors import UserError, suggest
 
 
@@ -26,17 +28,18 @@ def check_importable(reference: str) -> None:
         raise UserError(f"there is no module {module!r} in the current folder or on Python's path")
 
 
-def import_object(reference: str) -> Any:
-    check_importable(reference)
+def import_object(config: Config, key: KeyPath, reference: str) -> Any:
+    """`key` is where the config gives the reference."""
+    _search_current_folder()
     module, _, path = reference.partition(":")
     try:
         found = import_module(module)
     except ImportError as error:
-        raise UserError(f"cannot import {reference}: {error}") from None
+        raise config.mistake(key, f"cannot import {module}: {error}") from None
     for name in path.split("."):
         if not hasattr(found, name):
             public = [known for known in dir(found) if not known.startswith("_")]
-            raise UserError(f"cannot import {reference}: no such name; {suggest(name, public)}")
+            raise config.mistake(key, f"{module} has no {path!r}; {suggest(name, public)}")
         found = getattr(found, name)
     return found
 

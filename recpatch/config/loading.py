@@ -16,6 +16,7 @@ from recpatch.config.imports import check_importable
 from recpatch.config.layers import override, with_parents, without_nulls
 from recpatch.config.messages import first_mistake
 from recpatch.config.models import OwnModelConfig
+from recpatch.config.origins import Origins
 from recpatch.config.schema import Config
 from recpatch.config.section import KeyPath
 from recpatch.errors import UserError
@@ -35,7 +36,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         mistake = first_mistake(failure, values)
         raise document.mistake(mistake.path, mistake.problem) from None
     _check_references(config, document)
-    return _with_absolute_paths(config)
+    return _with_absolute_paths(config).written_at(Origins(document.source, document.origins))
 
 
 def dump_config(config: Config) -> str:
@@ -71,7 +72,13 @@ def _read(source: ConfigSource) -> tuple[Document, str]:
 
 
 def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers.
+        return value.tolist()
+    raise TypeError(f"{value!r:.80}")
 
 
 def _check_references(config: Config, document: Document) -> None:

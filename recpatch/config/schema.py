@@ -1,9 +1,10 @@
 """The whole config, and the rules that span its sections."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from recpatch.config.data import DataConfig
 from recpatch.config.features import (
@@ -14,9 +15,10 @@ from recpatch.config.features import (
     TaskConfig,
 )
 from recpatch.config.models import ModelConfig
-from recpatch.config.section import ConfigMistake, Section, Text, Whole
+from recpatch.config.origins import Origins
+from recpatch.config.section import ConfigMistake, KeyPath, Section, Text, Whole
 from recpatch.config.training import TrainConfig
-from recpatch.errors import suggest
+from recpatch.errors import UserError, suggest
 
 ShardingType = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 
@@ -34,6 +36,25 @@ class Config(Section):
     model: ModelConfig
     sharding: dict[str, ShardingType] = Field(default_factory=dict)
     train: TrainConfig = TrainConfig()
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    def mistake(self, path: KeyPath, problem: str) -> UserError:
+        """For what is found wrong with a key later on, such as a column that the data lacks."""
+        return self._origins.mistake(path, problem)
+
+    def written_at(self, origins: Origins) -> Self:
+        self._origins = origins
+        return self
+
+    def to_json(self) -> str:
+        places = list(self._origins.places.items())
+        return json.dumps([self.model_dump(exclude_none=True), self._origins.source, places])
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        values, source, places = json.loads(text)
+        origins = Origins(source, {tuple(path): place for path, place in places})
+        return cls.model_validate(values).written_at(origins)
 
     @property
     def id_features(self) -> dict[str, IdFeature]:

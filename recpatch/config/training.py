@@ -1,6 +1,6 @@
 """`train`: optimizers, the schedule and the loop."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -58,8 +58,8 @@ class DenseOptimizer(_Optimizer):
 class SparseOptimizer(_Optimizer):
     IGNORED_BY = "FBGEMM's"
     DEFAULTS: ClassVar = {
-        "adagrad": {"lr": 0.05, "eps": 1e-8},
-        "rowwise_adagrad": {"lr": 0.05, "eps": 1e-8, "weight_decay": 0.0},
+        "adagrad": {"lr": 0.05, "eps": None},
+        "rowwise_adagrad": {"lr": 0.05, "eps": None, "weight_decay": 0.0},
         "adam": {"lr": 0.01, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
         "sgd": {"lr": 1.0},
     }
@@ -72,6 +72,12 @@ class Schedule(Section):
     warmup_steps: Whole = 0
     decay: Literal["none", "linear", "cosine"] = "none"
     final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.final_factor and self.decay == "none":
+            raise ConfigMistake(("final_factor",), "needs a decay, linear or cosine")
+        return self
 
 
 class EarlyStopping(Section):
@@ -94,3 +100,8 @@ class TrainConfig(Section):
     log_every: Count = 10
     checkpoint_every: Count | None = None
     threads: Count | None = None
+
+    @property
+    def sparse_eps(self) -> float:
+        """About one row's gradient, so that Adagrad takes no full step for an id seen once."""
+        return self.sparse_optimizer.eps or 0.2 / self.batch_size

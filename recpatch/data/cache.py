@@ -32,7 +32,7 @@ class Dataset:
 def prepare_dataset(config: Config, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
     """Every rank calls this, and takes its share of the files. `heartbeat` may raise to stop it."""
     source = Source(config)
-    folder = config.cache_dir / _key(config, source)
+    folder = config.cache_dir / data_key(config)
     try:
         if not (folder / "encoded").exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,9 @@ def prepare_dataset(config: Config, heartbeat: Callable[[], None] = lambda: None
         raise UserError(f"cannot use the cache {folder} (data.cache moves it): {error}") from None
 
 
-def _key(config: Config, source: Source) -> str:
+def data_key(config: Config) -> str:
+    """Changes whenever the encoded rows might."""
+    source = Source(config)
     groups = [*source.files.values(), *(side.files for side in source.side_tables)]
     files = [
         [(str(file.path), (stat := file.path.stat()).st_size, stat.st_mtime_ns) for file in group]

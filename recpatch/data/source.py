@@ -10,10 +10,10 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from recpatch.config.data import Join
 from recpatch.config.features import BinaryTaskConfig
 from recpatch.config.files import find_files
 from recpatch.config.schema import Config
+from recpatch.config.section import KeyPath
 from recpatch.data.bad_value import BadValue
 from recpatch.data.csv_file import CsvFile
 from recpatch.data.data_file import DataFile
@@ -37,13 +37,17 @@ def _open_file(path: Path) -> DataFile:
     return ParquetFile(path) if is_parquet else CsvFile(path)
 
 
-def wanted_columns(config: Config) -> dict[str, str]:
+def wanted_columns(config: Config) -> dict[str, KeyPath]:
     """Each column that training reads, and the key of the config that asks for it."""
-    wanted = {feature.column: f"features.{name}" for name, feature in config.features.items()}
+    wanted: dict[str, KeyPath] = {}
+    for name, feature in config.features.items():
+        wanted.setdefault(feature.column, ("features", name, "column"))
     for name, task in config.tasks.items():
-        wanted.setdefault(task.column, f"tasks.{name}")
+        wanted.setdefault(task.column, ("tasks", name, "column"))
         if isinstance(task, BinaryTaskConfig) and task.group_by:
-            wanted.setdefault(task.group_by, f"tasks.{name}.group_by")
+            wanted.setdefault(task.group_by, ("tasks", name, "group_by"))
+    for index, join in enumerate(config.data.join):
+        wanted.setdefault(join.key, ("data", "join", index, "key"))
     return wanted
 
 
@@ -73,12 +77,15 @@ class Chunk:
 class SideTable:
     """Held in memory. A row whose key it lacks gets missing values."""
 
-    def __init__(self, root: str, join: Join, wanted: dict[str, str]) -> None:
-        self.key, self.files = join.key, open_files(root, join.path)
+    def __init__(self, config: Config, index: int, wanted: dict[str, KeyPath]) -> None:
+        join = config.data.join[index]
+        self.key, self.files = join.key, open_files(config.data.root, join.path)
         self.available = self.files[0].column_names()
         self.columns = [name for name in wanted if name in self.available and name != join.key]
         for file in self.files:
-            _require(file, dict.fromkeys([join.key, *self.columns], "data.join"))
+            _require(
+                config, file, dict.fromkeys([join.key, *self.columns], ("data", "join", index))
+            )
 
     def extend(self, chunk: Chunk) -> None:
         table, codes, order, _ = self._contents
@@ -129,8 +136,8 @@ class Source:
         data = config.data
         self.files = {name: open_files(data.root, path) for name, path in data.paths().items()}
         wanted = wanted_columns(config)
-        wanted |= {join.key: "data.join" for join in data.join if join.key not in wanted}
-        self.side_tables = [SideTable(data.root, join, wanted) for join in data.join]
+        self._config = config
+        self.side_tables = [SideTable(config, index, wanted) for index in range(len(data.join))]
         # A later join's key may come from an earlier side table, but never the other way round.
         keys: set[str] = set()
         for side in self.side_tables:
@@ -142,7 +149,7 @@ class Source:
     def check_columns(self, file: DataFile) -> None:
         """Reads no more than the header."""
         elsewhere = [name for side in self.side_tables for name in side.available]
-        _require(file, self._own_columns, elsewhere)
+        _require(self._config, file, self._own_columns, elsewhere)
         homes = dict.fromkeys(file.column_names(), file.path)
         for side in self.side_tables:
             for name in side.columns:
@@ -171,13 +178,15 @@ class Source:
             start += len(batch)
 
 
-def _require(file: DataFile, wanted: dict[str, str], elsewhere: list[str] | None = None) -> None:
+def _require(
+    config: Config, file: DataFile, wanted: dict[str, KeyPath], elsewhere: list[str] | None = None
+) -> None:
     names = file.column_names()
     if not names:
         raise UserError(f"{file.path} is empty")
-    for name, why in wanted.items():
+    for name, key in wanted.items():
         if name not in names:
             hint = suggest(name, [*names, *(other for other in elsewhere or [] if other != name)])
-            raise UserError(f"{file.path} has no column {name!r}, which {why} needs; {hint}")
+            raise config.mistake(key, f"{file.path} has no column {name!r}; {hint}")
         if names.count(name) > 1:
             raise UserError(f"{file.path} has more than one column {name!r}")

@@ -15,7 +15,13 @@ import torch.distributed as dist
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.errors import UserError
 
-_runs_in_this_process = count()
+_uses_in_this_process = count()
+
+
+def fresh_prefix() -> str:
+    """The same on all ranks, and new even after torchrun has restarted them."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return f"recpatch/{attempt}/{next(_uses_in_this_process)}"
 
 
 class RankFailed(RuntimeError):
@@ -25,10 +31,7 @@ class RankFailed(RuntimeError):
 class Failures:
     def __init__(self, control: dist.ProcessGroup) -> None:
         self._control = control
-        # torchrun's store outlives a restart of the ranks.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"recpatch/{attempt}/{next(_runs_in_this_process)}"
-        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._store = dist.PrefixStore(fresh_prefix(), dist.distributed_c10d._get_default_store())
         self._last_look = 0.0
 
     @contextmanager

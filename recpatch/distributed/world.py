@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
-from recpatch.distributed.failures import Failures
+from recpatch.distributed.failures import Failures, fresh_prefix
 from recpatch.errors import UserError
 
 # Ranks wait on the control group while another reads a large file or writes a checkpoint.
@@ -49,21 +50,18 @@ def join_world() -> Iterator[World]:
         if started_here:
             _start_process_group()
         control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
-    on_gpu = "nccl" in dist.get_backend_config()
-    size = dist.get_world_size()
+    size, device = dist.get_world_size(), _own_device()
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     try:
-        yield World(
-            rank=dist.get_rank(),
-            size=size,
-            local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
-            device=torch.device("cuda", torch.cuda.current_device())
-            if on_gpu
-            else torch.device("cpu"),
-            control=control,
-            failures=Failures(control),
-        )
+        yield World(dist.get_rank(), size, local_size, device, control, Failures(control))
+    except BaseException:
+        if started_here and device.type == "cuda":
+            # An orderly shutdown of NCCL would wait for collectives that will never finish.
+            dist.distributed_c10d._abort_process_group()
+        raise
     finally:
-        dist.destroy_process_group(None if started_here else control)
+        if dist.is_initialized():
+            dist.destroy_process_group(None if started_here else control)
 
 
 @contextmanager
@@ -85,20 +83,40 @@ def patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def device_type_for(local_ranks: int) -> str:
+    """NCCL cannot put two ranks on one GPU."""
+    return (
+        "cuda" if torch.cuda.is_available() and local_ranks <= torch.cuda.device_count() else "cpu"
+    )
+
+
 def _start_process_group() -> None:
-    gpus, local_size = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # NCCL cannot put two ranks on one GPU.
-    use_gpus = torch.cuda.is_available() and local_size <= gpus
-    if (
-        torch.cuda.is_available()
-        and not use_gpus
-        and int(os.environ.get("WORLD_SIZE", 1)) > local_size
-    ):
-        raise UserError(f"this machine has {gpus} GPUs for {local_size} ranks")
-    if use_gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    backend = "nccl" if use_gpus else "gloo"
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    on_gpus = device_type_for(local_size) == "cuda"
+    spans_machines = int(os.environ.get("WORLD_SIZE", 1)) > local_size
+    if torch.cuda.is_available() and not on_gpus and spans_machines:
+        raise UserError(f"this machine has {torch.cuda.device_count()} GPUs for {local_size} ranks")
+    store, rank, size = _rendezvous()
+    # The store outlives the group, whose old addresses would misdirect the next one.
+    store = dist.PrefixStore(fresh_prefix(), store)
+    dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=size)
+
+
+def _rendezvous() -> tuple[dist.Store, int, int]:
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return _torchruns_store()
+    return dist.HashStore(), 0, 1
+
+
+@cache
+def _torchruns_store() -> tuple[dist.Store, int, int]:
+    return next(dist.rendezvous("env://"))
+
+
+def _own_device() -> torch.device:
+    if "nccl" not in dist.get_backend_config():
+        return torch.device("cpu")
+    # A caller who has not chosen a GPU would have all ranks on the first.
+    if torch.cuda.current_device() == 0:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())

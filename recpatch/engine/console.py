@@ -44,7 +44,8 @@ class Console:
             self._bar.set_postfix_str(state)
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_PLAIN_LINES:
             self._last_line = time.monotonic()
-            self.say(f"step {step}/{self._total_steps}: {state}")
+            left = tqdm.format_interval(record["elapsed_s"] * (self._total_steps / step - 1))
+            self.say(f"step {step}/{self._total_steps}: {state}, {left} left")
 
     def close(self) -> None:
         self._bar.close()

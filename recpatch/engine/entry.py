@@ -1,17 +1,38 @@
-"""`recpatch.train`: from a config to a finished run, on every rank of the world."""
+"""Where the engine's jobs start, on every rank of the world.
+
+The rest of the engine is imported late, since TorchRec takes seconds to load and a mistake in the
+config or the data should not wait for it.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from recpatch import patches
 from recpatch.config.loading import ConfigSource, load_config
 from recpatch.config.schema import Config
+from recpatch.data.cache import Dataset, data_key, prepare_dataset
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.world import World, join_world
+from recpatch.engine.console import summarize
+from recpatch.engine.preflight import check_setup
 from recpatch.engine.quiet import quiet_libraries
+from recpatch.engine.run_folder import finished_result
+from recpatch.install.requiring import require
+from recpatch.patches._registry import opted_in
+
+if TYPE_CHECKING:
+    from recpatch.distributed.verification.report import Verification
+
+_OPT_IN_PATCHES = (
+    "data_parallel_optimizer",
+    "id_range_check",
+    "zch_even_routing",
+    "zch_unknown_ids",
+)
 
 
 def train(
@@ -36,38 +57,49 @@ def train_in(
     overrides: Iterable[str],
     on_log: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    config = shared_config(world, source, overrides)
-    with quiet_libraries(world.rank), _threads(config.train.threads or world.threads()):
-        # Only now, since TorchRec takes seconds to import and a mistake should not wait for it.
-        from recpatch.data.cache import prepare_dataset
-        from recpatch.engine.console import summarize
-        from recpatch.engine.run_folder import finished_result
-
-        result = json.loads(_from_first_rank(world, lambda: json.dumps(finished_result(config))))
-        if result is None:
-            with world.failures.shared():
-                dataset = prepare_dataset(config, world.failures.check)
-
-            from recpatch.engine.sharded import OPT_IN_PATCHES
+    config = _shared_config(world, source, overrides)
+    earlier = _from_first_rank(world, lambda: json.dumps(finished_result(config, data_key(config))))
+    result = json.loads(earlier)
+    if result is None:
+        dataset = _shared_dataset(world, config)
+        with _torchrec_ready(world, config):
             from recpatch.engine.trainer import Trainer
-            from recpatch.patches._registry import opted_in
 
-            with opted_in(OPT_IN_PATCHES):
-                result = Trainer(config, dataset, world, on_log).run()
-        elif world.rank == 0:
-            print("This run has finished already. To train afresh, set a new output_dir.")
+            result = Trainer(config, dataset, world, on_log).run()
+    elif world.rank == 0:
+        print("This run has finished already. To train afresh, set a new output_dir.")
     if world.rank == 0:
         print(summarize(result, config.output_dir), flush=True)
     return result
 
 
-def shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
+def verify_in(
+    world: World, source: ConfigSource, overrides: Iterable[str], steps: int, stock: bool
+) -> "Verification":
+    config = _shared_config(world, source, overrides)
+    dataset = _shared_dataset(world, config)
+    with _torchrec_ready(world, config):
+        from recpatch.engine.verification import verify_config
+
+        if stock:
+            patches.revert()
+        return verify_config(config, dataset, world, steps)
+
+
+def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
     """The first rank reads and validates it, so the others need not have the file."""
 
-    def read() -> str:
-        return load_config(source, overrides).model_dump_json(exclude_none=True)
+    config = Config.from_json(
+        _from_first_rank(world, lambda: load_config(source, overrides).to_json())
+    )
+    with world.failures.shared():
+        check_setup(config, world.device.type)
+    return config
 
-    return Config.model_validate(json.loads(_from_first_rank(world, read)))
+
+def _shared_dataset(world: World, config: Config) -> Dataset:
+    with world.failures.shared():
+        return prepare_dataset(config, world.failures.check)
 
 
 def _from_first_rank(world: World, make: Callable[[], str]) -> str:
@@ -77,10 +109,16 @@ def _from_first_rank(world: World, make: Callable[[], str]) -> str:
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
+def _torchrec_ready(world: World, config: Config) -> Iterator[None]:
+    with world.failures.shared():
+        require("torchrec")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(config.train.threads or world.threads())
     try:
-        yield
+        own_generators = torch.random.fork_rng(
+            [world.device] if world.device.type == "cuda" else []
+        )
+        with quiet_libraries(world.rank), opted_in(_OPT_IN_PATCHES), own_generators:
+            yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads)

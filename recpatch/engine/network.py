@@ -1,6 +1,6 @@
 """Tables, the dense model and the losses as the one module that TorchRec shards and pipelines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class PipelinedBatch(Pipelineable):
 @dataclass(frozen=True)
 class StepResult:
     batch: Batch
+    embeddings: dict[str, torch.Tensor]
     # Both cover this rank's real rows.
     loss_sum: torch.Tensor
     outputs: dict[str, torch.Tensor]
@@ -55,8 +56,8 @@ class Objective(nn.Module):
             numbers=list(config.number_features),
             tasks={n: TaskSpec(t.type, *encoder.label_moments(n)) for n, t in config.tasks.items()},
         )
-        self.model = build_model(config.model, spec)
-        self.tasks = [build_task(n, task, spec.tasks[n].std) for n, task in config.tasks.items()]
+        self.model = build_model(config, spec)
+        self.tasks: Any = nn.ModuleList(build_task(config, n, t.std) for n, t in spec.tasks.items())
         self._widths, self._ranks = spec.embedding_dims, ranks
         self._in_bf16 = config.train.precision == "bf16"
 
@@ -65,6 +66,12 @@ class Objective(nn.Module):
         for pooled in looked_up:
             padded |= pooled.wait().to_dict()
         embeddings = {name: padded[name][:, :width] for name, width in self._widths.items()}
+        result = self.score(embeddings, batch)
+        # TorchRec and DDP average gradients over the ranks, which this factor undoes.
+        loss = result.loss_sum * (self._ranks / batch.global_rows)
+        return loss, replace(result, loss_sum=result.loss_sum.detach())
+
+    def score(self, embeddings: dict[str, torch.Tensor], batch: Batch) -> StepResult:
         with torch.autocast(batch.numbers.device.type, torch.bfloat16, enabled=self._in_bf16):
             outputs = self.model(ModelInputs(embeddings, batch.numbers))
         outputs = checked_outputs(outputs, [task.name for task in self.tasks], len(batch.numbers))
@@ -77,9 +84,7 @@ class Objective(nn.Module):
             ]
         ).sum()
         detached = {name: output.detach()[real] for name, output in outputs.items()}
-        # TorchRec and DDP average gradients over the ranks, which this factor undoes.
-        loss = loss_sum * (self._ranks / batch.global_rows)
-        return loss, StepResult(batch, loss_sum.detach(), detached)
+        return StepResult(batch, {n: e.detach() for n, e in embeddings.items()}, loss_sum, detached)
 
 
 class Network(nn.Module):

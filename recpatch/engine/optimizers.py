@@ -8,9 +8,8 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from recpatch.config.training import Schedule, SparseOptimizer, TrainConfig
+from recpatch.config.training import Schedule, TrainConfig
 from recpatch.engine.tables import Table
-from recpatch.errors import UserError
 
 _DENSE = {
     "adam": torch.optim.Adam,
@@ -26,21 +25,12 @@ _FUSED = {
 }
 
 
-def fused_params(config: SparseOptimizer, table: Table, device_type: str) -> dict[str, Any]:
-    if config.type == "adam" and device_type != "cuda":
-        raise UserError(
-            "train.sparse_optimizer.type: FBGEMM has adam for GPUs only; "
-            "on a CPU use adagrad, rowwise_adagrad or sgd"
-        )
-    if config.weight_decay and device_type != "cuda":
-        raise UserError(
-            "train.sparse_optimizer.weight_decay: FBGEMM would ignore it on a CPU; remove it"
-        )
+def fused_params(train: TrainConfig, table: Table) -> dict[str, Any]:
+    config = train.sparse_optimizer
     # Row-wise Adagrad averages over the padding too. Scaling both of these takes it out again.
     scale = math.sqrt(table.width / table.padded_width) if config.type == "rowwise_adagrad" else 1
     params = {"optimizer": _FUSED[config.type], "learning_rate": config.lr * scale}
-    if config.eps:
-        params["eps"] = config.eps * scale
+    params["eps"] = train.sparse_eps * scale
     if config.betas:
         params["beta1"], params["beta2"] = config.betas
     if config.weight_decay:

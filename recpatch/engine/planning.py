@@ -79,10 +79,8 @@ def _constraints(config: Config, table: Table, topology: Topology) -> ParameterC
     if table.config.zch:
         # Rows are dealt out in equal blocks, and each shard keeps one for ids without a row.
         if table.rows - -(-table.rows // ranks) * (ranks - 1) < 2:
-            raise UserError(
-                f"features.{table.feature}.zch: {table.rows} rows are too few for {ranks} ranks; "
-                f"give it at least {ranks * (ranks + 1)}"
-            )
+            problem = f"{table.rows} rows are too few for {ranks} ranks; give it {ranks**2 + ranks}"
+            raise config.mistake(("features", table.feature, "zch"), problem)
         kinds = ["row_wise"]
     elif table.feature in config.sharding:
         kinds = [config.sharding[table.feature]]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from recpatch.config.schema import Config
+from recpatch.data.cache import data_key
 from recpatch.distributed.world import World
 from recpatch.engine.console import Console
 from recpatch.engine.run_folder import RunFolder
@@ -23,7 +24,7 @@ class Reporter:
         self._outputs: tuple[RunFolder, Console] | None = None
         with world.failures.shared():
             if world.rank == 0:
-                self._outputs = RunFolder(config), Console(total_steps)
+                self._outputs = RunFolder(config, data_key(config)), Console(total_steps)
 
     def say(self, text: str) -> None:
         if self._outputs:

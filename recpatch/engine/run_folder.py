@@ -1,5 +1,6 @@
 """The files of a run. Only the first rank touches them."""
 
+import fcntl
 import json
 import math
 import os
@@ -15,32 +16,45 @@ from recpatch.config.schema import Config
 from recpatch.errors import UserError
 
 FORMAT_VERSION = 1
+# Marks a folder as a run of ours, says which data it read, and is locked while the run lives.
+_MARKER = "run.json"
 _OWN_FILES = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "tensorboard")
 
 
-def finished_result(config: Config) -> dict[str, Any] | None:
-    """The result of this very config, if its folder has one. Refuses to overwrite anything else."""
+def finished_result(config: Config, data_key: str) -> dict[str, Any] | None:
+    """The result of this very run, if its folder has one. Refuses to overwrite anything else."""
     folder = Path(config.output_dir)
-    if (folder / "result.json").exists():
-        saved = folder / "config.yaml"
-        if saved.exists() and saved.read_text("utf-8") == dump_config(config):
-            return json.loads((folder / "result.json").read_text("utf-8"))
-        raise UserError(f"{folder} holds a finished run of another config; set a new output_dir")
-    if not (folder / "metrics.jsonl").exists():
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise config.mistake(("output_dir",), f"cannot write inside {nearest}")
+    if not (folder / _MARKER).exists():
         for name in filter(lambda name: (folder / name).exists(), _OWN_FILES):
             raise UserError(f"a run would overwrite {folder / name}; set another output_dir")
-    return None
+    if not (folder / "result.json").exists():
+        return None
+    if (folder / "config.yaml").read_text("utf-8") != dump_config(config):
+        raise UserError(f"{folder} holds a finished run of another config; set a new output_dir")
+    if json.loads((folder / _MARKER).read_text())["data"] != data_key:
+        raise UserError(f"the data has changed since {folder} finished; set a new output_dir")
+    return json.loads((folder / "result.json").read_text("utf-8"))
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, data_key: str) -> None:
         self.path = Path(config.output_dir)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self._marker = (self.path / _MARKER).open("a")
+            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._marker.truncate(0)
+            marker = {"format_version": FORMAT_VERSION, "data": data_key}
+            print(json.dumps(marker), file=self._marker, flush=True)
             self._metrics = (self.path / "metrics.jsonl").open("w", encoding="utf-8")
             _write_whole(self.path / "config.yaml", dump_config(config))
+        except BlockingIOError:
+            raise UserError(f"another run is using {self.path}; set another output_dir") from None
         except OSError as error:
-            raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}") from None
+            raise config.mistake(("output_dir",), f"cannot write there: {error}") from None
         for unfinished in ("checkpoints", "tensorboard"):
             shutil.rmtree(self.path / unfinished, ignore_errors=True)
         self._board = SummaryWriter(str(self.path / "tensorboard"))
@@ -58,6 +72,7 @@ class RunFolder:
     def close(self) -> None:
         self._metrics.close()
         self._board.close()
+        self._marker.close()
 
 
 def scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -1,7 +1,7 @@
 """A config's model, sharded over the world, and the pipeline that runs batches through it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -19,19 +19,27 @@ from recpatch.engine.optimizers import Optimizers, fused_params
 from recpatch.engine.planning import make_plan, make_sharders, sharding_types, topology_of
 from recpatch.engine.tables import describe_tables
 
-OPT_IN_PATCHES = ("data_parallel_optimizer", "zch_even_routing", "zch_unknown_ids")
+_SMALLEST_EVAL_BATCH = 256
 
 
 class ShardedModel:
-    def __init__(self, config: Config, encoder: Encoder, world: World, total_steps: int) -> None:
-        self.config, self.world = config, world
+    def __init__(
+        self,
+        config: Config,
+        encoder: Encoder,
+        world: World,
+        total_steps: int,
+        before_sharding: Callable[[Network], None] = lambda network: None,
+    ) -> None:
+        self.config, self.encoder, self.world = config, encoder, world
         plans = [None]
         with world.failures.shared():
             self.tables = describe_tables(config, encoder)
-            fused = fused_params(config.train.sparse_optimizer, self.tables[0], world.device.type)
+            fused = fused_params(config.train, self.tables[0])
             sharders = make_sharders(fused)
             torch.manual_seed(config.seed)
             network = Network(config, encoder, self.tables, world.size)
+            before_sharding(network)
             if world.rank == 0:
                 plans = [make_plan(config, self.tables, network, sharders, topology_of(world))]
         dist.broadcast_object_list(plans, group=world.control)
@@ -54,7 +62,7 @@ class ShardedModel:
     def score(self, rows: Rows) -> Iterator[StepResult]:
         """Every row once, in order, without learning from it."""
         self.module.eval()
-        order = BatchOrder(len(rows), self.config.train.batch_size)
+        order = BatchOrder(len(rows), max(self.config.train.batch_size, _SMALLEST_EVAL_BATCH))
         return self._run(rows, order, range(order.steps_per_epoch), training=False)
 
     def _run(

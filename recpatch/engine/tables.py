@@ -43,7 +43,7 @@ class Table:
 
 
 def describe_tables(config: Config, encoder: Encoder) -> list[Table]:
-    width = config.model.embedding_dim + getattr(model_class(config.model), "extra_columns", 0)
+    width = config.model.embedding_dim + getattr(model_class(config), "extra_columns", 0)
     return [
         Table(name, feature, encoder.table_rows(name), width)
         for name, feature in config.id_features.items()
@@ -82,6 +82,9 @@ def _bags(tables: list[Table]) -> EmbeddingBagCollection:
     return EmbeddingBagCollection(configs, device=_META)
 
 
+@torch.no_grad()
 def _initialize(is_real_column: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    weight = weight.uniform_(-_INIT_RANGE, _INIT_RANGE)
-    return weight.mul_(is_real_column.to(weight.device))
+    weight.uniform_(-_INIT_RANGE, _INIT_RANGE)
+    # Stock TorchRec, which `verify --stock` runs, hands over shards of any width.
+    has_whole_rows = weight.shape[-1] == len(is_real_column)
+    return weight.mul_(is_real_column.to(weight.device)) if has_whole_rows else weight

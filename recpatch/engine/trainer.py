@@ -9,6 +9,7 @@ from recpatch.data.cache import Dataset
 from recpatch.data.order import BatchOrder
 from recpatch.distributed.world import World
 from recpatch.engine.checkpoints import Checkpoints
+from recpatch.engine.doubts import doubt_about_overfitting, doubts_before
 from recpatch.engine.early_stopping import EarlyStopper
 from recpatch.engine.evaluation import evaluate
 from recpatch.engine.meters import Meter
@@ -30,6 +31,7 @@ class Trainer:
         self.total_steps = train.max_steps or train.epochs * self.order.steps_per_epoch
         self.eval_every = train.eval_every or self.order.steps_per_epoch
         self.step = 0
+        self._eval_losses: dict[int, float] = {}
         self.model = ShardedModel(config, dataset.encoder, world, self.total_steps)
         self.stopper = train.early_stopping and EarlyStopper(config, train.early_stopping)
         self.checkpoints = Checkpoints(self.model)
@@ -44,6 +46,8 @@ class Trainer:
             if best and best["step"] != self.step:
                 self.reporter.say(f"The best model is that of step {best['step']}")
                 self.checkpoints.load(best["step"])
+            if not best and (doubt := doubt_about_overfitting(self._eval_losses)):
+                self.reporter.say(f"Note: {doubt}.")
             test = self._evaluate("test", best["step"] if best else self.step)
             result = {
                 "format_version": FORMAT_VERSION,
@@ -67,6 +71,9 @@ class Trainer:
         self.reporter.say(f"Training for {self.total_steps:,} steps on {ranks}. Rows: {sizes}\n")
         self.reporter.say(format_table(["table", "rows", "width", "sharding"], tables) + "\n")
 
+        for doubt in doubts_before(self.config, self.model.encoder, self.world):
+            self.reporter.say(f"Note: {doubt}.")
+
     def _fit(self) -> dict[str, Any] | None:
         """Train to the end, or until early stopping says so. Returns the last evaluation."""
         checkpoint_every = self.config.train.checkpoint_every or self.total_steps
@@ -76,6 +83,8 @@ class Trainer:
             done, record, is_best = self.step == self.total_steps, None, False
             if done or self.step % self.eval_every == 0:
                 record = self._evaluate("eval", self.step)
+            if record:
+                self._eval_losses[self.step] = record["loss"]
             if record and self.stopper:
                 is_best = self.stopper.is_best(record)
                 done = done or self.stopper.should_stop

@@ -25,13 +25,16 @@ def has_nvidia_driver() -> bool:
     return True
 
 
-def pip_steps(wanted: MatchedSet, cuda: bool) -> list[list[str]]:
+def pip_steps(wanted: MatchedSet, cuda: bool, reinstall: bool = False) -> list[list[str]]:
     """The arguments of each pip call, in order."""
     fbgemm, other = (CUDA_FBGEMM, CPU_FBGEMM) if cuda else (CPU_FBGEMM, CUDA_FBGEMM)
     steps = []
-    if installed_version(other):
-        # Both builds fill one folder, so removing one leaves the other broken.
-        steps.append(["uninstall", "--yes", *filter(installed_version, (other, fbgemm))])
+    # Both builds fill one folder, so removing one leaves the other broken.
+    doomed = [other, fbgemm] if installed_version(other) else []
+    if doomed := list(
+        filter(installed_version, [other, fbgemm, "torchrec"] if reinstall else doomed)
+    ):
+        steps.append(["uninstall", "--yes", *doomed])
     packages = [f"torch=={wanted.torch}", f"{fbgemm}=={wanted.fbgemm}", *TORCHREC_REQUIREMENTS]
     steps.append(["install", *packages])
     steps.append(["install", "--no-deps", f"torchrec=={wanted.torchrec}"])

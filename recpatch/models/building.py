@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from recpatch.config.imports import import_object
-from recpatch.config.models import ModelConfig
+from recpatch.config.schema import Config
 from recpatch.errors import UserError, suggest
 from recpatch.models.contract import ModelSpec
 from recpatch.models.dcnv2 import DCNv2
@@ -17,26 +17,36 @@ from recpatch.models.dlrm import DLRM
 _SHIPPED: dict[str, type[nn.Module]] = {"deepfm": DeepFM, "dlrm": DLRM, "dcnv2": DCNv2}
 
 
-def model_class(config: ModelConfig) -> type[nn.Module]:
-    found = _SHIPPED.get(config.type) or import_object(config.type)
+def model_class(config: Config) -> type[nn.Module]:
+    kind = config.model.type
+    found = _SHIPPED.get(kind) or import_object(config, ("model", "type"), kind)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise UserError(f"model.type: {config.type} is not a subclass of torch.nn.Module")
+        raise config.mistake(("model", "type"), f"{kind} is not a subclass of torch.nn.Module")
     return found
 
 
-def build_model(config: ModelConfig, spec: ModelSpec) -> nn.Module:
-    model, options = model_class(config), config.options()
-    signature = inspect.signature(model)
+def check_model(config: Config) -> None:
+    """Hold the model's keys against its constructor."""
+    signature, options = inspect.signature(model_class(config)), config.model.options()
     parameters = list(signature.parameters.values())
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         known = [*(parameter.name for parameter in parameters[1:]), "embedding_dim"]
         for key in sorted(set(options) - set(known)):
-            raise UserError(f"model.{key}: {config.type} takes no such key; {suggest(key, known)}")
+            problem = f"{config.model.type} takes no such key; {suggest(key, known)}"
+            raise config.mistake(("model", key), problem)
     try:
-        signature.bind(spec, **options)
+        signature.bind("spec", **options)
     except TypeError as error:
-        raise UserError(f"model: cannot call {config.type}(spec, ...): {error}") from None
-    return model(spec, **options)
+        problem = f"cannot call {config.model.type}(spec, ...): {error}"
+        raise config.mistake(("model",), problem) from None
+
+
+def build_model(config: Config, spec: ModelSpec) -> nn.Module:
+    model = model_class(config)(spec, **config.model.options())
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        problem = "lazy layers cannot be distributed; take their sizes from the spec"
+        raise config.mistake(("model", "type"), problem)
+    return model
 
 
 def checked_outputs(outputs: Any, tasks: list[str], rows: int) -> dict[str, torch.Tensor]:

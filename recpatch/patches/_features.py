@@ -38,7 +38,9 @@ def select_keys(features: KeyedJaggedTensor, wanted: list[str]) -> KeyedJaggedTe
         return features
     order = positions(features.keys(), wanted)
     with torch.no_grad():
-        return features.permute(list(order), index_tensor(order, features.device()))
+        permuted = features.permute(list(order), index_tensor(order, features.device()))
+    permuted._inverse_indices = features.inverse_indices_or_none()  # Permuting drops them.
+    return permuted
 
 
 def replaced(features: KeyedJaggedTensor, **parts: Any) -> KeyedJaggedTensor:

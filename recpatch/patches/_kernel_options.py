@@ -11,6 +11,10 @@ def optimizer_of(table: Any) -> EmbOptimType:
     return (table.fused_params or {}).get("optimizer", EmbOptimType.EXACT_SGD)
 
 
+def asks_for_optimizer(table: Any) -> bool:
+    return bool({"optimizer", "learning_rate"} & set(table.fused_params or {}))
+
+
 def ignored_options(table: Any, device_type: str) -> dict[str, str]:
     """Each option of a table's `fused_params` that has no effect, and why."""
     options, optimizer = table.fused_params or {}, optimizer_of(table)

@@ -37,16 +37,14 @@ class LocalShard:
         return slice(start, start + size)
 
 
-def kernels(sharded: Any) -> Iterator[Any]:
+def lookups(sharded: Any) -> Iterator[Any]:
     for lookup in sharded._lookups:
-        yield from (
-            lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
-        )._emb_modules
+        yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
 def local_shards(sharded: Any) -> dict[str, list[LocalShard]]:
     shards: dict[str, list[LocalShard]] = {}
-    for kernel in kernels(sharded):
+    for kernel in (kernel for lookup in lookups(sharded) for kernel in lookup._emb_modules):
         for index, table in enumerate(kernel._config.embedding_tables):
             shards.setdefault(table.name, []).append(LocalShard(table, kernel, index))
     return shards
@@ -56,6 +54,17 @@ def shardings(sharded: Any) -> list[Any]:
     if hasattr(sharded, "_embedding_shardings"):
         return sharded._embedding_shardings
     return list(sharded._sharding_type_to_sharding.values())
+
+
+def placed_tables(sharding: Any) -> list[Any]:
+    """Every rank's shards under one sharding, which every rank knows."""
+    groups_per_rank = sharding._grouped_embedding_configs_per_rank
+    return [t for groups in groups_per_rank for group in groups for t in group.embedding_tables]
+
+
+def frozen_names(unsharded: Any) -> frozenset[str]:
+    tables = table_modules(unsharded).items()
+    return frozenset(name for name, table in tables if not table.weight.requires_grad)
 
 
 def table_configs(collection: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import Variable
 from torchrec.optim.keyed import CombinedOptimizer
 
-from recpatch.patches._kernel_options import ignored_options
+from recpatch.patches._kernel_options import asks_for_optimizer, ignored_options
 from recpatch.patches._record import Hook, Original, Patch
 from recpatch.patches._replica_optimizer import ReplicaOptimizer
 from recpatch.patches._tables import local_shards, table_modules
@@ -20,7 +20,7 @@ def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
         if self.module_sharding_plan[name].sharding_type != "data_parallel":
             continue
         weight, options = table_modules(self)[name].weight, shard.table.fused_params or {}
-        if weight.requires_grad and {"optimizer", "learning_rate"} & set(options):
+        if weight.requires_grad and asks_for_optimizer(shard.table):
             ignored = ignored_options(shard.table, weight.device.type)
             options = {key: value for key, value in options.items() if key not in ignored}
             optimizer = ReplicaOptimizer(name, keys[id(weight)], weight, options)

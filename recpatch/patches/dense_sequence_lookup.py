@@ -29,7 +29,7 @@ PATCH = Patch(
         "is asked for. That crashes, or with one id in each bag silently mixes up the features."
     ),
     fix="Such tables are looked up by plain PyTorch.",
-    example="row 2 of one feature's ids 1 and 2, beside another's 3 and 4",
+    example="the second of one feature's ids 1 and 2, beside another's 3 and 4",
     stock="3",
     right="2",
     hooks=(

@@ -45,7 +45,7 @@ PATCH = Patch(
     fix="A kernel without rows returns zeros.",
     example="a row-wise table of 4 rows on 3 ranks",
     stock="a crash",
-    right="the unsharded output",
+    right="no error",
     hooks=(
         Hook(f"{_KERNELS}:BatchedFusedEmbeddingBag.forward", pooled),
         Hook(f"{_KERNELS}:BatchedFusedEmbedding.forward", unpooled),

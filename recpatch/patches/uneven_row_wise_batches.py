@@ -53,7 +53,7 @@ PATCH = Patch(
     fix="On gloo each rank's part is padded to the longest, and cut back afterwards.",
     example="a backward pass with 3 rows on one rank and 1 on the other",
     stock="a crash",
-    right="the unsharded update",
+    right="no error",
     hooks=(
         Hook("torchrec.distributed.comm_ops:reduce_scatter_v_pooled", reduce_scatter),
         Hook(

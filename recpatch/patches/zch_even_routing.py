@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
@@ -8,17 +7,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from recpatch.patches._features import replaced
 from recpatch.patches._record import Hook, Original, Patch
 from recpatch.patches._targets import ZCH_ID_MAPS
-
-# TorchRec routes by an id's top bits. Multiplying by 2^63 over the golden ratio spreads any run of
-# ids evenly over them, and an odd factor can be undone, so the tables still hold the raw ids.
-_LOW_BITS = 2**63 - 1
-_SPREAD = 0x4F1BBCDCBFA53E0B
-_UNDO = pow(_SPREAD, -1, 2**63)
-
-
-def _multiplied(features: KeyedJaggedTensor, factor: int) -> KeyedJaggedTensor:
-    ids = features.values().to(torch.int64)
-    return replaced(features, values=(ids * factor & _LOW_BITS) | (ids & ~_LOW_BITS))
+from recpatch.patches._zch_ids import block_size, spread
 
 
 def create_input_dists(original: Original, self: Any, input_feature_names: list[str]) -> None:
@@ -27,21 +16,23 @@ def create_input_dists(original: Original, self: Any, input_feature_names: list[
     id_maps = self._managed_collision_modules.values()
     if all(isinstance(id_map, MCHManagedCollisionModule) for id_map in id_maps):
         for router in self._input_dists:
-            router._feature_block_sizes_tensor.fill_(-(-_LOW_BITS // router._world_size))
+            router._feature_block_sizes_tensor.fill_(block_size(router._world_size))
             router._recpatch_spreads_ids = True
 
 
 def route(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:
     if getattr(self, "_recpatch_spreads_ids", False):
-        sparse_features = _multiplied(sparse_features, _SPREAD)
+        sparse_features = replaced(sparse_features, values=spread(sparse_features.values()))
     return original(self, sparse_features)
 
 
 def compute(original: Original, self: Any, ctx: Any, dist_input: KJTList) -> KJTList:
-    spread = getattr(self._input_dists[0], "_recpatch_spreads_ids", False)
+    is_spread = getattr(self._input_dists[0], "_recpatch_spreads_ids", False)
     # Batches with a vector for each id travel by another router.
-    if spread and not getattr(self, "_use_2d_weights", False):
-        dist_input = KJTList([_multiplied(features, _UNDO) for features in dist_input])
+    if is_spread and not getattr(self, "_use_2d_weights", False):
+        dist_input = KJTList(
+            [replaced(f, values=spread(f.values(), undo=True)) for f in dist_input]
+        )
     return original(self, ctx, dist_input)
 
 

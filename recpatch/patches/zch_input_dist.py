@@ -24,9 +24,9 @@ PATCH = Patch(
         "mean-pooling divisor, so a mean table crashes; later they build the faulty one."
     ),
     fix="The features are put in table order, and then the right divisor is built.",
-    example="the mean of one ZCH row that holds 6, with a weight of 1e-6",
-    stock="a crash up to 1.5; 3e+06 later",
-    right="6",
+    example="the mean of two ZCH rows that hold 1, whose feature a sum table also has",
+    stock="2",
+    right="1",
     # The subclass, since from 1.5 on it overrides the method of its base.
     hooks=(Hook(f"{ZCH_BAGS}.input_dist", input_dist),),
 )

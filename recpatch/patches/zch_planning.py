@@ -38,8 +38,8 @@ PATCH = Patch(
     ),
     fix="A CPU is offered row-wise sharding with the fused kernel, and the count is not checked.",
     example="the default planner on a ZCH table and 2 ranks",
-    stock="an error",
-    right="a row-wise plan",
+    stock="a crash",
+    right="no error",
     hooks=(
         Hook(f"{_SHARDER}.sharding_types", sharding_types),
         Hook(f"{_SHARDER}.compute_kernels", compute_kernels),

@@ -22,9 +22,9 @@ PATCH = Patch(
         "vector depends on the number of ranks."
     ),
     fix="An id without a row reads zeros. It still counts toward a mean.",
-    example="an unseen id in a table whose 12 rows hold 0 to 11, on 1, 2 and 3 ranks",
-    stock="11, 5, 3",
-    right="0, 0, 0",
+    example="an unseen id in a table of 12 rows on 2 ranks; on 1 rank stock gives 11",
+    stock="5",
+    right="0",
     opt_in="a pipeline may have learned to rely on the shared row",
     hooks=(Hook(f"{ZCH_BASE}.compute", compute),),
 )

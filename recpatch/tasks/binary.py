@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from recpatch.config.features import BinaryTaskConfig
+from recpatch.config.schema import Config
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.tasks.auc import auc, grouped_auc
@@ -15,9 +15,9 @@ _NO_KEY = torch.iinfo(torch.int64).min
 
 
 class BinaryTask(Task):
-    def __init__(self, name: str, config: BinaryTaskConfig) -> None:
-        super().__init__(name, config.weight, config.loss)
-        self._grouped = config.group_by is not None
+    def __init__(self, config: Config, name: str, grouped: bool) -> None:
+        super().__init__(config, name)
+        self._grouped = grouped
 
     def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return binary_cross_entropy_with_logits(outputs, labels, reduction="none")

@@ -4,15 +4,15 @@ import math
 
 import torch
 
-from recpatch.config.features import RegressionTaskConfig
+from recpatch.config.schema import Config
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.tasks.task import Metrics, Tally, Task
 
 
 class RegressionTask(Task):
-    def __init__(self, name: str, config: RegressionTaskConfig, label_std: float) -> None:
-        super().__init__(name, config.weight, config.loss)
+    def __init__(self, config: Config, name: str, label_std: float) -> None:
+        super().__init__(config, name)
         self._label_std = label_std
 
     def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import nn
 
 from recpatch.config.imports import import_object
+from recpatch.config.schema import Config
 from recpatch.distributed.groups import Group
 from recpatch.errors import UserError
 
@@ -27,10 +29,13 @@ class Tally(ABC):
         """Collective: the metrics over all ranks' rows. One that is undefined is None."""
 
 
-class Task(ABC):
-    def __init__(self, name: str, weight: float, own_loss: str | None) -> None:
-        self.name, self.weight = name, weight
-        self._loss = self.default_loss if own_loss is None else _import_loss(own_loss)
+class Task(nn.Module, ABC):
+    """A module, so that a loss of the user's is trained, moved and saved with the model."""
+
+    def __init__(self, config: Config, name: str) -> None:
+        super().__init__()
+        self.name, self.weight = name, config.tasks[name].weight
+        self.own_loss = import_loss(config, name)
 
     @abstractmethod
     def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor: ...
@@ -40,7 +45,7 @@ class Task(ABC):
 
     def losses(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One for each row. A mean taken on one rank would depend on the number of ranks."""
-        losses = self._loss(outputs, labels)
+        losses = (self.own_loss or self.default_loss)(outputs, labels)
         if getattr(losses, "shape", None) != labels.shape:
             found = f"shape {list(losses.shape)}" if torch.is_tensor(losses) else repr(losses)
             raise UserError(
@@ -49,10 +54,13 @@ class Task(ABC):
         return losses
 
 
-def _import_loss(reference: str) -> Loss:
-    loss = import_object(reference)
+def import_loss(config: Config, task: str) -> Loss | None:
+    key, reference = ("tasks", task, "loss"), config.tasks[task].loss
+    if reference is None:
+        return None
+    loss = import_object(config, key, reference)
     if not callable(loss):
-        raise UserError(f"the loss {reference} is neither a function nor a class")
+        raise config.mistake(key, f"{reference} is neither a function nor a class")
     try:
         options = {"reduction": "none"} if "reduction" in inspect.signature(loss).parameters else {}
     except ValueError:  # A built-in without a signature.

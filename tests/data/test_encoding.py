@@ -130,7 +130,7 @@ def test_an_id_is_the_same_as_an_integer_as_text_and_as_a_float():
     [
         (
             ROWS.replace("user", "users"),
-            "has no column 'user', which features.user needs; did you mean 'users'",
+            "features.user.column: .*has no column 'user'; did you mean 'users'",
         ),
         (ROWS + '\n"c\nd",x,old,1\n', "rows.csv, line 6, column 'age': 'old' is not a number"),
         (ROWS + "c,x,inf,1\n", "rows.csv, line 5, column 'age': 'inf' is infinite"),

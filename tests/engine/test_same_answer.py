@@ -56,7 +56,7 @@ class PlainTrainer:
         }
         tasks = {name: TaskSpec(task.type, 0.5, 1) for name, task in config.tasks.items()}
         self.model = build_model(
-            config.model, ModelSpec(dict.fromkeys(self.tables, width), ["price"], tasks)
+            config, ModelSpec(dict.fromkeys(self.tables, width), ["price"], tasks)
         )
         prefix = "objective.model."
         self.model.load_state_dict(
@@ -107,7 +107,7 @@ class PlainTrainer:
         self.sums[name] += (
             squares.mean(dim=1, keepdim=True) if sparse.type == "rowwise_adagrad" else squares
         )
-        return gradient / (self.sums[name].sqrt() + sparse.eps)
+        return gradient / (self.sums[name].sqrt() + (sparse.eps or 0.2 / 533))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -146,10 +148,50 @@ def test_a_finished_run_is_never_overwritten(shop):
     assert ((run.folder / "metrics.jsonl").read_bytes(), run.result) == before
 
 
-def test_a_users_own_files_are_never_overwritten(shop, tmp_path):
-    (tmp_path / "config.yaml").write_text("# mine")
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_users_own_files_are_never_overwritten(shop, tmp_path, name):
+    (tmp_path / name).write_text("# mine")
     assert "would overwrite" in mistake(recpatch.train, shop, [f"output_dir={tmp_path}"])
-    assert (tmp_path / "config.yaml").read_text() == "# mine"
+    assert (tmp_path / name).read_text() == "# mine"
+
+
+def test_a_finished_run_is_not_passed_off_as_that_of_new_data(shop, shop_data, tmp_path):
+    shop["data"]["root"] = str(shutil.copytree(shop_data, tmp_path / "data"))
+    train(shop)
+    with open(tmp_path / "data/events.csv", "a") as events:
+        events.write("u1,1,1700000000,1,5.0\n")
+    assert "the data has changed" in mistake(recpatch.train, shop)
+
+
+class LearnedScale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_scale = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, outputs, labels):
+        return (outputs - labels).abs() / self.log_scale.exp() + self.log_scale
+
+
+def test_a_loss_with_parameters_is_trained_and_saved(shop):
+    weights = train(shop, f"tasks.seconds.loss={__name__}:LearnedScale", ranks=2).weights()
+    assert weights["objective.tasks.1.own_loss.log_scale"] > 0.005
+
+
+def test_numpy_values_are_taken_and_the_callers_generator_is_left_alone(shop):
+    def run():
+        torch.manual_seed(5)
+        state = torch.get_rng_state()
+        steps = recpatch.train({**shop, "train": {"max_steps": np.int64(2)}})["steps"]
+        return steps, torch.equal(torch.get_rng_state(), state)
+
+    assert on_ranks(1, run) == [(2, True)]
+
+
+def test_doubtful_settings_are_noted(shop, capfd):
+    train(shop, "tasks.clicked.at_least=9", "features.seconds={type: number}")
+    shown = capfd.readouterr().out
+    assert "every training label of 'clicked' is the same" in shown
+    assert "'seconds' gives away the label" in shown
 
 
 def test_movielens_reaches_its_baseline_with_and_without_zch(real_data, tmp_path):

@@ -1,9 +1,19 @@
+import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 
+from recpatch.patches import PatchWarning
 from tests.support.oracle import Sample, check_steps
 from tests.support.proofs import proves
-from tests.support.tables import Table, collection, shard, zch_collection
+from tests.support.tables import (
+    Table,
+    collection,
+    jagged,
+    overwrite,
+    shard,
+    zch_collection,
+    zch_rows,
+)
 
 BAGS = {"a": [[2, 10], [], [7]], "b": [[1, 4, 7], [3, 3], []]}
 TINY_WEIGHTS = {key: [[1e-6] * len(bag) for bag in bags] for key, bags in BAGS.items()}
@@ -70,3 +80,39 @@ def test_zch_means_with_extra_keys_in_another_order(pipelined):
     tables = [Table("m", ["a", "b"], pooling="mean", rows=48), Table("s", ["a"], rows=48)]
     sample = Sample({"unused": [[1], [], []], "b": BAGS["b"], "a": BAGS["a"]})
     check(tables, sample, sample, build=zch_collection, pipelined=pipelined)
+
+
+RISING = {key: [[2.0 + n for n in range(len(bag))] for bag in bags] for key, bags in BAGS.items()}
+
+
+@proves(
+    "weighted_mean",
+    cases=[(s, p) for s in ("table_wise", "column_wise", "data_parallel") for p in (False, True)],
+)
+def test_a_weighted_mean_divides_by_the_weights_under_every_plan(sharding, pipelined):
+    tables = [
+        Table("m", ["a", "b"], sharding, "mean"),
+        Table("r", ["a"], pooling="mean"),
+        Table("s", ["b"], sharding),
+    ]
+    with pytest.warns(PatchWarning, match=r"skip=\['weighted_mean'\]") as warned:
+        check(tables, *[Sample(BAGS, RISING)] * 3, pipelined=pipelined)
+    assert [w.category for w in warned if "weighted_mean" in str(w.message)] == [PatchWarning]
+
+
+@proves("zch_weights", cases=[(p, h) for p in ("sum", "mean") for h in (False, True)])
+def test_zch_weights_travel_with_their_ids(pooling, pipelined):
+    tables = [Table("t", ["b"], pooling=pooling, rows=48), Table("s", ["a", "b"], rows=48)]
+    check(tables, *[Sample(BAGS, RISING)] * 2, build=zch_collection, pipelined=pipelined)
+
+
+@proves("zch_weights")
+def test_weighted_zch_ids_are_still_hashed_first():
+    table = Table("t", ["a"], rows=48)
+    module = zch_collection([table], weighted=True, input_hash_func=lambda ids, size: ids + 100)
+    model = shard(module, [table])
+    with torch.no_grad():
+        model(jagged({"a": [[1, 2]]}, {"a": [[2.0, 3.0]]}))
+    overwrite(model, table, torch.ones(48, 8))
+    assert set(zch_rows(model, table)) == {101, 102}
+    assert model(jagged({"a": [[1, 2]]}, {"a": [[2.0, 3.0]]}))["a"][0, 0] == 5

@@ -1,6 +1,8 @@
+import torch.distributed as dist
+
 from tests.support.oracle import Sample, check_steps
 from tests.support.proofs import proves
-from tests.support.tables import Table, collection, shard
+from tests.support.tables import Table, collection, shard, zch_collection
 
 
 @proves(
@@ -37,3 +39,16 @@ def test_data_parallel_sequences(ids_in_a_bag):
     ]
     bags = {"a": [[1] * ids_in_a_bag, [2]], "b": [[3], [4]]}
     check_steps(shard(collection(tables), tables), tables, [Sample(bags)] * 2)
+
+
+@proves(
+    "empty_batches",
+    cases=[(collection, "table_wise"), (collection, "data_parallel"), (zch_collection, "row_wise")],
+)
+def test_sequences_on_a_rank_without_rows(build, sharding):
+    tables = [Table("s", ["a"], sharding, None)]
+    model, samples = shard(build(tables), tables), [Sample({"a": []}), Sample({"a": [[1, 2], []]})]
+    check_steps(model, tables, [samples])
+    found = model.module.tables(samples[dist.get_rank()].features())
+    lengths = (found[0] if isinstance(found, tuple) else found)["a"].lengths()
+    assert lengths.tolist() == [[], [2, 0]][dist.get_rank()]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,7 +7,11 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.testing import assert_close
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.modules.mc_modules import LFU_EvictionPolicy, LRU_EvictionPolicy
+from torchrec.modules.mc_modules import (
+    LFU_EvictionPolicy,
+    LRU_EvictionPolicy,
+    dynamic_threshold_filter,
+)
 
 from tests.support.oracle import Sample, check_steps
 from tests.support.proofs import proves
@@ -95,3 +101,27 @@ def test_an_id_without_a_row_reads_zeros_even_after_training_on_it(pooling):
         output = model(jagged({"a": [[3], [2**62 + 3]]}))["a"]
         assert_close(output, torch.zeros(2, 8))
         output.sum().backward()
+
+
+@proves("zch_idle_rank", cases=POOLED_AND_NOT)
+@torch.no_grad()
+def test_a_threshold_filter_on_a_rank_without_ids(pooling):
+    table = Table("t", ["a"], pooling=pooling, rows=24)
+    policy = LFU_EvictionPolicy(partial(dynamic_threshold_filter, threshold_skew_multiplier=1.0))
+    model = shard(zch_collection([table], policy=policy), [table])
+    model(jagged({"a": [[1, 1, 2]]}))
+    assert set(zch_rows(model, table)) == {1}
+
+
+@proves("zch_admitted_rows", cases=POOLED_AND_NOT)
+@torch.no_grad()
+def test_admitted_rows_have_the_tables_scale_and_differ_between_ranks(pooling):
+    options = {"init_fn": torch.nn.init.xavier_uniform_}
+    table = Table("t", ["a"], pooling=pooling, rows=3000, dim=16, options=options)
+    torch.manual_seed(0)
+    model = shard(zch_collection([table]), [table])
+    overwrite(model, table, torch.zeros(3000, 16))
+    batches = [[[n + at] for n in range(step, 100, 2) for at in (0, 2**62)] for step in (0, 1)]
+    rows = torch.cat([model(jagged({"a": ids}))["a"] for ids in batches])
+    assert len(rows.unique(dim=0)) == 200
+    assert rows.std() == pytest.approx((2 / 3016) ** 0.5, rel=0.05)

@@ -21,7 +21,11 @@ def proves(name, ranks=2, cases=None, stock_fails_with=None):
 
     def make_test(function):
         @pytest.mark.parametrize("patch", ["on", "off"])
-        @pytest.mark.parametrize("case", cases or [()], ids=lambda case: "-".join(map(str, case)))
+        @pytest.mark.parametrize(
+            "case",
+            cases or [()],
+            ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in case),
+        )
         def test(case, patch):
             if patch == "on":
                 on_ranks(ranks, lambda: with_patches(function, *case, enable=enable))

@@ -1,0 +1,39 @@
+"""`recpatch doctor`. It must run where nothing but the standard library imports."""
+
+import shlex
+import sys
+
+from recpatch import __version__
+from recpatch.cli.exits import FAILED
+from recpatch.install.diagnosis import PACKAGES, Diagnosis, diagnose
+from recpatch.install.pip_steps import has_nvidia_driver, installed_version, run_pip
+from recpatch.text import format_table
+
+
+def run_doctor(fix: bool) -> int:
+    found = _examine()
+    if found.problems and fix:
+        print("\nRunning them.\n", flush=True)
+        if run_pip(found.remedy):
+            return FAILED
+        found = _examine()
+    elif found.problems:
+        print("\n`recpatch doctor --fix` runs them.")
+    return FAILED if found.problems else 0
+
+
+def _examine() -> Diagnosis:
+    rows = [("python", sys.version.split()[0]), ("recpatch", __version__)]
+    rows += [(name, installed_version(name) or "-") for name in PACKAGES]
+    rows.append(("NVIDIA driver", "yes" if has_nvidia_driver() else "no"))
+    print(format_table(["part", "found"], rows) + "\n", flush=True)
+    found = diagnose()
+    if not found.problems:
+        print(f"{found.patches}\n\nThe installation works.")
+        return found
+    for problem in found.problems:
+        print(f"Problem: {problem}.")
+    print("\nThese commands mend it:")
+    for step in found.remedy:
+        print("  " + shlex.join([sys.executable, "-m", "pip", *step]))
+    return found

@@ -1,0 +1,17 @@
+"""The checks of a config that need torch, but neither the data nor TorchRec."""
+
+from recpatch.config.schema import Config
+from recpatch.models.building import check_model
+from recpatch.tasks.task import import_loss
+
+
+def check_setup(config: Config, device_type: str) -> None:
+    check_model(config)
+    for name in config.tasks:
+        import_loss(config, name)
+    sparse, path = config.train.sparse_optimizer, ("train", "sparse_optimizer")
+    if device_type != "cuda" and sparse.type == "adam":
+        problem = "FBGEMM has adam for GPUs only; on a CPU use adagrad, rowwise_adagrad or sgd"
+        raise config.mistake((*path, "type"), problem)
+    if device_type != "cuda" and sparse.weight_decay:
+        raise config.mistake((*path, "weight_decay"), "FBGEMM would ignore it on a CPU; remove it")

@@ -1,0 +1,26 @@
+from typing import Any
+
+from recpatch.patches._advice import warn_about_tables
+from recpatch.patches._kernel_options import asks_for_optimizer
+from recpatch.patches._record import Patch
+from recpatch.patches._registry import is_in_force
+
+
+def inspect(sharded: Any, table: Any) -> str | None:
+    is_copied = sharded.module_sharding_plan[table.name].sharding_type == "data_parallel"
+    if is_copied and asks_for_optimizer(table) and not is_in_force("data_parallel_optimizer"):
+        return (
+            "a data-parallel table ignores the fused optimizer and is left to your dense one; to "
+            "change that, call recpatch.patches.apply(enable=['data_parallel_optimizer'])"
+        )
+    return None
+
+
+PATCH = Patch(
+    fault="A data-parallel table falls to the dense optimizer without a word.",
+    fix="A warning names the tables and `data_parallel_optimizer`, while that patch is off.",
+    example="a data-parallel table with a learning rate in `fused_params`",
+    stock="silence",
+    right="a warning",
+    hooks=warn_about_tables(inspect),
+)

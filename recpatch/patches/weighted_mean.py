@@ -1,0 +1,64 @@
+from contextlib import ExitStack
+from typing import Any
+
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import PoolingMode
+from torchrec import KeyedJaggedTensor
+
+from recpatch.patches._divisor import mean_columns
+from recpatch.patches._features import as_jagged, sample_weights
+from recpatch.patches._record import Hook, Original, Patch, warn_once
+from recpatch.patches._tables import lookups, overridden
+from recpatch.patches._targets import BAGS
+
+
+def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
+    features = as_jagged(features)
+    columns, weights = mean_columns(self, split_by_row=False), sample_weights(features)
+    if self._has_uninitialized_input_dist:
+        self._recpatch_divides = bool(columns) and (self._is_weighted or weights is not None)
+        for lookup in lookups(self):
+            lookup._recpatch_sums = self._recpatch_divides
+    distributed = original(self, ctx, features)
+    if columns and getattr(self, "_recpatch_divides", False):
+        if weights is not None:
+            warn_once(
+                "a weighted mean is now sum(w * e) / sum(w) under every plan, where TorchRec "
+                "divides by the number of ids unless the table is split by row; to keep that, "
+                "call recpatch.patches.apply(skip=['weighted_mean'])"
+            )
+        divisor = columns.spread(columns.bag_totals(features, weights))
+        ctx.divisor = divisor if ctx.divisor is None else ctx.divisor * divisor
+        self._has_mean_pooling_callback = True
+    return distributed
+
+
+def look_up(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:
+    if not getattr(self, "_recpatch_sums", False):
+        return original(self, sparse_features)
+    # Rescaling the kernel's mean would not do: on a CPU its backward pass forgets to divide.
+    with ExitStack() as stack:
+        for kernel in self._emb_modules:
+            stack.enter_context(overridden(kernel.emb_module, "pooling_mode", PoolingMode.SUM))
+        return original(self, sparse_features)
+
+
+PATCH = Patch(
+    fault=(
+        "A weighted mean divides by the sum of the weights if the table is split by row, and by "
+        "the number of ids under any other plan. On a CPU, the gradient is then not divided at all."
+    ),
+    fix=(
+        "It divides by the sum of the weights under every plan. This changes what such a table "
+        "computes, so it warns once; skip it to keep serving a model that was trained without it."
+    ),
+    example="the table-wise mean of rows 1, 4 and 7 with weights 2, 3 and 4",
+    stock="14",
+    right="4.67",
+    requires="mean_pooling_divisor",
+    hooks=(
+        Hook(f"{BAGS}.input_dist", input_dist, layer=-1),
+        Hook(
+            "torchrec.distributed.embedding_lookup:GroupedPooledEmbeddingsLookup.forward", look_up
+        ),
+    ),
+)

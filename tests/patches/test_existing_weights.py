@@ -1,0 +1,122 @@
+"""Tables that come with values, or must keep theirs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from torch.testing import assert_close
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recpatch import patches
+from recpatch.patches._tables import table_modules
+from tests.support.oracle import Sample, check_steps, probe_loss
+from tests.support.proofs import proves
+from tests.support.ranks import on_ranks
+from tests.support.tables import (
+    CPU,
+    Lookup,
+    Table,
+    collection,
+    jagged,
+    shard,
+    whole,
+    zch_collection,
+    zch_rows,
+)
+
+SHARDINGS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
+SAMPLE = Sample({"a": [[2, 10], [7]], "b": [[1, 4], [3]], "c": [[5], [5, 6]]})
+
+
+@proves("pretrained_weights", cases=[*((s, False) for s in SHARDINGS), ("row_wise", True)])
+def test_weights_on_the_cpu_are_kept(sharding, zch):
+    table, values = Table("t", ["a"], sharding), torch.arange(96.0).view(12, 8)
+    module = (zch_collection if zch else collection)([table], device=CPU)
+    table_modules(getattr(module, "_embedding_module", module))["t"].weight.data.copy_(values)
+    assert_close(whole(shard(module, [table]), "t.weight"), values)
+
+
+@proves("pretrained_weights")
+def test_the_copies_of_a_sequence_table_agree():
+    table = Table("t", ["a"], "data_parallel", None)
+    module = collection([table], device=CPU)
+    module.embeddings["t"].weight.data.fill_(7 + dist.get_rank())
+    assert_close(whole(shard(module, [table]), "t.weight"), torch.full((12, 8), 7.0))
+
+
+def trained_zch(table, ids):
+    torch.manual_seed(0)
+    model = Lookup(zch_collection([table], device=CPU))
+    model(jagged({"a": [ids]}))
+    return model.eval()
+
+
+@proves("zch_pretrained_ids", ranks=3, cases=[("sum", False), ("sum", True), (None, False)])
+@torch.no_grad()
+def test_every_id_of_a_trained_zch_module_keeps_its_vector(pooling, even_routing):
+    if even_routing:
+        patches.apply(enable=["zch_even_routing"])
+    table, ids = Table("t", ["a"], pooling=pooling, rows=48), [3, 9, -1, -2, -7, 2**62, 2**63 - 2]
+    plain, batch = trained_zch(table, [*ids, 9]), jagged({"a": [[i] for i in ids]})
+    expected = plain(batch)["a"].clone()
+    model = shard(plain.tables, [table]).eval()
+    assert_close(model(batch)["a"], expected)
+    counts = dict(
+        zip(whole(model, "t._mch_sorted_raw_ids").tolist(), whole(model, "t._mch_counts").tolist())
+    )
+    assert (counts[3], counts[9]) == (1, 2)
+
+
+def test_where_trained_ids_do_not_fit_the_coldest_go_with_a_warning():
+    def build():
+        table = Table("t", ["a"], rows=8)
+        plain = trained_zch(table, [1, 2, 2, 3, 3, 4, 5, 5])
+        if dist.get_rank():
+            return zch_rows(shard(plain.tables, [table]), table)
+        with pytest.warns(patches.PatchWarning, match="no room for the 2 coldest ids"):
+            return zch_rows(shard(plain.tables, [table]), table)
+
+    assert set(on_ranks(2, build)[0]) == {2, 3, 5}
+
+
+def with_middle_frozen(sharding, pooling):
+    tables = [Table(name, [name], sharding, pooling) for name in "abc"]
+    module = collection(tables)
+    table_modules(module)["b"].requires_grad_(False)
+    return module, tables
+
+
+@proves(
+    "frozen_tables",
+    cases=[(s, k, False) for s in SHARDINGS for k in ("sum", None)] + [("row_wise", "mean", True)],
+)
+def test_a_frozen_table_stays_while_its_neighbours_train(sharding, pooling, pipelined):
+    module, tables = with_middle_frozen(sharding, pooling)
+    check_steps(shard(module, tables), tables, [SAMPLE] * 2, frozen=["b"], pipelined=pipelined)
+
+
+@proves("frozen_tables", cases=[("row_wise",), ("data_parallel",)])
+def test_neither_a_schedule_nor_weight_decay_moves_a_frozen_table(sharding):
+    tables = [Table("t", ["a", "b"], sharding)]
+    options = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.L2}
+    module = collection(tables).requires_grad_(False)
+    model = shard(module, tables, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, **options)
+    before = whole(model, "t.weight")
+    dense = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
+    for _ in range(2):
+        probe_loss(model(SAMPLE.features()), 0).backward()
+        for group in model.fused_optimizer.param_groups:
+            group["lr"] = 1.0
+        model.fused_optimizer.step()
+        torch.optim.AdamW([{"params": dense}], lr=1.0).step()
+    assert_close(whole(model, "t.weight"), before, rtol=0, atol=0)
+
+
+def test_freezing_keeps_the_order_of_the_outputs():
+    def keys(frozen):
+        module, tables = with_middle_frozen("row_wise", "sum")
+        module.embedding_bags["b"].requires_grad_(not frozen)
+        return list(shard(module, tables)(SAMPLE.features()))
+
+    assert on_ranks(2, keys, True) == on_ranks(2, keys, False)

@@ -1,0 +1,237 @@
+"""Every patch has a proof, and the values in its record are the ones that really come out."""
+
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, dynamic_threshold_filter
+
+from recpatch import patches
+from recpatch.install.matched_sets import PINNED
+from recpatch.patches._registry import catalogue, torchrec_version
+from tests.patches.test_warnings import ROWWISE, id_maps_in_order, shard_twice
+from tests.support.proofs import PROVEN
+from tests.support.ranks import RankError, on_ranks
+from tests.support.tables import (
+    CPU,
+    DistributedModelParallel,
+    Lookup,
+    Table,
+    collection,
+    jagged,
+    overwrite,
+    row_numbers,
+    shard,
+    whole,
+    zch_collection,
+    zch_rows,
+)
+
+
+def numbered(*tables, module=None, **options):
+    model = shard(module or collection(tables), tables, **options)
+    for table in tables:
+        overwrite(model, table, row_numbers(table))
+    return model
+
+
+def first(model, key, bags, weights=None):
+    return model(jagged(bags, weights))[key][0, 0].item()
+
+
+def zch_ones(tables, key, weights=None):
+    model = shard(zch_collection(tables, weighted=bool(weights)), tables)
+    first(model, key, {"a": [[1, 2]]}, weights)
+    for table in tables:
+        overwrite(model, table, torch.ones(table.rows, table.dim))
+    return first(model, key, {"a": [[1, 2]]}, weights)
+
+
+def after_backward(table, module=None):
+    model = numbered(table, module=module)
+    model(jagged({"a": [[3]]}))["a"].sum().backward()
+    return whole(model, "t.weight")[3, 0].item()
+
+
+def residents(table, *batches, **options):
+    model = shard(zch_collection([table], **options), [table])
+    for ids in batches:
+        first(model, "a", {"a": [list(ids)]})
+    return sum(raw >= 1000 for raw in zch_rows(model, table))
+
+
+def runs(function):
+    function()
+    return "no error"
+
+
+def warning(function):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        function()
+    return "a warning" if patches.PatchWarning in [w.category for w in caught] else "silence"
+
+
+def key_order():
+    model = numbered(Table("s", ["a", "b"], "table_wise"))
+    first(model, "a", {"a": [[2, 10]], "b": [[1]]})
+    return first(model, "a", {"b": [[1]], "a": [[2, 10]]})
+
+
+def id_range_check():
+    try:
+        return first(numbered(Table("t", ["a"])), "a", {"a": [[15]]})
+    except IndexError:
+        return "IndexError"
+
+
+def initial_values():
+    torch.manual_seed(0)
+    tables = [Table("t", ["a"])]
+    return len(whole(shard(collection(tables), tables), "t.weight").unique(dim=0))
+
+
+def output_dtype():
+    model = numbered(Table("t", ["a"], "table_wise"), output_dtype=SparseType.FP16)
+    found = torch.tensor([first(model, "a", {"a": [[2, 10]]}) == 12]).int()
+    dist.all_reduce(found)
+    return 12 if found == 2 else "garbage"
+
+
+def pretrained_weights():
+    tables = [Table("t", ["a"])]
+    module = collection(tables, device=CPU)
+    module.embedding_bags["t"].weight.data.fill_(7)
+    return 7 if (whole(shard(module, tables), "t.weight") == 7).all() else "random"
+
+
+def zch_admitted_rows():
+    torch.manual_seed(0)
+    table = Table("t", ["a"], rows=3000, dim=16, options={"init_fn": torch.nn.init.xavier_uniform_})
+    rows = shard(zch_collection([table]), [table])(jagged({"a": [[n] for n in range(100)]}))["a"]
+    return f"{rows.std():.2g}"
+
+
+def zch_eviction_state():
+    table = Table("t", ["a"], rows=2, options={"init_fn": lambda weight: weight.data.zero_()})
+    model = shard(zch_collection([table]), [table], optimizer=EmbOptimType.EXACT_ADAGRAD)
+    (5 * model(jagged({"a": [[10] * 4]}))["a"].sum()).backward()
+    first(model, "a", {"a": [[20] * 5]})
+    model(jagged({"a": [[20]]}))["a"].sum().backward()
+    return f"{-whole(model, 't.weight')[0, 0]:.1g}"
+
+
+def zch_pretrained_ids():
+    table = Table("t", ["a"])
+    module = zch_collection([table], device=CPU)
+    module(jagged({"a": [[1, 2, 3]]}))
+    return len(zch_rows(shard(module, [table]), table))
+
+
+T = Table("t", ["a"])
+MEAN, SUM = Table("m", ["a"], pooling="mean"), Table("s", ["b"], "table_wise")
+WEIGHTED = Table("t", ["a"], "table_wise", "mean")
+SEQUENCES = Table("t", ["a", "b"], "data_parallel", None)
+EXAMPLES = {
+    "data_parallel_optimizer": (1, lambda: after_backward(Table("t", ["a"], "data_parallel"))),
+    "dense_sequence_lookup": (
+        1,
+        lambda: numbered(SEQUENCES)(jagged({"a": [[1], [2]], "b": [[3], [4]]}))["a"][1, 0].item(),
+    ),
+    "empty_batches": (
+        2,
+        lambda: runs(
+            lambda: numbered(Table("t", ["a"], pooling=None))(
+                jagged({"a": [[1]] * dist.get_rank()})
+            )
+        ),
+    ),
+    "empty_shards": (
+        3,
+        lambda: runs(lambda: first(numbered(Table("t", ["a"], rows=4)), "a", {"a": [[3]]})),
+    ),
+    "frozen_tables": (1, lambda: after_backward(T, collection([T]).requires_grad_(False))),
+    "id_range_check": (2, id_range_check),
+    "initial_values": (2, initial_values),
+    "key_order": (1, key_order),
+    "mean_pooling_divisor": (
+        2,
+        lambda: first(numbered(MEAN, SUM), "b", {"a": [[2]], "b": [[1, 4, 7]]}),
+    ),
+    "output_dtype": (2, output_dtype),
+    "pretrained_weights": (2, pretrained_weights),
+    "uneven_row_wise_batches": (
+        2,
+        lambda: runs(
+            numbered(T)(jagged({"a": [[1]] * (3 - 2 * dist.get_rank())}))["a"].sum().backward
+        ),
+    ),
+    "warn_column_wise_adagrad": (2, lambda: warning(lambda: shard_twice("column_wise", **ROWWISE))),
+    "warn_data_parallel_optimizer": (1, lambda: warning(lambda: shard_twice("data_parallel"))),
+    "warn_dense_kernel": (1, lambda: warning(lambda: shard_twice("table_wise", kernel=None))),
+    "warn_ignored_options": (1, lambda: warning(lambda: shard_twice("table_wise", momentum=0.9))),
+    "warn_stray_weights": (
+        1,
+        lambda: warning(lambda: first(numbered(T), "a", {"a": [[1]]}, {"a": [[2.0]]})),
+    ),
+    "warn_zch_module_order": (1, lambda: warning(lambda: id_maps_in_order("ba"))),
+    "weighted_mean": (
+        1,
+        lambda: first(
+            numbered(WEIGHTED, module=collection([WEIGHTED], True)),
+            "a",
+            {"a": [[1, 4, 7]]},
+            {"a": [[2.0, 3.0, 4.0]]},
+        ),
+    ),
+    "zch_admission": (
+        1,
+        lambda: residents(Table("t", ["a"], rows=120), range(4), range(1000, 1040)),
+    ),
+    "zch_admitted_rows": (1, zch_admitted_rows),
+    "zch_even_routing": (3, lambda: residents(Table("t", ["a"], rows=120), range(1000, 1100))),
+    "zch_eviction_state": (1, zch_eviction_state),
+    "zch_idle_rank": (
+        2,
+        lambda: runs(
+            lambda: residents(T, [1], policy=LFU_EvictionPolicy(dynamic_threshold_filter))
+        ),
+    ),
+    "zch_input_dist": (2, lambda: zch_ones([MEAN, T], "a@m")),
+    "zch_planning": (
+        2,
+        lambda: runs(lambda: DistributedModelParallel(Lookup(zch_collection([T])))),
+    ),
+    "zch_pretrained_ids": (2, zch_pretrained_ids),
+    "zch_unknown_ids": (
+        2,
+        lambda: first(numbered(T, module=zch_collection([T])).eval(), "a", {"a": [[1]]}),
+    ),
+    "zch_weights": (2, lambda: zch_ones([T], "a", {"a": [[2.0, 3.0]]})),
+}
+
+
+def test_every_patch_has_a_test_that_fails_without_it():
+    for file in Path(__file__).parent.glob("test_*.py"):
+        import_module(f"{__package__}.{file.stem}")
+    assert set(catalogue()) == PROVEN
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_the_recorded_values_are_real(name):
+    if not torchrec_version().startswith(PINNED.torchrec):
+        pytest.skip("the examples' stock values are those of the pinned TorchRec")
+    ranks, example = EXAMPLES[name]
+
+    def outcome(choose):
+        try:
+            found = on_ranks(ranks, lambda: (choose(), example())[1])[0]
+        except RankError:
+            return "a crash"
+        return found if isinstance(found, str) else f"{found:.3g}"
+
+    found = outcome(patches.revert), outcome(lambda: patches.apply(enable=[name]))
+    assert found == (catalogue()[name].stock, catalogue()[name].right)
