@@ -5,7 +5,7 @@ import subprocess
 import sys
 from importlib import metadata
 
-from recpatch.install.matched_sets import TORCHREC_REQUIREMENTS, MatchedSet
+from recpatch.install.matched_sets import TORCHREC_REQUIREMENTS, MatchedSet, release
 
 CUDA_FBGEMM, CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 
@@ -36,6 +36,7 @@ def pip_steps(wanted: MatchedSet, cuda: bool, reinstall: bool = False) -> list[l
     ):
         steps.append(["uninstall", "--yes", *doomed])
     packages = [f"torch=={wanted.torch}", f"{fbgemm}=={wanted.fbgemm}", *TORCHREC_REQUIREMENTS]
+    packages += ["iopath"] if release(wanted.torchrec) < (1, 8) else []
     steps.append(["install", *packages])
     steps.append(["install", "--no-deps", f"torchrec=={wanted.torchrec}"])
     return steps

@@ -9,16 +9,10 @@ from recpatch.patches._targets import BAGS, SEQUENCES, ZCH_BAGS, ZCH_SEQUENCES
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
-    if features.lengths().numel() or not _fails_without_rows(self, features):
+    if features.lengths().numel():
         return original(self, ctx, features)
     ctx._recpatch_has_no_rows = True
     return original(self, ctx, _one_empty_row(features))
-
-
-def _fails_without_rows(sharded: Any, features: KeyedJaggedTensor) -> bool:
-    is_pooled = hasattr(getattr(sharded, "_embedding_module", sharded), "_embedding_bag_configs")
-    remaps = getattr(sharded, "_return_remapped_features", False)
-    return not is_pooled or remaps or features.variable_stride_per_key()
 
 
 def _one_empty_row(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
@@ -63,7 +57,7 @@ def _without_the_row(found: Any) -> Any:
 PATCH = Patch(
     fault=(
         "A batch without rows on one rank crashes a sequence collection, and any collection if "
-        "the batches are variable."
+        "the batches are variable. In 1.1 it crashes table-wise and column-wise bags as well."
     ),
     fix="That rank looks up one row without ids, which is taken off the output again.",
     example="a sequence lookup while one rank's batch has no rows",

@@ -2,6 +2,7 @@ import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 
+from recpatch import patches
 from recpatch.patches import PatchWarning
 from tests.support.oracle import Sample, check_steps
 from tests.support.proofs import proves
@@ -64,6 +65,7 @@ def test_weights_that_add_up_to_zero_give_zeros():
 
 @proves("mean_pooling_divisor")
 def test_a_rank_without_rows():
+    patches.apply(skip=["empty_batches"])
     check([Table("m", ["a"], pooling="mean")], [Sample({"a": BAGS["a"]}), Sample({"a": []})])
 
 

@@ -8,10 +8,13 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
 import torch._dynamo  # noqa: F401  (optimizers load it, and each fork would pay for that)
 import torch.distributed as dist
 
 from recpatch.distributed.world import patient_threads
+
+_SKIPPED = "skipped"
 
 
 class RankError(AssertionError):
@@ -45,6 +48,8 @@ def _be_rank(rank, count, local_size, folder, sender, deadline_s, function, args
                 store = dist.FileStore(f"{folder}/store", count)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
         message = pickle.dumps((None, function(*args)))
+    except pytest.skip.Exception as skipped:
+        message = pickle.dumps((_SKIPPED, skipped.msg))
     except BaseException:
         message = pickle.dumps((traceback.format_exc(), None))
     sender.send_bytes(message)
@@ -63,6 +68,8 @@ def _collect(pipes, deadline):
                 failure, results[pipe] = pickle.loads(pipe.recv_bytes())
             except EOFError:
                 failure = "it died"
+            if failure == _SKIPPED:
+                pytest.skip(results[pipe])
             if failure:
                 raise RankError(f"rank {pipes.index(pipe)}: {failure}")
     return [results[pipe] for pipe in pipes]

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import torch.distributed as dist
 import torchrec
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as kernels
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.distributed import sharding_plan as placing
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -93,11 +95,22 @@ class Unpack(torch.nn.Module):
         return found.to_dict()
 
 
+def skip_without_sequence_kernel():
+    table = 3, 4, kernels.EmbeddingLocation.HOST, kernels.ComputeDevice.CPU
+    kernel = kernels.SplitTableBatchedEmbeddingBagsCodegen(
+        [table], pooling_mode=kernels.PoolingMode.NONE
+    )
+    if len(kernel(torch.tensor([0, 1]), torch.tensor([0, 2]))) != 2:
+        pytest.skip("this FBGEMM has no fused CPU kernel for sequences")
+
+
 def plan_for(module, tables, kernel="fused", **fused_params):
     """The `plan` and the `sharders` of a Lookup around `module`."""
     fused_params = {"learning_rate": RATE, **fused_params}
     is_zch = hasattr(module, "_managed_collision_collection")
     if tables[0].pooling is None:
+        if any(table.sharding != "data_parallel" for table in tables):
+            skip_without_sequence_kernel()
         sharder = EmbeddingCollectionSharder(fused_params)
         sharder = ManagedCollisionEmbeddingCollectionSharder(sharder) if is_zch else sharder
     else:
