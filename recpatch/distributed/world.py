@@ -16,6 +16,7 @@ from recpatch.errors import UserError
 # Ranks wait on the control group while another reads a large file or writes a checkpoint.
 _CONTROL_TIMEOUT = timedelta(hours=24)
 OWN_LAUNCHER = "recpatch"
+_latest_groups: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def join_world() -> Iterator[World]:
         if started_here:
             _start_process_group()
         control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    # Freeing a gloo group right after its last collective can deadlock on the GIL in older torch.
+    _latest_groups[:] = [control, dist.group.WORLD]
     size, device = dist.get_world_size(), _own_device()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     try:

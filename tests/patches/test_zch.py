@@ -24,6 +24,7 @@ from tests.support.tables import (
     overwrite,
     row_numbers,
     shard,
+    skip_without_sequence_kernel,
     whole,
     zch_collection,
     zch_rows,
@@ -38,6 +39,8 @@ POOLED_AND_NOT = [("sum",), (None,)]
 )
 def test_the_default_planner_places_a_zch_table(pooling, before_wrapping):
     model, plan = Lookup(zch_collection([Table("t", ["a"], pooling=pooling, rows=48)])), None
+    if pooling is None:
+        skip_without_sequence_kernel()
     if before_wrapping:
         planner = EmbeddingShardingPlanner(Topology(world_size=2, compute_device="cpu"))
         plan = planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)

@@ -1,8 +1,10 @@
 """Run a function on real gloo ranks. They are forked, so that torch is imported only once."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -41,6 +43,7 @@ def on_ranks(count, function, *args, deadline_s=60, local_size=None):
 
 
 def _be_rank(rank, count, local_size, folder, sender, deadline_s, function, args):
+    faulthandler.dump_traceback_later(deadline_s - 1, file=sys.__stderr__)  # Shows where it hangs.
     try:
         if count:
             os.environ.update(LOCAL_WORLD_SIZE=str(local_size), LOCAL_RANK=str(rank % local_size))
