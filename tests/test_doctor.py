@@ -79,13 +79,18 @@ def test_it_names_the_problem_and_the_commands_for_the_installed_torch(
     assert "PIP" not in done.stdout
 
 
-def test_it_survives_an_import_that_crashes(environment):
-    (environment.packages / "torchrec.py").write_text("import os; os.abort()")
+@pytest.mark.parametrize(
+    ("culprit", "removed"), [("torchrec", "fbgemm-gpu-cpu torchrec"), ("torch", "torch")]
+)
+def test_it_survives_an_import_that_crashes(environment, culprit, removed):
+    (environment.packages / "torch.py").touch()
+    (environment.packages / "torchrec.py").write_text("import torch")
+    (environment.packages / f"{culprit}.py").write_text("import os; os.abort()")
     done = environment(
         {"torch": "2.13.0", "torchrec": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, "doctor"
     )
-    assert "it crashes with signal 6" in done.stdout
-    assert "uninstall --yes fbgemm-gpu-cpu torchrec" in done.stdout
+    assert f"{culprit} does not import: it crashes with signal 6" in done.stdout.lower()
+    assert f"uninstall --yes {removed}\n" in done.stdout
 
 
 def test_fix_runs_the_commands_that_were_printed(environment):

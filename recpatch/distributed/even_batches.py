@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from recpatch.distributed.exchange import stack_over_ranks
-from recpatch.distributed.groups import Group, collective_device, group_size, members
+from recpatch.distributed.groups import Group, group_size, members, on_cpu
 
 T = TypeVar("T")
 _DONE: Any = object()
@@ -28,7 +28,7 @@ def even_batches(
     if group_size(group) == 1:
         yield from batches
         return
-    ranks, group = members(group), _on_cpu(group)
+    ranks, group = members(group), on_cpu(group)
     remaining, last, is_first = iter(batches), _DONE, True
     while True:
         try:
@@ -54,20 +54,17 @@ def even_batches(
             yield without_rows(last) if filler is None else filler
 
 
-def _on_cpu(group: Group) -> Group:
-    """Asking over NCCL would make every step wait for the GPU."""
-    is_cpu = collective_device(group).type == "cpu"
-    return group if is_cpu else _gloo_twin(group or dist.group.WORLD)
-
-
-@cache
-def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    return dist.new_group(members(group), backend="gloo", use_local_synchronization=True)
-
-
 def without_rows(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value[:0].clone() if value.dim() else value
+    if isinstance(value, np.ndarray):
+        return value[:0].copy() if value.ndim else value
+    if isinstance(value, list) and all(
+        isinstance(item, str | bytes | int | float) for item in value
+    ):
+        return []  # What a DataLoader makes of a column of text.
+    if hasattr(value, "batch_dims"):  # A TensorDict.
+        return value[:0] if value.batch_dims else value.apply(without_rows)
     if isinstance(value, KeyedJaggedTensor):
         return _features_without_rows(value)
     if isinstance(value, JaggedTensor):
@@ -89,9 +86,11 @@ def without_rows(value: Any) -> Any:
 def _features_without_rows(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     variable = {}
     if features.variable_stride_per_key():
-        keys, inverse = features.inverse_indices()
-        variable["stride_per_key_per_rank"] = [[0] for _ in features.keys()]  # noqa: SIM118
-        variable["inverse_indices"] = keys, inverse[:, :0].clone()  # type: ignore[assignment]
+        inverse = features.inverse_indices_or_none()
+        variable = {
+            "stride_per_key_per_rank": [[0]] * len(features.keys()),
+            "inverse_indices": inverse and (inverse[0], inverse[1][:, :0].clone()),
+        }
     parts = features.values(), features.weights_or_none(), features.lengths()
     return KeyedJaggedTensor(features.keys(), *without_rows(parts), **variable)
 

@@ -1,5 +1,7 @@
 """Facts about a process group that also hold where there is none."""
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 
@@ -40,4 +42,19 @@ def check_member(name: str, rank: int, group: Group) -> None:
 def collective_device(group: Group) -> torch.device:
     """Where a tensor must live for `group` to carry it. The CPU, wherever that will do."""
     backends = dist.get_backend_config(group)
-    return torch.device("cpu") if "cpu:" in backends else torch.device("cuda")
+    return (
+        torch.device("cpu")
+        if "cpu:" in backends
+        else torch.device("cuda", torch.cuda.current_device())
+    )
+
+
+def on_cpu(group: Group) -> Group:
+    """Collective: the same ranks over gloo, where nothing waits for a GPU."""
+    is_cpu = collective_device(group).type == "cpu"
+    return group if is_cpu else _gloo_twin(group or dist.group.WORLD)
+
+
+@cache
+def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(members(group), backend="gloo", use_local_synchronization=True)

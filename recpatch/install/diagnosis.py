@@ -32,11 +32,14 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
-    problems, patches, import_failed = version_problems(), "", False
+    problems, patches, broken = version_problems(), "", []
     if not problems:
-        failure, patches = _try_import()
-        import_failed = bool(failure)
-        problems = [f"TorchRec does not import: {failure}"] if failure else []
+        failure, patches = _try_import(_PROBE)
+        if failure:
+            torch_failure, _ = _try_import("import torch")
+            culprit = "torch" if torch_failure else "TorchRec"
+            problems = [f"{culprit} does not import: {torch_failure or failure}"]
+            broken = ["torch"] if torch_failure else [CUDA_FBGEMM, CPU_FBGEMM, "torchrec"]
     if not problems:
         return Diagnosis([], [], patches)
 
@@ -47,7 +50,7 @@ def diagnose() -> Diagnosis:
         problems.append(f"no known TorchRec fits torch {torch}, so the remedy replaces torch")
     # A torch that is about to be installed is PyPI's, which is a CUDA build.
     cuda = has_nvidia_driver() and not (wanted and _torch_lacks_cuda())
-    return Diagnosis(problems, pip_steps(wanted or PINNED, cuda, reinstall=import_failed))
+    return Diagnosis(problems, pip_steps(wanted or PINNED, cuda, broken))
 
 
 def matched_set() -> MatchedSet | None:
@@ -101,9 +104,9 @@ def _torch_lacks_cuda() -> bool:
     return any(line.startswith("cuda") and line.endswith("= None") for line in facts.splitlines())
 
 
-def _try_import() -> tuple[str | None, str]:
+def _try_import(code: str) -> tuple[str | None, str]:
     """The failure or the patches. In a process of its own, since a bad pair can crash it."""
-    probe = f"import sys; sys.path[:] = {sys.path!r}\n{_PROBE}"
+    probe = f"import sys; sys.path[:] = {sys.path!r}\n{code}"
     done = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
     if done.returncode < 0:
         return f"it crashes with signal {-done.returncode}", ""

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 from recpatch.install.matched_sets import TORCHREC_REQUIREMENTS, MatchedSet, release
@@ -25,15 +26,13 @@ def has_nvidia_driver() -> bool:
     return True
 
 
-def pip_steps(wanted: MatchedSet, cuda: bool, reinstall: bool = False) -> list[list[str]]:
+def pip_steps(wanted: MatchedSet, cuda: bool, broken: Sequence[str] = ()) -> list[list[str]]:
     """The arguments of each pip call, in order."""
     fbgemm, other = (CUDA_FBGEMM, CPU_FBGEMM) if cuda else (CPU_FBGEMM, CUDA_FBGEMM)
     steps = []
     # Both builds fill one folder, so removing one leaves the other broken.
-    doomed = [other, fbgemm] if installed_version(other) else []
-    if doomed := list(
-        filter(installed_version, [other, fbgemm, "torchrec"] if reinstall else doomed)
-    ):
+    clashing = [other, fbgemm] if installed_version(other) else []
+    if doomed := list(filter(installed_version, dict.fromkeys([*clashing, *broken]))):
         steps.append(["uninstall", "--yes", *doomed])
     packages = [f"torch=={wanted.torch}", f"{fbgemm}=={wanted.fbgemm}", *TORCHREC_REQUIREMENTS]
     packages += ["iopath"] if release(wanted.torchrec) < (1, 8) else []

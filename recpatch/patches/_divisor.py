@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrec import KeyedJaggedTensor, PoolingType
 
-from recpatch.patches._features import index_tensor, positions
+from recpatch.patches._features import index_tensor, positions, sample_weights
 
 # A rank sees only part of a bag under these, so their kernels sum even where a mean is asked for.
 SPLIT_BY_ROW = ("row_wise", "table_row_wise", "grid_shard")
@@ -53,6 +53,11 @@ def mean_columns(sharded: Any, *, split_by_row: bool) -> MeanColumns | None:
         columns = _find_mean_columns(sharded, split_by_row)
         cache[split_by_row] = sharded._embedding_names, columns
     return columns
+
+
+def pooling_weights(sharded: Any, batch: KeyedJaggedTensor) -> torch.Tensor | None:
+    """None under a feature processor, which replaces the batch's weights with its own."""
+    return None if getattr(sharded, "_recpatch_is_processed", False) else sample_weights(batch)
 
 
 def set_divisor(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 _aten = torch.ops.aten
 _RANDOM = {_aten.uniform_, _aten.normal_}
@@ -29,28 +30,39 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class _Step:
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Set where the step concerns only some rows, such as a padding row.
+    only: range | None
+
+
+@dataclass(frozen=True)
 class Recipe:
     """The in-place steps that an `init_fn` takes on a table of `shape`, such as Xavier's draw."""
 
     shape: tuple[int, int]
-    steps: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
+    steps: list[_Step]
 
-    def fill(self, values: torch.Tensor, rows: slice | torch.Tensor, seed: int) -> torch.Tensor:
+    def fill(self, values: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
         """Take the steps on `values`, which stands for `rows` of the table."""
 
         def cut(argument: Any) -> Any:
             if not isinstance(argument, torch.Tensor):
                 return argument
             if argument.dim() == 2:
-                where = rows if isinstance(rows, slice) else rows.to(argument.device)
-                argument = argument.expand(self.shape)[where]
+                argument = argument.expand(self.shape)[rows.to(argument.device)]
             return argument.to(values.device)
 
         generator = torch.Generator(values.device).manual_seed(seed)
-        for operation, args, kwargs in self.steps:
-            if operation.overloadpacket in _RANDOM:
-                kwargs = {**kwargs, "generator": generator}
-            operation(values, *map(cut, args), **kwargs)
+        for step in self.steps:
+            drawn = {"generator": generator} if step.operation.overloadpacket in _RANDOM else {}
+            target = values if step.only is None else values.clone()
+            step.operation(target, *map(cut, step.args), **step.kwargs | drawn)
+            if step.only is not None:
+                concerned = (rows >= step.only.start) & (rows < step.only.stop)
+                values.copy_(target.where(concerned[:, None], values))
         return values
 
 
@@ -62,23 +74,39 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, table: torch.Tensor) -> None:
         super().__init__()
         self.table = table
-        self.steps: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self.steps: list[_Step] = []
+        # The views of some rows, which are kept so that no id is used again.
+        self._views: dict[int, tuple[torch.Tensor, range]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in (_aten.detach, _aten.alias, _aten.lift_fresh):
-            return func(*args)
-        touches_table = [self._is_table(argument) for argument in args]
+        kind, kwargs = func.overloadpacket, kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        touches_table = [tensor.data_ptr() == self.table.data_ptr() for tensor in tensors]
         if (
-            func.overloadpacket not in _ELEMENTWISE
-            or not touches_table[0]
-            or any(touches_table[1:])
+            tensors
+            and not any(touches_table)
+            and torch.Tag.nondeterministic_seeded not in func.tags
         ):
+            return func(*args, **kwargs)  # Such as casting pretrained values.
+        if touches_table[:1] != [True] or any(touches_table[1:]):
             raise _NotElementwise
-        self.steps.append((func, args[1:], kwargs or {}))
+        only = self._views[id(args[0])][1] if id(args[0]) in self._views else None
+        if kind in (_aten.detach, _aten.alias):
+            return self._view(func(*args), only)
+        if kind in (_aten.select, _aten.slice) and args[1] == 0 and only is None:
+            every = range(len(self.table))
+            rows = every[args[2] :][:1] if kind is _aten.select else every[slice(*args[2:])]
+            if rows.step == 1:
+                return self._view(func(*args), rows)
+        if kind not in _ELEMENTWISE or (only is not None and any(t.dim() > 1 for t in tensors[1:])):
+            raise _NotElementwise
+        self.steps.append(_Step(func, args[1:], kwargs, only))
         return args[0]
 
-    def _is_table(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.data_ptr() == self.table.data_ptr()
+    def _view(self, view: torch.Tensor, rows: range | None) -> torch.Tensor:
+        if rows is not None:
+            self._views[id(view)] = view, rows
+        return view
 
 
 def record(init_fn: Callable[[torch.Tensor], Any], shape: tuple[int, int]) -> Recipe | None:
@@ -90,6 +118,8 @@ def record(init_fn: Callable[[torch.Tensor], Any], shape: tuple[int, int]) -> Re
             init_fn(recorder.table)
     except Exception:  # A real fault shows again when the function runs on real rows.
         return None
-    if not recorder.steps or recorder.steps[0][0].overloadpacket not in _OVERWRITING:
+    if not recorder.steps or recorder.steps[0].only is not None:
+        return None
+    if recorder.steps[0].operation.overloadpacket not in _OVERWRITING:
         return None
     return Recipe(shape, recorder.steps)

@@ -11,6 +11,7 @@ from typing import Literal
 
 from recpatch.errors import UserError, suggest
 from recpatch.install.matched_sets import release
+from recpatch.install.requiring import require
 from recpatch.patches._record import NEWEST, OLDEST, Hook, Patch, warn_once
 from recpatch.patches._sites import Site
 from recpatch.text import format_table
@@ -97,6 +98,7 @@ def is_in_force(name: str) -> bool:
 
 @cache
 def catalogue() -> dict[str, Patch]:
+    require("torchrec")
     files = pkgutil.iter_modules([str(Path(__file__).parent)])
     names = sorted(file.name for file in files if not file.name.startswith("_"))
     return {name: import_module(f"{__package__}.{name}").PATCH for name in names}
@@ -118,7 +120,7 @@ def _enforce() -> StatusReport:
     hooks.sort(key=lambda hook: hook.layer)
     for target, site in list(_sites.items()):
         site.install([hook.wrapper for hook in hooks if hook.target == target])
-        if not site.wrappers:
+        if site.is_stock:
             del _sites[target]  # Other code may change the target before we next need it.
 
     report = status()
@@ -127,7 +129,7 @@ def _enforce() -> StatusReport:
             warn_once(f"{_untested()}: hold your model against the unsharded one (recpatch.verify)")
         for name, found in report.items():
             if found.state == "cannot apply":
-                warn_once(f"recpatch cannot apply {name}, so its fault remains: {found.reason}")
+                warn_once(f"recpatch cannot apply {name}, so its fault may remain: {found.reason}")
     return report
 
 

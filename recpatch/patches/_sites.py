@@ -21,8 +21,13 @@ class Site:
         self.owner: Any = getattr(import_module(module), owner) if owner else import_module(module)
         self.original = getattr(self.owner, self.name)
         self.inherited = self.name not in vars(self.owner)
-        self.wrappers: list[Wrapper] = []
-        self.current = self.original
+        self._is_installed = False
+
+        @wraps(self.original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        self.patched = patched
 
     def mismatch(self, wrapper: Wrapper) -> str | None:
         """How the target's parameters differ from those that `wrapper` was written for."""
@@ -34,51 +39,54 @@ class Site:
             return None
         return f"{self.label} has changed: it takes ({', '.join(actual)}), not ({', '.join(named)})"
 
+    @property
+    def is_stock(self) -> bool:
+        return not self._is_installed
+
     def install(self, wrappers: list[Wrapper]) -> None:
         """Make `wrappers`, outermost first, the only ones here. With none, stock is back."""
-        if wrappers == self.wrappers:
-            return
-        previous, self.wrappers = self.current, wrappers
-        self.current = self._chain() if wrappers else self.original
-        if self.inherited and not wrappers:
+
+        def call_parent(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(super(self.owner, instance), self.name)(*args, **kwargs)
+
+        self._call: Wrapper = call_parent if self.inherited else self.original
+        for wrapper in reversed(wrappers):
+            self._call = partial(wrapper, self._call)
+        if wrappers and not self._is_installed:
+            self._swap(self.original, self.patched)
+        # If other code has wrapped ours since, ours stays beneath it and only passes calls on.
+        elif not wrappers and getattr(self.owner, self.name) is self.patched:
+            self._swap(self.patched, self.original)
+
+    def _swap(self, old: Wrapper, new: Wrapper) -> None:
+        self._is_installed = new is self.patched
+        if self.inherited and not self._is_installed:
             delattr(self.owner, self.name)
         else:
-            setattr(self.owner, self.name, self.current)
+            setattr(self.owner, self.name, new)
         if isinstance(self.owner, ModuleType):
-            _rebind_copies(previous, self.current)
+            _rebind_copies(old, new)
 
     def hidden_by(self) -> str | None:
         """What keeps some calls from reaching the wrappers, if anything does."""
         found = getattr(self.owner, self.name)
-        if inspect.unwrap(found, stop=lambda f: f is self.current) is not self.current:
+        if inspect.unwrap(found, stop=lambda f: f is self.patched) is not self.patched:
             return f"other code has replaced {self.label}"
         if isinstance(self.owner, type):
             for subclass in _subclasses(self.owner):
-                override = vars(subclass).get(self.name)
-                if override is not None and not self._calls_its_parent(override):
+                if self.name in vars(subclass) and not self._calls_its_parent(subclass):
                     name = f"{subclass.__module__}.{subclass.__qualname__}"
                     return f"{name} overrides {self.label} without calling it"
         return None
 
-    def _calls_its_parent(self, override: Any) -> bool:
-        code = getattr(inspect.unwrap(override), "__code__", None)
-        if code is None or self.name not in code.co_names:
-            return False
-        return bool({"super", self.owner.__name__} & {*code.co_names, *code.co_freevars})
-
-    def _chain(self) -> Wrapper:
-        def call_parent(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(self.owner, instance), self.name)(*args, **kwargs)
-
-        call: Wrapper = call_parent if self.inherited else self.original
-        for wrapper in reversed(self.wrappers):
-            call = partial(wrapper, call)
-
-        @wraps(self.original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return call(*args, **kwargs)
-
-        return patched
+    def _calls_its_parent(self, subclass: type) -> bool:
+        """From any of its methods, since the override may leave that to a helper."""
+        for member in vars(subclass).values():
+            code = inspect.unwrap(member).__code__ if inspect.isfunction(member) else None
+            names = {*code.co_names, *code.co_freevars} if code else set()
+            if self.name in names and names & {"super", self.owner.__name__}:
+                return True
+        return False
 
 
 def _subclasses(parent: type) -> Iterator[type]:

@@ -9,3 +9,4 @@ ZCH_BASE = (
 )
 ZCH_ID_MAPS = "torchrec.distributed.mc_modules:ShardedManagedCollisionCollection"
 ZCH_ID_MAP = "torchrec.modules.mc_modules:MCHManagedCollisionModule"
+KERNELS = "torchrec.distributed.batched_embedding_kernel"

@@ -20,7 +20,7 @@ def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
         if self.module_sharding_plan[name].sharding_type != "data_parallel":
             continue
         weight, options = table_modules(self)[name].weight, shard.table.fused_params or {}
-        if weight.requires_grad and asks_for_optimizer(shard.table):
+        if asks_for_optimizer(shard.table):
             ignored = ignored_options(shard.table, weight.device.type)
             options = {key: value for key, value in options.items() if key not in ignored}
             optimizer = ReplicaOptimizer(name, keys[id(weight)], weight, options)
@@ -36,8 +36,9 @@ def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
 def _schedule(tables: list[tuple[Any, ReplicaOptimizer]], weights: torch.Tensor) -> None:
     def update() -> None:
         for weight, optimizer in tables:
-            optimizer.update(weight.grad)
-            weight.grad.zero_()
+            if (gradient := weight.grad) is not None:  # A frozen table has none.
+                optimizer.update(gradient)
+                gradient.zero_()
 
     # DDP finishes averaging in a callback of its own. Queueing twice puts ours behind it.
     queue = Variable._execution_engine.queue_callback

@@ -18,10 +18,10 @@ def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
 def _one_empty_row(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     keys, variable = features.keys(), {}
     if features.variable_stride_per_key():
-        inverse_keys, inverse = features.inverse_indices()
+        inverse = features.inverse_indices_or_none()
         variable = {
             "stride_per_key_per_rank": [[1]] * len(keys),
-            "inverse_indices": (inverse_keys, inverse.new_zeros(len(inverse_keys), 1)),
+            "inverse_indices": inverse and (inverse[0], inverse[1].new_zeros(len(inverse[0]), 1)),
         }
     lengths = features.lengths().new_zeros(len(keys))
     return KeyedJaggedTensor(

@@ -5,8 +5,7 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._record import Hook, Original, Patch
-
-_KERNELS = "torchrec.distributed.batched_embedding_kernel"
+from recpatch.patches._targets import KERNELS
 
 
 def _zeros(kernel: Any, features: KeyedJaggedTensor, *shape: int) -> torch.Tensor:
@@ -47,7 +46,7 @@ PATCH = Patch(
     stock="a crash",
     right="no error",
     hooks=(
-        Hook(f"{_KERNELS}:BatchedFusedEmbeddingBag.forward", pooled),
-        Hook(f"{_KERNELS}:BatchedFusedEmbedding.forward", unpooled),
+        Hook(f"{KERNELS}:BatchedFusedEmbeddingBag.forward", pooled),
+        Hook(f"{KERNELS}:BatchedFusedEmbedding.forward", unpooled),
     ),
 )

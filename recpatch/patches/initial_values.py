@@ -86,7 +86,11 @@ def _blocks(
     for start in range(first - first % height, last, height):
         block = torch.empty(min(height, rows - start), columns, dtype=torch.float32, device="cpu")
         if recipe:
-            recipe.fill(block, slice(start, start + len(block)), derive_seed(seed, start))
+            recipe.fill(
+                block,
+                torch.arange(start, start + len(block), device="cpu"),
+                derive_seed(seed, start),
+            )
         else:
             with seeded(derive_seed(seed, start)):
                 # What a kernel starts with, for an init_fn that sets only some of the values.
@@ -103,7 +107,8 @@ PATCH = Patch(
         "Values follow from the first rank's seed, the table's name and the global row. A table "
         "of up to 2^24 values is built whole on the CPU, so any `init_fn` works. A larger one is "
         "built in blocks of 2^20 values. There, in-place elementwise steps (uniform, normal, "
-        "constant, Xavier, Kaiming, `copy_` from a tensor) are recorded for the whole shape and "
+        "constant, Xavier, Kaiming, `copy_` from a tensor, zeroing a padding row) are recorded "
+        "for the whole shape and "
         "taken on each block. Any other `init_fn` is called on each block, with a warning: it "
         "sees the block's shape, and still gives the same values on any number of ranks."
     ),

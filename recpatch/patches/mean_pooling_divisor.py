@@ -3,19 +3,28 @@ from typing import Any
 import torch
 from torchrec import KeyedTensor
 
-from recpatch.patches._divisor import set_divisor
-from recpatch.patches._features import as_jagged, sample_weights
+from recpatch.patches._divisor import pooling_weights, set_divisor
+from recpatch.patches._features import as_jagged
 from recpatch.patches._record import Hook, Original, Patch
 from recpatch.patches._tables import overridden
 from recpatch.patches._targets import BAGS
+
+_PROCESSED_BAGS = (
+    "torchrec.distributed.fp_embeddingbag:ShardedFeatureProcessedEmbeddingBagCollection"
+)
 
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
     with overridden(self, "_has_mean_pooling_callback", False):
         distributed = original(self, ctx, features)
-    set_divisor(self, ctx, features, sample_weights(features))
+    set_divisor(self, ctx, features, pooling_weights(self, features))
     return distributed
+
+
+def processed_input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
+    self._embedding_bag_collection._recpatch_is_processed = True
+    return original(self, ctx, features)
 
 
 def divide(original: Original, keyed_tensor: KeyedTensor, divisor: torch.Tensor) -> KeyedTensor:
@@ -40,6 +49,7 @@ PATCH = Patch(
     right="12",
     hooks=(
         Hook(f"{BAGS}.input_dist", input_dist),
+        Hook(f"{_PROCESSED_BAGS}.input_dist", processed_input_dist),
         Hook("torchrec.distributed.embeddingbag:_apply_mean_pooling", divide),
     ),
 )

@@ -28,7 +28,8 @@ PATCH = Patch(
     ),
     fix=(
         "Each shard takes its values from the module on its rank, and a data-parallel table from "
-        "the first rank's. A collection that was built on the meta device is still initialised."
+        "the first rank's, so seed the ranks alike if you build on the CPU with random values. A "
+        "collection that was built on the meta device is still initialised."
     ),
     example="a row of a table that was filled with 7",
     stock="random",

@@ -4,8 +4,8 @@ from typing import Any
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import PoolingMode
 from torchrec import KeyedJaggedTensor
 
-from recpatch.patches._divisor import mean_columns
-from recpatch.patches._features import as_jagged, sample_weights
+from recpatch.patches._divisor import mean_columns, pooling_weights
+from recpatch.patches._features import as_jagged
 from recpatch.patches._record import Hook, Original, Patch, warn_once
 from recpatch.patches._tables import lookups, overridden
 from recpatch.patches._targets import BAGS
@@ -13,7 +13,7 @@ from recpatch.patches._targets import BAGS
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
-    columns, weights = mean_columns(self, split_by_row=False), sample_weights(features)
+    columns, weights = mean_columns(self, split_by_row=False), pooling_weights(self, features)
     if self._has_uninitialized_input_dist:
         self._recpatch_divides = bool(columns) and (self._is_weighted or weights is not None)
         for lookup in lookups(self):

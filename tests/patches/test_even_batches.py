@@ -1,9 +1,11 @@
 from collections import namedtuple
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrec.datasets.utils import Batch
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
@@ -84,3 +86,10 @@ def test_a_batch_keeps_its_structure_and_loses_its_rows():
     assert (features.keys(), features.stride_per_key(), scale) == (["a", "b"], [0, 0], 3)
     assert_close(features.weights(), torch.empty(0))
     assert features.inverse_indices()[1].shape == (2, 0)
+
+
+def test_columns_that_are_not_tensors_lose_their_rows_too():
+    empty = without_rows(
+        {"y": np.ones(2), "ids": ["u1", "u2"], "td": TensorDict({"x": torch.ones(2, 3)}, [2])}
+    )
+    assert (empty["y"].shape, empty["ids"], empty["td"].batch_size) == ((0,), [], (0,))

@@ -113,10 +113,17 @@ def test_neither_a_schedule_nor_weight_decay_moves_a_frozen_table(sharding):
     assert_close(whole(model, "t.weight"), before, rtol=0, atol=0)
 
 
-def test_freezing_keeps_the_order_of_the_outputs():
-    def keys(frozen):
-        module, tables = with_middle_frozen("row_wise", "sum")
-        module.embedding_bags["b"].requires_grad_(not frozen)
-        return list(shard(module, tables)(SAMPLE.features()))
+@proves("frozen_tables", cases=[("row_wise",), ("data_parallel",)])
+def test_a_frozen_table_can_thaw(sharding):
+    module, tables = with_middle_frozen(sharding, "sum")
+    model = shard(module, tables)
+    check_steps(model, tables, [SAMPLE] * 2, frozen=["b"])
+    model.zero_grad()
+    check_steps(model.requires_grad_(True), tables, [SAMPLE] * 2)
 
-    assert on_ranks(2, keys, True) == on_ranks(2, keys, False)
+
+@proves("frozen_tables")
+def test_a_frozen_table_under_variable_batches():
+    module, tables = with_middle_frozen("row_wise", "sum")
+    sample = Sample(SAMPLE.bags, inverse={key: [1, 0, 1] for key in "abc"})
+    check_steps(shard(module, tables), tables, [sample], frozen=["b"])

@@ -81,8 +81,15 @@ def test_blocks_keep_the_scale_and_the_rows_of_the_whole_table():
         values = start(Table("t", ["a"], rows=2000, options=xavier))
         assert values.std() == pytest.approx(2 * (2 / 2008) ** 0.5, rel=0.03)
         pretrained = torch.arange(320.0).view(40, 8)
-        copy = {"init_fn": lambda weight: weight.data.copy_(pretrained).mul_(2)}
-        assert_close(start(Table("t", ["a"], rows=40, options=copy)), 2 * pretrained)
+
+        def copy_and_pad(weight):
+            weight.data.copy_(pretrained.double().float()).mul_(2)
+            weight[9].zero_()
+            weight.data[-2:] = 1
+
+        expected = torch.empty(40, 8)
+        copy_and_pad(expected)
+        assert_close(start(Table("t", ["a"], rows=40, options={"init_fn": copy_and_pad})), expected)
 
     on_ranks(2, build)
 
@@ -90,7 +97,7 @@ def test_blocks_keep_the_scale_and_the_rows_of_the_whole_table():
 def test_an_init_fn_that_only_gets_blocks_is_warned_about():
     def build():
         use_blocks_for_small_tables()
-        options = {"init_fn": lambda weight: weight[0].zero_()}
+        options = {"init_fn": torch.nn.init.orthogonal_}
         with pytest.warns(PatchWarning, match="'t' is too large to build whole.*blocks of 7 rows"):
             start(Table("t", ["a"], rows=40, options=options))
 

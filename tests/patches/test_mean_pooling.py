@@ -1,16 +1,22 @@
 import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from recpatch import patches
 from recpatch.patches import PatchWarning
 from tests.support.oracle import Sample, check_steps
 from tests.support.proofs import proves
+from tests.support.ranks import on_ranks
 from tests.support.tables import (
+    DistributedModelParallel,
+    Lookup,
     Table,
     collection,
     jagged,
     overwrite,
+    row_numbers,
     shard,
     zch_collection,
     zch_rows,
@@ -118,3 +124,17 @@ def test_weighted_zch_ids_are_still_hashed_first():
     overwrite(model, table, torch.ones(48, 8))
     assert set(zch_rows(model, table)) == {101, 102}
     assert model(jagged({"a": [[1, 2]]}, {"a": [[2.0, 3.0]]}))["a"][0, 0] == 5
+
+
+def test_weights_that_a_feature_processor_replaces_do_not_count():
+    def run():
+        table = Table("t", ["b"], "table_wise", "mean")
+        processors = PositionWeightedModuleCollection({"b": 4})
+        module = FeatureProcessedEmbeddingBagCollection(
+            collection([table], weighted=True), processors
+        )
+        model = DistributedModelParallel(Lookup(module))
+        overwrite(model, table, row_numbers(table))
+        return model(jagged({"b": BAGS["b"]}, RISING))["b"][:, 0].tolist()
+
+    assert on_ranks(2, run) == [[4, 3, 0]] * 2

@@ -174,3 +174,23 @@ def test_a_newer_torchrec_is_patched_with_a_warning():
         report = patches.apply()
     assert report[MEAN].state == "applied"
     assert "newer" in report[MEAN].reason
+
+
+@forked
+def test_another_librarys_wrapper_survives_apply_and_revert():
+    patches.apply()
+    inner, calls = ShardedEmbeddingBagCollection.input_dist, []
+
+    @wraps(inner)
+    def profiled(*args):
+        calls.append(args)
+        return inner(*args)
+
+    ShardedEmbeddingBagCollection.input_dist = profiled
+    tables = [Table("t", ["a"])]
+    assert patches.apply(enable=["id_range_check"])[MEAN].state == "applied"
+    with pytest.raises(IndexError):
+        shard(collection(tables), tables)(jagged({"a": [[99]]}))
+    patches.revert()
+    shard(collection(tables), tables)(jagged({"a": [[99]]}))
+    assert len(calls) == 2

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec.distributed import comm_ops
+from torchrec.distributed import ShardingEnv, comm_ops
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import recpatch
@@ -89,6 +89,16 @@ def test_the_default_plan_with_uneven_batch_counts_leaves_the_module_alone():
 
     found = on_ranks(2, run)[0]
     assert (found.difference, found.steps) == (None, 3)
+
+
+def test_on_a_subgroup():
+    def run():
+        group = dist.new_group([0, 1])
+        if dist.get_rank() < 2:
+            env = ShardingEnv.from_process_group(group)
+            return bool(recpatch.verify(Lookup(collection(MIXED)), batches(), env=env))
+
+    assert on_ranks(3, run) == [True, True, None]
 
 
 def test_no_batches_is_no_pass():

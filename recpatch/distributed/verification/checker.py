@@ -48,7 +48,9 @@ class TableChecker:
             for name, child in module.named_children():
                 self.watch(child, f"{path}.{name}" if path else name)
         elif path not in self._asked:
-            self._judge.not_compared[f"{path}, a {type(module).__name__}"] = None
+            self._judge.not_compared[
+                f"{path}, since verify cannot follow a {type(module).__name__}"
+            ] = None
         else:
             frozen = frozen_names(self._asked[path])
             self._twins[path] = [

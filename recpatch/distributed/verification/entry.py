@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from recpatch.distributed.even_batches import even_batches
+from recpatch.distributed.groups import collective_device, on_cpu
 from recpatch.distributed.model_parallel import DistributedModelParallel
 from recpatch.distributed.verification.checker import TableChecker
 from recpatch.distributed.verification.report import Differs, Judge, Verification
@@ -24,16 +26,18 @@ def verify(
     argument. `sharding` goes to DistributedModelParallel: `plan`, `sharders`, `device` and so on.
     `tolerance` is relative to the largest value compared. All ranks get the same result.
     """
-    with join_world() as world, torch.random.fork_rng(devices=[]), torch.enable_grad():
-        judge, module = Judge(world.control), _copy(module)
+    joined = nullcontext() if dist.is_initialized() else join_world()
+    with joined, torch.random.fork_rng(devices=[]), torch.enable_grad():
+        group = sharding["env"].process_group if sharding.get("env") else None
+        judge, module = Judge(on_cpu(group)), _copy(module)
         checker = TableChecker(module, judge, tolerance)
         # Gradients go straight to the tables, so DDP would wait for the dense part's in vain.
-        options = {"device": world.device, **sharding, "init_data_parallel": False}
+        options = {"device": collective_device(group), **sharding, "init_data_parallel": False}
         model = DistributedModelParallel(module, **options).train()
         checker.watch(model.module)
         generator = torch.Generator().manual_seed(dist.get_rank())
         try:
-            for batch in even_batches(batches, world.control):
+            for batch in even_batches(batches, judge.group):
                 movable = hasattr(batch, "to") and model.device.type != "cpu"
                 model(batch.to(model.device, non_blocking=False) if movable else batch)
                 outputs = [sharded for sharded, _ in checker.outputs]
@@ -44,7 +48,8 @@ def verify(
         except Differs as differs:
             return Verification(judge.step, checker.tables, differs.difference)
     if not checker.tables:
-        raise ValueError("nothing was compared: verify needs a batch that reaches a sharded table")
+        cause = "; ".join(judge.not_compared) or "no batch reached a sharded table"
+        raise ValueError(f"nothing was compared: {cause}")
     return Verification(judge.step - 1, checker.tables, None, tuple(judge.not_compared))
 
 

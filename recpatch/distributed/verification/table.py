@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torchrec.distributed.comm_ops import get_gradient_division
 
 from recpatch.distributed.verification.lookup import PlainBags
 from recpatch.distributed.verification.report import Judge, magnitude
@@ -73,9 +74,17 @@ class TableTwin:
             )
         else:
             step, allowed = self._expected_step(before, gradient, noise)
-            note = "" if is_fused else "It has the dense kernel; see the warning about this table."
             moved = self._read("weights") - before
-            self._judge.compare(moved, step, allowed, what="update", note=note, **where)
+            self._judge.compare(moved, step, allowed, what="update", note=self._suspect(), **where)
+
+    def _suspect(self) -> str:
+        if self._placement.sharding_type == "data_parallel":
+            return "A data-parallel table needs the opt-in patch data_parallel_optimizer."
+        if self._placement.compute_kernel == "dense":
+            return "The plan gives it the dense kernel, which ignores fused_params."
+        if not get_gradient_division():
+            return "Gradient division is off, so the step grows with the number of ranks."
+        return ""
 
     def _expected_step(
         self, before: torch.Tensor, gradient: torch.Tensor, noise: float
