@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recpatch import patches
+    from recpatch import parallel, patches
     from recpatch.distributed.even_batches import even_batches
     from recpatch.distributed.metrics import gather_metrics
     from recpatch.distributed.model_parallel import DistributedModelParallel
@@ -24,6 +24,7 @@ __all__ = [
     "even_batches",
     "gather_metrics",
     "gather_strings",
+    "parallel",
     "patches",
     "train",
     "verify",

@@ -5,6 +5,12 @@ from typing import Any
 
 from torchrec.distributed import DistributedModelParallel as StockDistributedModelParallel
 
+from recpatch.distributed.parallel_module import parallel_modules
+from recpatch.distributed.parallel_parameters import (
+    average_gradients_like_ddp,
+    hidden_from_ddp,
+    mark_as_sharded,
+)
 from recpatch.patches._registry import apply_unless_reverted
 
 
@@ -20,3 +26,18 @@ class DistributedModelParallel(StockDistributedModelParallel):
         # Again here, since classes defined after the import may hide a patch.
         apply_unless_reverted()
         super().__init__(*args, **kwargs)
+
+    def init_data_parallel(self) -> None:
+        """Parallel layers stay out of DDP, and their gradients are scaled as its average is."""
+        if self._ddp_wrapped or not any(parallel_modules(self.module)):
+            return super().init_data_parallel()
+        if self.init_parameters:
+            self._init_parameters(self.module)
+        with hidden_from_ddp(self.module, self.device):
+            super().init_data_parallel()
+        average_gradients_like_ddp(self.module, self._env.process_group)
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        state = super().state_dict(destination, prefix, keep_vars)
+        mark_as_sharded(self.module, state, prefix)
+        return state
