@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/recpatch train configs/demo.yaml --nproc 2 output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 test-matrix:
 	PYTHON=$(PYTHON) scripts/test_matrix.sh $(MATRIX)

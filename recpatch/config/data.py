@@ -7,18 +7,30 @@ from pydantic import Field, model_validator
 from recpatch.config.section import ConfigMistake, Section, Share, Text
 
 
-class RowSplit(Section):
-    """Hold out rows of `data.train` by their number."""
+class Split(Section):
+    """Hold out rows of `data.train`: shares of them by their number, or each user's last two."""
 
-    by: Literal["row"] = "row"
+    by: Literal["row", "last"] = "row"
     eval: Share = 0.0
     test: Share = 0.0
+
+    def makes(self, name: str) -> bool:
+        return self.by == "last" or bool(getattr(self, name))
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
         if self.eval + self.test >= 1:
             raise ValueError("eval and test must add up to less than 1")
+        if self.by == "last" and (self.eval or self.test):
+            raise ValueError("a split by last holds out two rows of each user, and takes no shares")
         return self
+
+
+class History(Section):
+    """The columns that put each user's rows in order. Without `time`, the files' order does."""
+
+    user: Text
+    time: Text | None = None
 
 
 class Join(Section):
@@ -33,8 +45,9 @@ class DataConfig(Section):
     train: Text
     eval: Text | None = None
     test: Text | None = None
-    split: RowSplit = RowSplit()
+    split: Split = Split()
     join: list[Join] = Field(default_factory=list)
+    history: History | None = None
     cache: Text | None = None
 
     @model_validator(mode="before")
@@ -47,9 +60,9 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _one_source_for_each_set(self) -> Self:
         for name in ("eval", "test"):
-            if getattr(self, name) and getattr(self.split, name):
+            if getattr(self, name) and self.split.makes(name):
                 raise ConfigMistake(
-                    (name,), f"data.split also makes the {name} set; set data.split.{name} to 0"
+                    (name,), f"data.split also makes the {name} set; leave one of them out"
                 )
         return self
 

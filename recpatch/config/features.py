@@ -1,10 +1,10 @@
-"""`features` and `tasks`: what goes into the model, and what it is to predict."""
+"""`features`: what goes into the model."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from recpatch.config.section import ConfigMistake, Count, ImportPath, Positive, Section, Text
+from recpatch.config.section import ConfigMistake, Count, Section, Text
 
 
 class IdFeature(Section):
@@ -16,6 +16,10 @@ class IdFeature(Section):
     zch: Count | None = None
     separator: Text | None = None
     pooling: Literal["sum", "mean"] = "sum"
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return not (self.hash or self.zch)
 
     @model_validator(mode="after")
     def _one_kind_of_table(self) -> Self:
@@ -30,21 +34,25 @@ class NumberFeature(Section):
     transform: Literal["standardize", "log1p", "none"] = "standardize"
 
 
-class _Task(Section):
+class _Sequence(Section):
+    """Ids in order, oldest first, in the table of the id feature `of`. The newest are kept."""
+
+    of: Text
+    max_length: Count = Field(50, le=100_000)
+
+
+class SequenceFeature(_Sequence):
+    type: Literal["sequence"]
     column: Text
-    weight: Positive = 1.0
-    loss: ImportPath | None = None
+    separator: Text = "|"
 
 
-class BinaryTaskConfig(_Task):
-    type: Literal["binary"]
-    at_least: float | None = None
-    group_by: Text | None = None
+class HistoryFeature(_Sequence):
+    """What the row's user had before it, from the rows themselves."""
+
+    type: Literal["history"]
 
 
-class RegressionTaskConfig(_Task):
-    type: Literal["regression"]
-
-
-FeatureConfig = Annotated[IdFeature | NumberFeature, Field(discriminator="type")]
-TaskConfig = Annotated[BinaryTaskConfig | RegressionTaskConfig, Field(discriminator="type")]
+FeatureConfig = Annotated[
+    IdFeature | NumberFeature | SequenceFeature | HistoryFeature, Field(discriminator="type")
+]

@@ -10,7 +10,6 @@ import yaml
 from pydantic import ValidationError
 
 from recpatch.config.document import Document, parse_document, read_document
-from recpatch.config.features import BinaryTaskConfig, RegressionTaskConfig
 from recpatch.config.files import describe_missing, find_files
 from recpatch.config.imports import check_importable
 from recpatch.config.layers import override, with_parents, without_nulls
@@ -90,8 +89,8 @@ def _check_references(config: Config, document: Document) -> None:
     files |= {("data", "join", i, "path"): join.path for i, join in enumerate(config.data.join)}
     code: dict[KeyPath, str] = {
         ("tasks", name, "loss"): task.loss
-        for name, task in config.tasks.items()
-        if isinstance(task, BinaryTaskConfig | RegressionTaskConfig) and task.loss
+        for name, task in config.labelled_tasks.items()
+        if task.loss
     }
     if isinstance(config.model, OwnModelConfig):
         code["model", "type"] = config.model.type

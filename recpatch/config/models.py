@@ -1,10 +1,20 @@
 """`model`: the dense part."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
-from recpatch.config.section import Count, ImportPath, Section, Share, Whole
+from recpatch.config.section import (
+    ConfigMistake,
+    Count,
+    ImportPath,
+    NotNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Whole,
+)
 
 
 class _Model(Section):
@@ -15,9 +25,13 @@ class _Model(Section):
         return self.model_dump(exclude={"type", "embedding_dim"})
 
 
-class _RankingModel(_Model):
+class _WithHiddenLayers(_Model):
     hidden: list[Count] = Field(default_factory=lambda: [256, 128])
     dropout: Share = 0.0
+
+
+class _RankingModel(_WithHiddenLayers):
+    tensor_parallel: bool = False
 
 
 class DeepFMConfig(_RankingModel):
@@ -33,6 +47,50 @@ class DCNv2Config(_RankingModel):
     type: Literal["dcnv2"]
     cross_layers: Whole = 2
     cross_rank: Count | None = None
+
+
+class DINConfig(_RankingModel):
+    type: Literal["din"]
+    attention_hidden: list[Count] = Field(default_factory=lambda: [32])
+
+
+class MMoEConfig(_WithHiddenLayers):
+    type: Literal["mmoe"]
+    experts: Count = 4
+    top_k: Count = 2
+    tower_hidden: list[Count] = Field(default_factory=lambda: [64])
+    balance_weight: NotNegative = 0.01
+    expert_parallel: bool = False
+
+    @model_validator(mode="after")
+    def _enough_experts(self) -> Self:
+        if self.top_k > self.experts:
+            raise ConfigMistake(("top_k",), f"{self.top_k} is more than the {self.experts} experts")
+        return self
+
+
+class SASRecConfig(_Model):
+    type: Literal["sasrec"]
+    embedding_dim: Count = 64
+    layers: Count = 2
+    heads: Count = 2
+    dropout: Share = 0.0
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        if self.embedding_dim % self.heads:
+            raise ValueError(
+                f"embedding_dim ({self.embedding_dim}) must be a multiple of heads ({self.heads})"
+            )
+        return self
+
+
+class TwoTowerConfig(_WithHiddenLayers):
+    type: Literal["two_tower"]
+    embedding_dim: Count = 64
+    hidden: list[Count] = Field(default_factory=list)
+    item_features: list[Text] = Field(default_factory=list)
+    temperature: Positive = 0.1
 
 
 class OwnModelConfig(_Model):
@@ -54,6 +112,10 @@ ModelConfig = Annotated[
     Annotated[DeepFMConfig, Tag("deepfm")]
     | Annotated[DLRMConfig, Tag("dlrm")]
     | Annotated[DCNv2Config, Tag("dcnv2")]
+    | Annotated[DINConfig, Tag("din")]
+    | Annotated[MMoEConfig, Tag("mmoe")]
+    | Annotated[SASRecConfig, Tag("sasrec")]
+    | Annotated[TwoTowerConfig, Tag("two_tower")]
     | Annotated[OwnModelConfig, Tag(OWN_MODEL)],
     Discriminator(_kind),
 ]

@@ -1,4 +1,4 @@
-"""The whole config, and the rules that span its sections."""
+"""The whole config."""
 
 import json
 from pathlib import Path
@@ -8,23 +8,28 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from recpatch.config.data import DataConfig
 from recpatch.config.features import (
-    BinaryTaskConfig,
     FeatureConfig,
+    HistoryFeature,
     IdFeature,
     NumberFeature,
-    TaskConfig,
+    SequenceFeature,
 )
 from recpatch.config.models import ModelConfig
 from recpatch.config.origins import Origins
-from recpatch.config.section import ConfigMistake, KeyPath, Section, Text, Whole
+from recpatch.config.rules import check_rules
+from recpatch.config.section import KeyPath, Section, Text, Whole
+from recpatch.config.tasks import (
+    BinaryTaskConfig,
+    LabelledTaskConfig,
+    RetrievalTaskConfig,
+    TaskConfig,
+)
 from recpatch.config.training import TrainConfig
-from recpatch.errors import UserError, suggest
+from recpatch.errors import UserError
 
 ShardingType = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
 
-# A task's metrics sit beside these in a record of metrics.jsonl.
-_RECORD_KEYS = ("step", "split", "loss", "elapsed_s", "epoch", "rows")
-_LOWER_IS_BETTER = {"logloss", "normalized_entropy", "rmse", "mae"}
+_WITHOUT_COLUMN = ("history", "retrieval")
 
 
 class Config(Section):
@@ -65,6 +70,29 @@ class Config(Section):
         return {name: f for name, f in self.features.items() if isinstance(f, NumberFeature)}
 
     @property
+    def sequence_features(self) -> dict[str, SequenceFeature | HistoryFeature]:
+        kinds = SequenceFeature, HistoryFeature
+        return {name: f for name, f in self.features.items() if isinstance(f, kinds)}
+
+    @property
+    def single_id_features(self) -> list[str]:
+        return [name for name, feature in self.id_features.items() if not feature.separator]
+
+    @property
+    def labelled_tasks(self) -> dict[str, LabelledTaskConfig]:
+        return {name: t for name, t in self.tasks.items() if isinstance(t, LabelledTaskConfig)}
+
+    @property
+    def grouped_tasks(self) -> dict[str, str]:
+        """Each task that has `group_by`, and that column."""
+        tasks = self.tasks.items()
+        return {n: t.group_by for n, t in tasks if isinstance(t, BinaryTaskConfig) and t.group_by}
+
+    @property
+    def retrieval(self) -> RetrievalTaskConfig | None:
+        return next((t for t in self.tasks.values() if isinstance(t, RetrievalTaskConfig)), None)
+
+    @property
     def cache_dir(self) -> Path:
         return Path(self.data.cache or Path(self.output_dir, "cache"))
 
@@ -72,60 +100,29 @@ class Config(Section):
         """Each name that early stopping takes: its keys in a record, and 1 if more is better."""
         choices: dict[str, tuple[tuple[str, ...], int]] = {"loss": (("loss",), -1)}
         for name, task in self.tasks.items():
-            metrics = ["rmse", "mae"]
-            if isinstance(task, BinaryTaskConfig):
-                metrics = ["auc", "logloss", "normalized_entropy"]
-                metrics += ["grouped_auc"] if task.group_by else []
-            for metric in metrics:
-                choice = (name, metric), -1 if metric in _LOWER_IS_BETTER else 1
-                choices[f"{name}.{metric}"] = choices[metric] = choice
-        if len(self.tasks) > 1:
-            return {key: choice for key, choice in choices.items() if key == ".".join(choice[0])}
+            for metric, sign in task.metrics().items():
+                choices[f"{name}.{metric}"] = (name, metric), sign
+                if len(self.tasks) == 1:
+                    choices[metric] = (name, metric), sign
         return choices
 
     @model_validator(mode="before")
     @classmethod
     def _a_name_is_its_column(cls, given: Any) -> Any:
+        def completed(name: str, entry: Any) -> Any:
+            has_column = isinstance(entry, dict) and entry.get("type") not in _WITHOUT_COLUMN
+            return {"column": name, **entry} if has_column else entry
+
         if not isinstance(given, dict):
             return given
         named = {
-            section: {
-                name: {"column": name, **entry} if isinstance(entry, dict) else entry
-                for name, entry in given[section].items()
-            }
+            section: {name: completed(name, entry) for name, entry in given[section].items()}
             for section in ("features", "tasks")
             if isinstance(given.get(section), dict)
         }
         return {**given, **named}
 
     @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        if not self.id_features:
-            raise ConfigMistake(("features",), "at least one feature must have type id")
-        for name in self.tasks:
-            if name in _RECORD_KEYS:
-                problem = f"the metrics use this name; rename the task, and set column: {name}"
-                raise ConfigMistake(("tasks", name), problem)
-        return self
-
-    @model_validator(mode="after")
-    def _check_sharding(self) -> Self:
-        for name, kind in self.sharding.items():
-            if name not in self.id_features:
-                problem = f"not an id feature; {suggest(name, self.id_features)}"
-                raise ConfigMistake(("sharding", name), problem)
-            if self.id_features[name].zch and kind != "row_wise":
-                raise ConfigMistake(("sharding", name), "a zch table can only be row_wise")
-        return self
-
-    @model_validator(mode="after")
-    def _check_evaluation(self) -> Self:
-        for key in ("eval_every", "early_stopping"):
-            if getattr(self.train, key) and not (self.data.eval or self.data.split.eval):
-                problem = "needs an eval set, from data.eval or data.split.eval"
-                raise ConfigMistake(("train", key), problem)
-        stopping = self.train.early_stopping
-        if stopping and stopping.metric not in self.stopping_metrics():
-            problem = f"unknown metric; {suggest(stopping.metric, self.stopping_metrics())}"
-            raise ConfigMistake(("train", "early_stopping", "metric"), problem)
+    def _follows_the_rules(self) -> Self:
+        check_rules(self)
         return self

@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from recpatch.config.features import HistoryFeature
 from recpatch.config.schema import Config
 from recpatch.data.ids import MISSING
-from recpatch.data.parsing import single_id_features
-from recpatch.data.rows import Rows
+from recpatch.data.rows import Bags, Rows
+
+NO_ID = int(MISSING)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,22 @@ class Batch:
     # A rank without rows gets one that weighs nothing, so that no model sees an empty batch.
     real_rows: int
     global_rows: int
+    # [2, pairs]: a row, and an item that its user has had. Only for masking those in evaluation.
+    seen_pairs: torch.Tensor | None = None
+
+    def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its ids, and each row's count of them."""
+        index = self.keys.index(name)
+        return self.ids.split(self.ids_per_key)[index], self.lengths.view(len(self.keys), -1)[index]
+
+    def padded(self, name: str, length: int) -> torch.Tensor:
+        """[rows, length], with NO_ID after each row's ids."""
+        ids, lengths = self.feature(name)
+        mask = torch.arange(length, device=ids.device) < lengths[:, None]
+        return ids.new_full(mask.shape, NO_ID).masked_scatter_(mask, ids)
+
+    def seen(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        return None if self.seen_pairs is None else (self.seen_pairs[0], self.seen_pairs[1])
 
     def tensors(self) -> dict[str, torch.Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -38,7 +56,9 @@ class Batch:
         return replace(self, **moved)
 
 
-def make_batch(config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks: int) -> Batch:
+def make_batch(
+    config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks: int, training: bool = True
+) -> Batch:
     """The share of `rank` in the global batch made of the `chosen` rows."""
     share = np.array_split(chosen, ranks)[rank]
     taken = rows.take(share if len(share) else chosen[:1])
@@ -47,13 +67,14 @@ def make_batch(config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks:
     present = (single != MISSING) & (len(share) > 0)
     lengths, ids = [present.ravel()], [single[present]]
     ids_per_key = present.sum(axis=1).tolist()
-    for bags in taken.bags.values():
+    bags_by_key = taken.bags | _histories(config, taken)
+    for bags in bags_by_key.values():
         present = (bags.values != MISSING) & (len(share) > 0)
         lengths.append(np.diff(np.concatenate([[0], np.cumsum(present)])[bags.offsets]))
         ids.append(bags.values[present])
         ids_per_key.append(len(ids[-1]))
     return Batch(
-        keys=[*single_id_features(config), *taken.bags],
+        keys=[*config.single_id_features, *bags_by_key],
         lengths=torch.from_numpy(np.concatenate(lengths, dtype=np.int32, casting="unsafe")),
         ids=torch.from_numpy(np.concatenate(ids)),
         ids_per_key=ids_per_key,
@@ -62,4 +83,27 @@ def make_batch(config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks:
         groups=torch.from_numpy(taken.matrices["groups"]),
         real_rows=len(share),
         global_rows=len(chosen),
+        seen_pairs=None if training else _seen_pairs(config, taken, len(share)),
     )
+
+
+def _histories(config: Config, rows: Rows) -> dict[str, Bags]:
+    return {
+        name: _earlier(rows, feature.of, feature.max_length)
+        for name, feature in config.sequence_features.items()
+        if isinstance(feature, HistoryFeature)
+    }
+
+
+def _earlier(rows: Rows, feature: str, last: int | None) -> Bags:
+    spans = rows.matrices["spans"]
+    return Bags.between(rows.timelines[feature], spans[:, 0], spans[:, 1], last)
+
+
+def _seen_pairs(config: Config, rows: Rows, real_rows: int) -> torch.Tensor | None:
+    task = config.retrieval
+    if not (task and task.mask_seen):
+        return None
+    seen = _earlier(rows, task.item, None)
+    pairs = np.stack([np.repeat(np.arange(len(rows)), seen.lengths), seen.values])
+    return torch.from_numpy(pairs[:, (pairs[0] < real_rows) & (pairs[1] != MISSING)])

@@ -2,21 +2,24 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from recpatch.config.features import HistoryFeature
 from recpatch.config.schema import Config
+from recpatch.data.catalogue import make_catalogue
 from recpatch.data.cooperation import Job, do_together
 from recpatch.data.data_file import DataFile
 from recpatch.data.encoder import Encoder
 from recpatch.data.parsing import parse
+from recpatch.data.raw import RawData
 from recpatch.data.rows import Rows, map_rows, write_rows
 from recpatch.data.source import Source
-from recpatch.data.split import SETS, sets_by_row
+from recpatch.data.split import SETS
+from recpatch.data.timeline import window_ends
 from recpatch.errors import UserError
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
@@ -27,6 +30,28 @@ _FORMAT_VERSION = 1
 class Dataset:
     encoder: Encoder
     sets: dict[str, Rows]
+    catalogue: Rows | None
+
+    @classmethod
+    def open(cls, config: Config, folder: Path) -> "Dataset":
+        found = {path.name: map_rows(path) for path in folder.iterdir() if path.is_dir()}
+        timelines = found.pop("timelines").matrices if "timelines" in found else {}
+        found = {name: replace(rows, timelines=timelines) for name, rows in found.items()}
+        sets = {name: found[name] for name in SETS if name in found}
+        return cls(
+            Encoder.load(config, folder / "fitted.safetensors"), sets, found.get("catalogue")
+        )
+
+    def training_rows(self) -> Rows:
+        """SASRec learns from every position of a history, so it takes one row for each window."""
+        config, rows = self.encoder.config, self.sets["train"]
+        if config.model.type != "sasrec":
+            return rows
+        (history,) = config.sequence_features.values()
+        windows = rows.take(window_ends(rows.matrices["spans"], history.max_length))
+        if not len(windows):
+            raise config.mistake(("data", "history"), "no user has two training rows")
+        return windows
 
 
 def prepare_dataset(config: Config, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
@@ -37,9 +62,7 @@ def prepare_dataset(config: Config, heartbeat: Callable[[], None] = lambda: None
         if not (folder / "encoded").exists():
             folder.mkdir(parents=True, exist_ok=True)
             _Builder(config, source, folder, heartbeat).build()
-        encoded = folder / "encoded"
-        sets = {name: map_rows(encoded / name) for name in SETS if (encoded / name).exists()}
-        return Dataset(Encoder.load(config, encoded / "fitted.safetensors"), sets)
+        return Dataset.open(config, folder / "encoded")
     except OSError as error:
         raise UserError(f"cannot use the cache {folder} (data.cache moves it): {error}") from None
 
@@ -93,27 +116,28 @@ class _Builder:
         write_rows(scratch, pieces())
 
     def _encode(self, scratch: Path) -> None:
-        encoder = Encoder.fit(self.config, self._raw_rows("train"))
-        encoder.save(scratch / "fitted.safetensors")
-        data = self.config.data
+        config, data = self.config, self.config.data
+        parts = {origin: list(map(map_rows, folders)) for origin, folders in self.parts.items()}
+        raw = RawData(config, parts, self.heartbeat)
+        encoder = Encoder.fit(config, raw.rows("train"))
         for name in SETS:
-            wanted = name in self.parts or getattr(data.split, name)
-            if wanted and not write_rows(scratch / name, map(encoder.encode, self._raw_rows(name))):
+            wanted = name in self.parts or data.split.makes(name)
+            if wanted and not write_rows(scratch / name, map(encoder.encode, raw.rows(name))):
                 path = Path(data.root, data.paths().get(name, data.train))
                 cause = "has no rows" if name in self.parts else "has too few rows for data.split"
                 raise UserError(f"the {name} set is empty: {path} {cause}")
+        if features := _features_with_timelines(config):
+            timelines = {name: encoder.look_up(name, raw.in_time_order(name)) for name in features}
+            write_rows(scratch / "timelines", [Rows(timelines, {})])
+        if task := config.retrieval:
+            column, size = config.single_id_features.index(task.item), encoder.table_rows(task.item)
+            catalogue = make_catalogue(map_rows(scratch / "train"), column, size)
+            encoder.fitted["item_counts"] = catalogue.matrices["counts"]
+            write_rows(scratch / "catalogue", [catalogue])
+        encoder.save(scratch / "fitted.safetensors")
 
-    def _raw_rows(self, name: str) -> Iterator[Rows]:
-        origin = name if name in self.parts else "train"
-        first_row = 0
-        for part in map(map_rows, self.parts[origin]):
-            if not part.matrices:
-                continue
-            for start, rows in part.slices():
-                self.heartbeat()
-                if origin == "train":
-                    numbers = first_row + start + np.arange(len(rows))
-                    sets = sets_by_row(self.config.data.split, numbers)
-                    rows = rows.take(np.flatnonzero(sets == SETS.index(name)))
-                yield rows
-            first_row += len(part)
+
+def _features_with_timelines(config: Config) -> list[str]:
+    histories = [f.of for f in config.sequence_features.values() if isinstance(f, HistoryFeature)]
+    task = config.retrieval
+    return sorted({*histories, *([task.item] if task and task.mask_seen else [])})

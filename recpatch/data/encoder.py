@@ -8,7 +8,6 @@ from safetensors.numpy import load_file, save_file
 
 from recpatch.config.schema import Config
 from recpatch.data.ids import MISSING, scramble
-from recpatch.data.parsing import single_id_features
 from recpatch.data.rows import Bags, Rows
 from recpatch.data.statistics import IdCounts, Moments
 
@@ -21,15 +20,15 @@ class Encoder:
 
     @classmethod
     def fit(cls, config: Config, training_rows: Iterable[Rows]) -> "Encoder":
-        counts = {n: IdCounts() for n, f in config.id_features.items() if not (f.hash or f.zch)}
+        counts = {n: IdCounts() for n, f in config.id_features.items() if f.has_vocabulary}
         moments = {
             "numbers": Moments(len(config.number_features)),
-            "labels": Moments(len(config.tasks)),
+            "labels": Moments(len(config.labelled_tasks)),
         }
         for rows in training_rows:
             for name, codes in _codes_by_feature(config, rows).items():
-                if name in counts:
-                    counts[name].add(codes[codes != MISSING])
+                if (table := _table_of(config, name)) in counts:
+                    counts[table].add(codes[codes != MISSING])
             for name, summary in moments.items():
                 summary.add(rows.matrices[name])
         fitted = {f"vocabulary/{name}": seen.result()[0] for name, seen in counts.items()}
@@ -49,18 +48,19 @@ class Encoder:
         return feature.hash or feature.zch or max(1, len(self.fitted[f"vocabulary/{name}"]))
 
     def label_moments(self, task: str) -> tuple[float, float]:
-        index = list(self.config.tasks).index(task)
+        index = list(self.config.labelled_tasks).index(task)
         return float(self.fitted["mean/labels"][index]), float(self.fitted["std/labels"][index])
 
     def encode(self, raw: Rows) -> Rows:
         ids = np.empty_like(raw.matrices["ids"])
-        for column, name in enumerate(single_id_features(self.config)):
-            ids[:, column] = self._look_up(name, raw.matrices["ids"][:, column])
-        bags = {n: Bags(b.offsets, self._look_up(n, b.values)) for n, b in raw.bags.items()}
+        for column, name in enumerate(self.config.single_id_features):
+            ids[:, column] = self.look_up(name, raw.matrices["ids"][:, column])
+        bags = {n: Bags(b.offsets, self.look_up(n, b.values)) for n, b in raw.bags.items()}
         numbers = self._transform(raw.matrices["numbers"])
         return Rows({**raw.matrices, "ids": ids, "numbers": numbers}, bags)
 
-    def _look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
+    def look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
+        name = _table_of(self.config, name)
         feature = self.config.id_features[name]
         if feature.zch:
             return codes
@@ -82,5 +82,9 @@ class Encoder:
 
 
 def _codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:
-    single = dict(zip(single_id_features(config), rows.matrices["ids"].T, strict=True))
+    single = dict(zip(config.single_id_features, rows.matrices["ids"].T, strict=True))
     return single | {name: bags.values for name, bags in rows.bags.items()}
+
+
+def _table_of(config: Config, feature: str) -> str:
+    return config.sequence_features[feature].of if feature in config.sequence_features else feature

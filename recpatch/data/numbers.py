@@ -20,26 +20,27 @@ def read_numbers(column: pa.Array) -> np.ndarray:
     return numbers
 
 
-def read_labels(column: pa.Array) -> np.ndarray:
-    labels = read_numbers(column)
-    refuse_where(np.isnan(labels), column, "is missing, and every row needs its label")
-    return labels
-
-
 def read_binary_labels(column: pa.Array, at_least: float | None) -> np.ndarray:
+    """0 or 1, with NaN where a label is missing."""
     if at_least is not None:
         if pa.types.is_float32(column.type):
             at_least = float(np.float32(at_least))  # Or a stored 0.7 would be under 0.7.
-        return read_labels(column) >= at_least
+        numbers = read_numbers(column)
+        return np.where(np.isnan(numbers), np.nan, numbers >= at_least)
     problem = "is not a binary label (0 or 1, -1 or 1, true or false, yes or no)"
     try:
         labels = read_numbers(column)
     except BadValue as bad:
         raise BadValue(bad.row, bad.value, problem) from None
-    refuse_where(np.isnan(labels), column, "is missing, and every row needs its label")
     problem += "; to make one from a number, set at_least"
-    refuse_where(~np.isin(labels, (-1, 0, 1)), column, problem)
-    return labels == 1
+    refuse_where(~np.isin(labels, (-1, 0, 1)) & ~np.isnan(labels), column, problem)
+    return np.maximum(labels, 0)
+
+
+def without_missing_words(texts: pa.Array) -> pa.Array:
+    """Trimmed and in lower case, with nulls for NA and the like."""
+    texts = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
+    return pc.if_else(pc.is_in(texts, _MISSING_WORDS), None, texts)
 
 
 def _as_float(column: pa.Array) -> pa.Array:
@@ -48,8 +49,7 @@ def _as_float(column: pa.Array) -> pa.Array:
         return numbers
     if not is_text:
         raise BadValue(0, column[0].as_py(), f"is not a number; the column holds {column.type}")
-    texts = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    texts = pc.if_else(pc.is_in(texts, _MISSING_WORDS), None, texts)
+    texts = without_missing_words(column)
     for word, digit in _TRUTH_WORDS.items():
         texts = pc.if_else(pc.equal(texts, word), digit, texts)
     if (numbers := _cast(texts)) is not None:

@@ -58,3 +58,17 @@ class BatchOrder:
         rows = (starts[:, None] + np.arange(_BLOCK_ROWS)).ravel()
         rows = rows[rows < self.row_count]
         return rows[permutation(len(rows), self._seed or 0, epoch, window)]
+
+
+class ByRankOrder(BatchOrder):
+    """Rows in order on each rank, so that its outputs add up to its share of all the rows."""
+
+    def __init__(self, row_count: int, batch_size: int, ranks: int) -> None:
+        self._each = max(1, batch_size // ranks)
+        super().__init__(row_count, self._each * ranks)
+        sizes = row_count // ranks + (np.arange(ranks) < row_count % ranks)
+        self._stops, self._starts = np.cumsum(sizes), np.cumsum(sizes) - sizes
+
+    def rows(self, step: int) -> np.ndarray:
+        rows = self._starts[:, None] + step * self._each + np.arange(self._each)
+        return rows[rows < self._stops[:, None]]

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,22 @@ class Bags:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @classmethod
+    def between(
+        cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray, last: int | None = None
+    ) -> "Bags":
+        """For each row `values[start:stop]`, or no more than the `last` of them."""
+        starts = starts if last is None else np.maximum(starts, stops - last)
+        return cls.from_lengths(stops - starts, values[_positions(starts, stops)])
+
     def take(self, rows: np.ndarray) -> "Bags":
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
-        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return Bags.from_lengths(lengths, self.values[shifts + np.arange(len(shifts))])
+        return Bags.between(self.values, self.offsets[rows], self.offsets[rows + 1])
+
+
+def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    lengths = stops - starts
+    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return shifts + np.arange(len(shifts))
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Rows:
 
     matrices: dict[str, np.ndarray]
     bags: dict[str, Bags]
+    # Some id features of all sets' rows in time order, into which the matrix `spans` points.
+    timelines: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.matrices.values())))
@@ -48,6 +61,7 @@ class Rows:
         return Rows(
             {name: matrix.take(rows, axis=0) for name, matrix in self.matrices.items()},
             {name: bags.take(rows) for name, bags in self.bags.items()},
+            self.timelines,
         )
 
     def slices(self) -> Iterator[tuple[int, "Rows"]]:

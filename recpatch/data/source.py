@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from recpatch.config.features import BinaryTaskConfig
+from recpatch.config.features import HistoryFeature
 from recpatch.config.files import find_files
 from recpatch.config.schema import Config
 from recpatch.config.section import KeyPath
@@ -41,11 +41,15 @@ def wanted_columns(config: Config) -> dict[str, KeyPath]:
     """Each column that training reads, and the key of the config that asks for it."""
     wanted: dict[str, KeyPath] = {}
     for name, feature in config.features.items():
-        wanted.setdefault(feature.column, ("features", name, "column"))
-    for name, task in config.tasks.items():
+        if not isinstance(feature, HistoryFeature):
+            wanted.setdefault(feature.column, ("features", name, "column"))
+    for name, task in config.labelled_tasks.items():
         wanted.setdefault(task.column, ("tasks", name, "column"))
-        if isinstance(task, BinaryTaskConfig) and task.group_by:
-            wanted.setdefault(task.group_by, ("tasks", name, "group_by"))
+    for name, column in config.grouped_tasks.items():
+        wanted.setdefault(column, ("tasks", name, "group_by"))
+    for key, column in config.data.history or ():
+        if column:
+            wanted.setdefault(column, ("data", "history", key))
     for index, join in enumerate(config.data.join):
         wanted.setdefault(join.key, ("data", "join", index, "key"))
     return wanted

@@ -5,12 +5,12 @@ from math import lcm
 
 import numpy as np
 
-from recpatch.config.data import RowSplit
+from recpatch.config.data import Split
 
 SETS = ("train", "eval", "test")
 
 
-def sets_by_row(split: RowSplit, row_numbers: np.ndarray) -> np.ndarray:
+def sets_by_row(split: Split, row_numbers: np.ndarray) -> np.ndarray:
     """Indices into SETS. Of each shortest period, the last rows are test and those before eval."""
     shares = [Fraction(share).limit_denominator(10**6) for share in (split.eval, split.test)]
     period = lcm(*(share.denominator for share in shares))

@@ -4,27 +4,39 @@ from typing import Any
 
 import torch
 
-from recpatch.data.parsing import grouped_tasks
-from recpatch.data.rows import Rows
+from recpatch.data.cache import Dataset
+from recpatch.data.order import BatchOrder, ByRankOrder
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.engine.sharded import ShardedModel
+from recpatch.tasks.retrieval import InBatchTask
+
+_SMALLEST_BATCH = 256
 
 
-def evaluate(model: ShardedModel, rows: Rows) -> dict[str, Any]:
+def evaluate(model: ShardedModel, dataset: Dataset, name: str) -> dict[str, Any]:
     """`loss`, `rows` as counted on the ranks, and each task's metrics under its name."""
+    batch_size = max(model.config.train.batch_size, _SMALLEST_BATCH)
+    for task in model.tasks:
+        if isinstance(task, InBatchTask):
+            _compute_item_vectors(model, task, dataset, batch_size)
     tallies = {task.name: task.new_tally() for task in model.tasks}
-    loss_sum, count = torch.zeros((), dtype=torch.float64, device=model.world.device), 0
-    for result in model.score(rows):
-        batch, real = result.batch, slice(result.batch.real_rows)
-        keys = dict(zip(grouped_tasks(model.config), batch.groups[real].T, strict=True))
-        for (name, tally), labels in zip(tallies.items(), batch.labels[real].T, strict=True):
-            tally.add(result.outputs[name], labels, keys.get(name))
-        loss_sum += result.loss_sum
-        count += batch.real_rows
+    sums = torch.zeros(2, dtype=torch.float64, device=model.world.device)
+    for result in model.score(dataset.sets[name], BatchOrder(len(dataset.sets[name]), batch_size)):
+        for task in model.tasks:
+            task.account(tallies[task.name], result.outputs[task.name], result.batch)
+        sums[0] += result.loss_sum
+        sums[1] += result.batch.real_rows
+    loss, rows = sum_over_ranks(sums, model.world.control).tolist()
+    metrics = {task: tally.merge(model.world.control) for task, tally in tallies.items()}
+    return {"loss": loss / rows, "rows": int(rows), **metrics}
 
-    control = model.world.control
-    loss, total = sum_over_ranks(
-        torch.stack([loss_sum, loss_sum.new_tensor(count)]), control
-    ).tolist()
-    metrics = {name: tally.merge(control) for name, tally in tallies.items()}
-    return {"loss": loss / total, "rows": int(total), **metrics}
+
+def _compute_item_vectors(
+    model: ShardedModel, task: InBatchTask, dataset: Dataset, batch_size: int
+) -> None:
+    assert dataset.catalogue is not None
+    task.item_vectors = None
+    order = ByRankOrder(len(dataset.catalogue), batch_size, model.world.size)
+    task.item_vectors = torch.cat(
+        [step.outputs[task.name] for step in model.score(dataset.catalogue, order)]
+    )

@@ -11,7 +11,7 @@ import torch
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.strings import all_gather_strings
 from recpatch.distributed.world import World
-from recpatch.engine.network import StepResult
+from recpatch.engine.objective import StepResult
 
 
 class Meter:

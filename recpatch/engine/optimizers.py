@@ -10,6 +10,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recpatch.config.training import Schedule, TrainConfig
 from recpatch.engine.tables import Table
+from recpatch.parallel import clip_grad_norm_
 
 _DENSE = {
     "adam": torch.optim.Adam,
@@ -54,10 +55,11 @@ class Optimizers:
 
     def __init__(self, config: TrainConfig, model: Any, total_steps: int) -> None:
         self._config, self._total_steps, self.steps = config, total_steps, 0
-        self._parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
+        self._model = model
+        parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
         options = config.dense_optimizer.model_dump(exclude={"type"}, exclude_none=True)
         # As a group, since a model of the user's may have no dense parameters at all.
-        self.dense = _DENSE[config.dense_optimizer.type]([{"params": self._parameters}], **options)
+        self.dense = _DENSE[config.dense_optimizer.type]([{"params": parameters}], **options)
         self.sparse = model.fused_optimizer
         groups = [*self.dense.param_groups, *self.sparse.param_groups]
         self._full_rates = [(group, group["lr"]) for group in groups]
@@ -76,6 +78,6 @@ class Optimizers:
 
     def step(self) -> None:
         if self._config.clip_grad_norm:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._config.clip_grad_norm)
+            clip_grad_norm_(self._model, self._config.clip_grad_norm)
         self.dense.step()
         self.steps += 1

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
@@ -26,8 +28,16 @@ class _BagSharder(EmbeddingBagCollectionSharder):
 
 
 def make_sharders(fused_params: dict[str, Any]) -> list[Any]:
-    bags = _BagSharder(fused_params=fused_params)
-    return [bags, ManagedCollisionEmbeddingBagCollectionSharder(bags)]
+    bags, sequences = (
+        _BagSharder(fused_params=fused_params),
+        EmbeddingCollectionSharder(fused_params),
+    )
+    return [
+        bags,
+        sequences,
+        ManagedCollisionEmbeddingBagCollectionSharder(bags),
+        ManagedCollisionEmbeddingCollectionSharder(sequences),
+    ]
 
 
 def topology_of(world: World) -> Topology:
@@ -45,6 +55,8 @@ def topology_of(world: World) -> Topology:
 def make_plan(
     config: Config, tables: list[Table], model: nn.Module, sharders: list[Any], topology: Topology
 ) -> ShardingPlan:
+    if not tables:
+        return ShardingPlan({})
     planner = EmbeddingShardingPlanner(
         topology,
         batch_size=-(-config.train.batch_size // topology.world_size),

@@ -2,12 +2,12 @@
 
 from recpatch.config.schema import Config
 from recpatch.models.building import check_model
-from recpatch.tasks.task import import_loss
+from recpatch.tasks.labelled import import_loss
 
 
 def check_setup(config: Config, device_type: str) -> None:
     check_model(config)
-    for name in config.tasks:
+    for name in config.labelled_tasks:
         import_loss(config, name)
     sparse, path = config.train.sparse_optimizer, ("train", "sparse_optimizer")
     if device_type != "cuda" and sparse.type == "adam":

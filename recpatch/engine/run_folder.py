@@ -77,8 +77,9 @@ class RunFolder:
 
 def scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in record.items():
-        if isinstance(value, dict):
-            yield from scalars(value, f"{prefix}{key}/")
+        if isinstance(value, dict | list):
+            parts = value if isinstance(value, dict) else {str(n): v for n, v in enumerate(value)}
+            yield from scalars(parts, f"{prefix}{key}/")
         elif isinstance(value, int | float):
             yield prefix + key, value
 

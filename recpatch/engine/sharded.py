@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,13 +14,31 @@ from recpatch.data.encoder import Encoder
 from recpatch.data.order import BatchOrder
 from recpatch.data.rows import Rows
 from recpatch.distributed.model_parallel import DistributedModelParallel
+from recpatch.distributed.team import Team
 from recpatch.distributed.world import World
-from recpatch.engine.network import Network, PipelinedBatch, StepResult
+from recpatch.engine.network import Network, PipelinedBatch
+from recpatch.engine.objective import Objective, StepResult
 from recpatch.engine.optimizers import Optimizers, fused_params
 from recpatch.engine.planning import make_plan, make_sharders, sharding_types, topology_of
 from recpatch.engine.tables import describe_tables
 
-_SMALLEST_EVAL_BATCH = 256
+
+class _PlainSteps:
+    """For a model without tables, in which the pipeline would find nothing to overlap."""
+
+    def __init__(
+        self, model: torch.nn.Module, optimizers: Optimizers, device: torch.device
+    ) -> None:
+        self._model, self._optimizers, self._device = model, optimizers, device
+
+    def progress(self, batches: Iterator[PipelinedBatch]) -> StepResult:
+        if self._model.training:
+            self._optimizers.zero_grad()
+        loss, result = self._model(next(batches).to(self._device, non_blocking=True))
+        if self._model.training:
+            loss.backward()
+            self._optimizers.step()
+        return result
 
 
 class ShardedModel:
@@ -34,11 +53,13 @@ class ShardedModel:
         self.config, self.encoder, self.world = config, encoder, world
         plans = [None]
         with world.failures.shared():
-            self.tables = describe_tables(config, encoder)
-            fused = fused_params(config.train, self.tables[0])
-            sharders = make_sharders(fused)
             torch.manual_seed(config.seed)
-            network = Network(config, encoder, self.tables, world.size)
+            objective = Objective(config, encoder, Team())
+            self.tables = describe_tables(config, encoder, objective.spec)
+            sharders = make_sharders(
+                fused_params(config.train, self.tables[0]) if self.tables else {}
+            )
+            network = Network(self.tables, objective)
             before_sharding(network)
             if world.rank == 0:
                 plans = [make_plan(config, self.tables, network, sharders, topology_of(world))]
@@ -49,21 +70,26 @@ class ShardedModel:
         )
         # From here on the ranks draw apart, or they would all drop the same units out.
         torch.manual_seed((config.seed + 1 + world.rank) % 2**63)
-        self.tasks = network.objective.tasks
+        self.tasks, self._dense = objective.tasks, objective.model
         self.sharding = sharding_types(plans[0], self.tables)
         self.optimizers = Optimizers(config.train, self.module, total_steps)
         self.data_wait_s = 0.0
-        self._pipeline = TrainPipelineSparseDist(self.module, self.optimizers, world.device)
+        self._pipeline = (TrainPipelineSparseDist if self.tables else _PlainSteps)(
+            self.module, self.optimizers, world.device
+        )
 
     def train(self, rows: Rows, order: BatchOrder, steps: range) -> Iterator[StepResult]:
         self.module.train()
         return self._run(rows, order, steps, training=True)
 
-    def score(self, rows: Rows) -> Iterator[StepResult]:
-        """Every row once, in order, without learning from it."""
+    def score(self, rows: Rows, order: BatchOrder) -> Iterator[StepResult]:
+        """One epoch of `order`, without learning from it."""
         self.module.eval()
-        order = BatchOrder(len(rows), max(self.config.train.batch_size, _SMALLEST_EVAL_BATCH))
         return self._run(rows, order, range(order.steps_per_epoch), training=False)
+
+    def take_statistics(self) -> dict[str, Any]:
+        """What the model has to add to a line of the log."""
+        return getattr(self._dense, "take_statistics", dict)()
 
     def _run(
         self, rows: Rows, order: BatchOrder, steps: range, *, training: bool
@@ -76,12 +102,12 @@ class ShardedModel:
             yield result
 
     def _batches(
-        self, rows: Rows, order: BatchOrder, steps: Iterable[int], timed: bool
+        self, rows: Rows, order: BatchOrder, steps: Iterable[int], training: bool
     ) -> Iterator[PipelinedBatch]:
         for step in steps:
             started = time.perf_counter()
             batch = make_batch(
-                self.config, rows, order.rows(step), self.world.rank, self.world.size
+                self.config, rows, order.rows(step), self.world.rank, self.world.size, training
             )
-            self.data_wait_s += timed * (time.perf_counter() - started)
+            self.data_wait_s += training * (time.perf_counter() - started)
             yield PipelinedBatch(batch)

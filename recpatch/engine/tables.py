@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    PoolingType,
+)
+from torchrec.modules.mc_embedding_modules import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
 from torchrec.modules.mc_modules import (
     LFU_EvictionPolicy,
     ManagedCollisionCollection,
@@ -18,6 +28,7 @@ from recpatch.config.features import IdFeature
 from recpatch.config.schema import Config
 from recpatch.data.encoder import Encoder
 from recpatch.models.building import model_class
+from recpatch.models.contract import ModelSpec
 
 _META = torch.device("meta")
 _INIT_RANGE = 0.05
@@ -30,6 +41,8 @@ class Table:
     rows: int
     # The columns that the model sees.
     width: int
+    # The sequence features that share it.
+    sequences: tuple[str, ...]
 
     @property
     def name(self) -> str:
@@ -42,44 +55,60 @@ class Table:
         return -(-self.width // 4) * 4
 
 
-def describe_tables(config: Config, encoder: Encoder) -> list[Table]:
-    width = config.model.embedding_dim + getattr(model_class(config), "extra_columns", 0)
+def describe_tables(config: Config, encoder: Encoder, spec: ModelSpec) -> list[Table]:
+    if getattr(model_class(config), "has_own_table", False):
+        return []
     return [
-        Table(name, feature, encoder.table_rows(name), width)
+        Table(
+            name,
+            feature,
+            encoder.table_rows(name),
+            spec.embedding_dims[name],
+            tuple(other for other, sequence in spec.sequences.items() if sequence.of == name),
+        )
         for name, feature in config.id_features.items()
     ]
 
 
 def build_collections(tables: list[Table]) -> nn.ModuleDict:
-    collections = nn.ModuleDict()
-    if plain := [table for table in tables if not table.config.zch]:
-        collections["plain"] = _bags(plain)
-    if zch := [table for table in tables if table.config.zch]:
-        bags = _bags(zch)
-        id_maps = {
-            table.name: MCHManagedCollisionModule(
-                table.rows, _META, LFU_EvictionPolicy(), eviction_interval=1
-            )
-            for table in zch
-        }
-        collisions = ManagedCollisionCollection(id_maps, bags.embedding_bag_configs())
-        collections["zch"] = ManagedCollisionEmbeddingBagCollection(bags, collisions)
-    return collections
+    groups: dict[str, list[Table]] = {}
+    for index, table in enumerate(tables):
+        kind = "zch" if table.config.zch else "plain"
+        # A collection of sequences takes only tables of one width.
+        groups.setdefault(f"{kind}_sequences_{index}" if table.sequences else kind, []).append(
+            table
+        )
+    return nn.ModuleDict({name: _collection(group) for name, group in groups.items()})
 
 
-def _bags(tables: list[Table]) -> EmbeddingBagCollection:
-    configs = [
-        EmbeddingBagConfig(
-            name=table.name,
-            feature_names=[table.feature],
-            num_embeddings=table.rows,
-            embedding_dim=table.padded_width,
-            pooling=PoolingType[table.config.pooling.upper()],
-            init_fn=partial(_initialize, torch.arange(table.padded_width) < table.width),
+def _collection(tables: list[Table]) -> nn.Module:
+    configs, is_pooled = list(map(_table_config, tables)), not tables[0].sequences
+    lookups = (EmbeddingBagCollection if is_pooled else EmbeddingCollection)(configs, device=_META)
+    if not tables[0].config.zch:
+        return lookups
+    id_maps = {
+        table.name: MCHManagedCollisionModule(
+            table.rows, _META, LFU_EvictionPolicy(), eviction_interval=1
         )
         for table in tables
-    ]
-    return EmbeddingBagCollection(configs, device=_META)
+    }
+    managed = (
+        ManagedCollisionEmbeddingBagCollection if is_pooled else ManagedCollisionEmbeddingCollection
+    )
+    return managed(lookups, ManagedCollisionCollection(id_maps, configs))
+
+
+def _table_config(table: Table) -> Any:
+    shared = {
+        "name": table.name,
+        "feature_names": [table.feature, *table.sequences],
+        "num_embeddings": table.rows,
+        "embedding_dim": table.padded_width,
+        "init_fn": partial(_initialize, torch.arange(table.padded_width) < table.width),
+    }
+    if table.sequences:
+        return EmbeddingConfig(**shared)
+    return EmbeddingBagConfig(pooling=PoolingType[table.config.pooling.upper()], **shared)
 
 
 @torch.no_grad()

@@ -24,10 +24,11 @@ class Trainer:
     def __init__(
         self, config: Config, dataset: Dataset, world: World, on_log: OnLog | None
     ) -> None:
-        self.config, self.sets, self.world = config, dataset.sets, world
+        self.config, self.dataset, self.world = config, dataset, world
+        self.rows = dataset.training_rows()
         train = config.train
         seed = config.seed if train.shuffle else None
-        self.order = BatchOrder(len(self.sets["train"]), train.batch_size, seed)
+        self.order = BatchOrder(len(self.rows), train.batch_size, seed)
         self.total_steps = train.max_steps or train.epochs * self.order.steps_per_epoch
         self.eval_every = train.eval_every or self.order.steps_per_epoch
         self.step = 0
@@ -63,13 +64,14 @@ class Trainer:
         return result
 
     def _introduce(self) -> None:
-        sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.sets.items())
+        sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.dataset.sets.items())
         ranks = f"{self.world.size} rank{'s' * (self.world.size > 1)} ({self.world.device.type})"
         tables = (
             [t.feature, t.rows, t.width, self.model.sharding[t.feature]] for t in self.model.tables
         )
         self.reporter.say(f"Training for {self.total_steps:,} steps on {ranks}. Rows: {sizes}\n")
-        self.reporter.say(format_table(["table", "rows", "width", "sharding"], tables) + "\n")
+        if self.model.tables:
+            self.reporter.say(format_table(["table", "rows", "width", "sharding"], tables) + "\n")
 
         for doubt in doubts_before(self.config, self.model.encoder, self.world):
             self.reporter.say(f"Note: {doubt}.")
@@ -96,18 +98,18 @@ class Trainer:
 
     def _train_until(self, stop: int) -> None:
         self.meter.resume()
-        for result in self.model.train(self.sets["train"], self.order, range(self.step, stop)):
+        for result in self.model.train(self.rows, self.order, range(self.step, stop)):
             self.step += 1
             self.meter.add(result)
             self.reporter.advance()
             if self.step % self.config.train.log_every == 0 or self.step == self.total_steps:
                 values = {**self.meter.take(), "lr": self.model.optimizers.learning_rate}
-                self._log(self.step, "train", values)
+                self._log(self.step, "train", values | self.model.take_statistics())
 
     def _evaluate(self, name: str, step: int) -> dict[str, Any] | None:
-        if name not in self.sets:
+        if name not in self.dataset.sets:
             return None
-        return self._log(step, name, evaluate(self.model, self.sets[name]))
+        return self._log(step, name, evaluate(self.model, self.dataset, name))
 
     def _log(self, step: int, split: str, values: dict[str, Any]) -> dict[str, Any]:
         if not math.isfinite(values["loss"]):

@@ -9,13 +9,18 @@ from torch import nn
 
 from recpatch.config.schema import Config
 from recpatch.config.training import Schedule
+from recpatch.data.batch import make_batch
 from recpatch.data.cache import Dataset
 from recpatch.data.order import BatchOrder
+from recpatch.distributed.team import Team
 from recpatch.distributed.verification.checker import TableChecker
 from recpatch.distributed.verification.report import Differs, Judge, Verification, magnitude
 from recpatch.distributed.world import World
 from recpatch.engine.network import Network
+from recpatch.engine.objective import Objective
 from recpatch.engine.sharded import ShardedModel
+from recpatch.models.inputs import make_inputs
+from recpatch.parallel import full_state_dict
 
 _TOLERANCE = 1e-4
 # Rounding can tip one row over a ReLU's edge, which moves a gradient by that row's whole share.
@@ -23,19 +28,20 @@ _DENSE_GRADIENT_TOLERANCE = 0.02
 
 
 def verify_config(config: Config, dataset: Dataset, world: World, steps: int) -> Verification:
-    config = _comparable(config)
-    judge = Judge(world.control)
+    config, judge = _comparable(config), Judge(world.control)
+    rows = dataset.training_rows()
+    order = BatchOrder(len(rows), config.train.batch_size, config.seed)
     checkers: list[Any] = []
 
     def note(network: Network) -> None:
-        checkers.extend([TableChecker(network, judge, _TOLERANCE), _DenseChecker(network, judge)])
+        twin = Objective(config, dataset.encoder, Team(alone=True))
+        dense = _DenseChecker(network.objective, twin, judge)
+        checkers.extend([TableChecker(network, judge, _TOLERANCE), dense])
 
     model = ShardedModel(config, dataset.encoder, world, steps, before_sharding=note)
-    tables, dense = checkers
+    (tables, dense), difference = checkers, None
     tables.watch(model.module.module)
-    rows = dataset.sets["train"]
-    order = BatchOrder(len(rows), config.train.batch_size, config.seed)
-    difference = None
+    dense.whole_batch = lambda: make_batch(config, rows, order.rows(judge.step - 1), 0, 1)
     try:
         for _ in model.train(rows, order, range(steps)):
             dense.check_gradients()
@@ -57,49 +63,53 @@ def _comparable(config: Config) -> Config:
 
 
 class _DenseChecker:
-    """Runs an unsharded copy of the dense part on all ranks' rows together."""
+    """Runs an unsplit twin of the dense part on all ranks' rows together."""
 
-    def __init__(self, network: Network, judge: Judge) -> None:
-        self._objective, self._judge = network.objective, judge
-        for module in self._objective.modules():
+    whole_batch: Any
+
+    def __init__(self, objective: Objective, twin: Objective, judge: Judge) -> None:
+        self._objective, self._twin, self._judge = objective, twin, judge
+        for module in (*objective.modules(), *twin.modules()):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-        self._twin = copy.deepcopy(self._objective)
-        self._objective.register_forward_hook(self._check_outputs)
+        # Loading the twin's gradients into this cuts them as the parameters are cut.
+        self._cutter = copy.deepcopy(objective)
+        objective.register_forward_hook(self._check_outputs)
 
-    def _check_outputs(self, objective: Any, inputs: Any, returned: Any) -> None:
-        result, real = returned[1], slice(returned[1].batch.real_rows)
-        embeddings = {name: part.detach()[real].cpu() for name, part in result.embeddings.items()}
-        own = embeddings, result.batch.numbers[real].cpu(), result.batch.labels[real].cpu()
-        embeddings_of, numbers_of, labels_of = zip(*self._judge.from_all(own), strict=True)
-        numbers = torch.cat(numbers_of)
-        whole = replace(
-            result.batch, numbers=numbers, labels=torch.cat(labels_of), real_rows=len(numbers)
-        )
+    def _check_outputs(self, objective: Objective, inputs: Any, returned: Any) -> None:
+        result, whole = returned[1], self.whole_batch()
+        own = {name: part.cpu() for name, part in result.looked_up.items()}
+        everyones = self._judge.from_all((result.batch.real_rows, own))
+        looked_up = {
+            name: torch.cat([parts[name] for rows, parts in everyones if rows]) for name in own
+        }
 
-        self._twin.load_state_dict(objective.state_dict())
+        self._twin.load_state_dict(full_state_dict(objective))
         self._twin.zero_grad()
-        together = {name: torch.cat([part[name] for part in embeddings_of]) for name in embeddings}
-        expected = self._twin.score(together, whole)
-        (expected.loss_sum / len(numbers)).backward()
-        start = sum(map(len, numbers_of[: torch.distributed.get_rank()]))
+        loss_sum, expected = self._twin.score(make_inputs(self._twin.spec, whole, looked_up), whole)
+        (loss_sum / whole.global_rows).backward()
+        start = sum(rows for rows, _ in everyones[: torch.distributed.get_rank()])
         for task, outputs in result.outputs.items():
-            allowed = _TOLERANCE * max(1.0, magnitude(expected.outputs[task]))
+            allowed = _TOLERANCE * max(1.0, magnitude(expected[task]))
             note = f"It is that of task {task!r}. A row's output must depend on that row alone."
-            wanted = expected.outputs[task][start : start + len(outputs)]
-            self._judge.compare(
-                outputs, wanted, allowed, what="output", table=None, feature=None, note=note
+            self._compare(
+                outputs, expected[task][start : start + len(outputs)], allowed, "output", note
             )
         self._judge.settle()
 
     def check_gradients(self) -> None:
-        twins = dict(self._twin.named_parameters())
-        scale = max((magnitude(p.grad) for p in twins.values() if p.grad is not None), default=0)
-        for name, parameter in self._objective.named_parameters():
-            if (wanted := twins[name].grad) is not None:
-                found = torch.zeros_like(wanted) if parameter.grad is None else parameter.grad
-                allowed = _DENSE_GRADIENT_TOLERANCE * scale
-                note = f"It is that of {name}."
-                self._judge.compare(
-                    found, wanted, allowed, what="gradient", table=None, feature=None, note=note
-                )
+        gradients = {name: _gradient(p) for name, p in self._twin.named_parameters()}
+        self._cutter.load_state_dict(gradients, strict=False)
+        allowed = _DENSE_GRADIENT_TOLERANCE * max(map(magnitude, gradients.values()), default=0)
+        pairs = zip(self._objective.named_parameters(), self._cutter.parameters(), strict=True)
+        for (name, parameter), wanted in pairs:
+            self._compare(
+                _gradient(parameter), wanted, allowed, "gradient", f"It is that of {name}."
+            )
+
+    def _compare(self, found: Any, wanted: Any, allowed: float, what: str, note: str) -> None:
+        self._judge.compare(found, wanted, allowed, what=what, table=None, feature=None, note=note)
+
+
+def _gradient(parameter: nn.Parameter) -> torch.Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -8,13 +8,27 @@ from torch import nn
 
 from recpatch.config.imports import import_object
 from recpatch.config.schema import Config
+from recpatch.data.encoder import Encoder
+from recpatch.distributed.team import Team
 from recpatch.errors import UserError, suggest
-from recpatch.models.contract import ModelSpec
+from recpatch.models.contract import ModelSpec, SequenceSpec, TaskSpec
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
+from recpatch.models.din import DIN
 from recpatch.models.dlrm import DLRM
+from recpatch.models.mmoe import MMoE
+from recpatch.models.sasrec import SASRec
+from recpatch.models.two_tower import TwoTower
 
-_SHIPPED: dict[str, type[nn.Module]] = {"deepfm": DeepFM, "dlrm": DLRM, "dcnv2": DCNv2}
+_SHIPPED: dict[str, type[nn.Module]] = {
+    "deepfm": DeepFM,
+    "dlrm": DLRM,
+    "dcnv2": DCNv2,
+    "din": DIN,
+    "mmoe": MMoE,
+    "sasrec": SASRec,
+    "two_tower": TwoTower,
+}
 
 
 def model_class(config: Config) -> type[nn.Module]:
@@ -49,14 +63,31 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
     return model
 
 
-def checked_outputs(outputs: Any, tasks: list[str], rows: int) -> dict[str, torch.Tensor]:
+def describe_inputs(config: Config, encoder: Encoder, team: Team) -> ModelSpec:
+    width = config.model.embedding_dim + getattr(model_class(config), "extra_columns", 0)
+    sequences = config.sequence_features
+    item = config.retrieval.item if config.retrieval else ""
+    return ModelSpec(
+        embedding_dims=dict.fromkeys([*config.id_features, *sequences], width),
+        numbers=list(config.number_features),
+        tasks={
+            n: TaskSpec(config.tasks[n].type, *encoder.label_moments(n))
+            for n in config.labelled_tasks
+        },
+        sequences={name: SequenceSpec(f.of, f.max_length) for name, f in sequences.items()},
+        group=team,
+        item=item,
+        item_count=encoder.table_rows(item) if item else 0,
+    )
+
+
+def checked_output(outputs: Any, key: str, rows: int) -> torch.Tensor:
     """A wrong shape would otherwise broadcast against the labels, and train on nonsense."""
-    if not isinstance(outputs, dict) or not set(tasks) <= set(outputs):
+    if not isinstance(outputs, dict) or key not in outputs:
         found = f"the keys {list(outputs)}" if isinstance(outputs, dict) else type(outputs).__name__
-        raise UserError(f"the model must return a dict with the keys {tasks}, not {found}")
-    for task in tasks:
-        shape = getattr(outputs[task], "shape", None)
-        if shape not in ((rows,), (rows, 1)):
-            found = f"shape {list(shape)}" if shape is not None else type(outputs[task]).__name__
-            raise UserError(f"the model must give {task!r} one value a row, [{rows}], not {found}")
-    return {task: outputs[task].reshape(rows).float() for task in tasks}
+        raise UserError(f"the model must return a dict with the key {key!r}, not {found}")
+    shape = getattr(outputs[key], "shape", None)
+    if shape not in ((rows,), (rows, 1)):
+        found = f"shape {list(shape)}" if shape is not None else type(outputs[key]).__name__
+        raise UserError(f"the model must give {key!r} one value a row, [{rows}], not {found}")
+    return outputs[key].reshape(rows).float()

@@ -1,8 +1,10 @@
 """A model is built as `Model(spec, **options)` and maps `ModelInputs` to a value for each task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+from recpatch.distributed.team import Team
 
 
 @dataclass(frozen=True)
@@ -14,16 +16,40 @@ class TaskSpec:
 
 
 @dataclass(frozen=True)
+class SequenceSpec:
+    # The id feature whose table it shares.
+    of: str
+    max_length: int
+
+
+@dataclass(frozen=True)
 class ModelSpec:
-    # The width of each id feature's vector, with the class's `extra_columns` if it has that.
+    # The width of each id or sequence feature, with the class's `extra_columns` if it has that.
     embedding_dims: dict[str, int]
     numbers: list[str]
     tasks: dict[str, TaskSpec]
+    sequences: dict[str, SequenceSpec] = field(default_factory=dict)
+    # The `group` for layers of recpatch.parallel. Each rank has its own rows.
+    group: Team = field(default_factory=lambda: Team(alone=True))
+    # A retrieval task's id feature, and the size of its vocabulary.
+    item: str = ""
+    item_count: int = 0
+
+
+@dataclass(frozen=True)
+class Sequence:
+    # [rows, max_length, width], oldest first, with zeros after the end.
+    values: torch.Tensor
+    # [rows, max_length], true up to the end.
+    mask: torch.Tensor
 
 
 @dataclass(frozen=True)
 class ModelInputs:
-    # For each id feature, [rows, width], in the order of the spec.
+    # For each feature of the spec, in its order, [rows, width]. A sequence has its mean here.
     embeddings: dict[str, torch.Tensor]
     # [rows, number features]
     numbers: torch.Tensor
+    sequences: dict[str, Sequence] = field(default_factory=dict)
+    # True if the one row here only stands in for none, and must stay out of any statistics.
+    is_filler: bool = False

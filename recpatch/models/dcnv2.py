@@ -15,11 +15,12 @@ class DCNv2(nn.Module):
         dropout: float,
         cross_layers: int,
         cross_rank: int | None,
+        tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         self.cross = nn.ModuleList(_projection(width, cross_rank) for _ in range(cross_layers))
-        self.deep = MLP(width, hidden, dropout)
+        self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(width + self.deep.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
 

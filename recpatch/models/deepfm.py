@@ -11,11 +11,13 @@ class DeepFM(nn.Module):
     # An id's linear weight is the last column of its row, so one lookup serves all three parts.
     extra_columns = 1
 
-    def __init__(self, spec: ModelSpec, hidden: list[int], dropout: float) -> None:
+    def __init__(
+        self, spec: ModelSpec, hidden: list[int], dropout: float, tensor_parallel: bool = False
+    ) -> None:
         super().__init__()
         deep_inputs = sum(dim - 1 for dim in spec.embedding_dims.values()) + len(spec.numbers)
         tasks = len(spec.tasks)
-        self.deep = MLP(deep_inputs, hidden, dropout)
+        self.deep = MLP(deep_inputs, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(self.deep.width, tasks)
         self.number_weights = nn.Parameter(torch.zeros(len(spec.numbers), tasks))
         # Tasks share the shallow score, and may disagree on its size or its sign.

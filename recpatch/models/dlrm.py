@@ -10,17 +10,25 @@ from recpatch.models.layers import MLP, TaskOutputs
 
 class DLRM(nn.Module):
     def __init__(
-        self, spec: ModelSpec, hidden: list[int], dropout: float, bottom_hidden: list[int]
+        self,
+        spec: ModelSpec,
+        hidden: list[int],
+        dropout: float,
+        bottom_hidden: list[int],
+        tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
         (dim,) = set(spec.embedding_dims.values())
-        self.bottom = MLP(len(spec.numbers), [*bottom_hidden, dim]) if spec.numbers else None
+        team = spec.group if tensor_parallel else None
+        self.bottom = (
+            MLP(len(spec.numbers), [*bottom_hidden, dim], team=team) if spec.numbers else None
+        )
         vectors = len(spec.embedding_dims) + bool(spec.numbers)
         if vectors < 2:
             raise UserError("dlrm works on pairs of features, so it needs at least two")
         first, second = torch.triu_indices(vectors, vectors, offset=1)
         self.pairs = nn.Buffer(first * vectors + second, persistent=False)
-        self.top = MLP(len(self.pairs) + dim * bool(spec.numbers), hidden, dropout)
+        self.top = MLP(len(self.pairs) + dim * bool(spec.numbers), hidden, dropout, team)
         self.head = nn.Linear(self.top.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
 

@@ -2,19 +2,44 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
+from recpatch.distributed.team import Team
 from recpatch.models.contract import TaskSpec
+from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
 class MLP(nn.Sequential):
-    def __init__(self, inputs: int, hidden: list[int], dropout: float = 0.0) -> None:
+    """With a `team`, its layers are split over the ranks in pairs: by output, and then by input."""
+
+    def __init__(
+        self, inputs: int, hidden: list[int], dropout: float = 0.0, team: Team | None = None
+    ) -> None:
         super().__init__()
         self.width = [inputs, *hidden][-1]
-        for fan_in, fan_out in pairwise([inputs, *hidden]):
-            self.extend([nn.Linear(fan_in, fan_out), nn.ReLU(), nn.Dropout(dropout)])
+        split: dict[str, Any] = {"group": team, "per_rank_batch": True}
+        for index, sizes in enumerate(pairwise([inputs, *hidden])):
+            layer: nn.Module
+            if team is None:
+                layer = nn.Linear(*sizes)
+            elif index % 2:
+                layer = RowParallelLinear(*sizes, input_is_parallel=True, **split)
+            else:
+                layer = ColumnParallelLinear(
+                    *sizes, gather_output=index == len(hidden) - 1, **split
+                )
+            self.extend([layer, nn.ReLU(), nn.Dropout(dropout)])
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        own_rows = len(values)
+        for layer in self:
+            values = (
+                layer(values, own_rows) if isinstance(layer, RowParallelLinear) else layer(values)
+            )
+        return values
 
 
 class TaskOutputs(nn.Module):

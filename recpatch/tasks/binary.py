@@ -5,25 +5,21 @@ import math
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from recpatch.config.schema import Config
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.tasks.auc import auc, grouped_auc
-from recpatch.tasks.task import Metrics, Tally, Task
+from recpatch.tasks.labelled import LabelledTask
+from recpatch.tasks.task import Metrics, Tally
 
 _NO_KEY = torch.iinfo(torch.int64).min
 
 
-class BinaryTask(Task):
-    def __init__(self, config: Config, name: str, grouped: bool) -> None:
-        super().__init__(config, name)
-        self._grouped = grouped
-
+class BinaryTask(LabelledTask):
     def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
 
     def new_tally(self) -> Tally:
-        return BinaryTally(self._grouped)
+        return BinaryTally(self._key_column is not None)
 
 
 class BinaryTally(Tally):
@@ -44,11 +40,11 @@ class BinaryTally(Tally):
             [loss.new_tensor(len(labels)), labels.sum(), logits.sigmoid().sum(), loss]
         )
         rows, positives, predicted, loss_sum = sum_over_ranks(sums, group).tolist()
-        rate = positives / rows
+        rate = positives / max(rows, 1)
         entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share)
         metrics = {
             "auc": auc(logits, labels, group),
-            "logloss": loss_sum / rows,
+            "logloss": loss_sum / rows if rows else None,
             "normalized_entropy": loss_sum / rows / entropy if entropy else None,
             "calibration": predicted / positives if positives else None,
         }

@@ -7,10 +7,11 @@ import torch
 from recpatch.config.schema import Config
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import Group
-from recpatch.tasks.task import Metrics, Tally, Task
+from recpatch.tasks.labelled import LabelledTask
+from recpatch.tasks.task import Metrics, Tally
 
 
-class RegressionTask(Task):
+class RegressionTask(LabelledTask):
     def __init__(self, config: Config, name: str, label_std: float) -> None:
         super().__init__(config, name)
         self._label_std = label_std
@@ -35,4 +36,6 @@ class RegressionTally(Tally):
 
     def merge(self, group: Group) -> Metrics:
         rows, squared, absolute = sum_over_ranks(self._sums, group).tolist()
+        if not rows:
+            return {"rmse": None, "mae": None}
         return {"rmse": math.sqrt(squared / rows), "mae": absolute / rows}

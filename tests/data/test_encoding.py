@@ -135,7 +135,7 @@ def test_an_id_is_the_same_as_an_integer_as_text_and_as_a_float():
         (ROWS + '\n"c\nd",x,old,1\n', "rows.csv, line 6, column 'age': 'old' is not a number"),
         (ROWS + "c,x,inf,1\n", "rows.csv, line 5, column 'age': 'inf' is infinite"),
         (ROWS + "c,x,1,4.5\n", "line 5, column 'y': '4.5' is not a binary label.*at_least"),
-        (ROWS + "c,x,1,\n", "line 5, column 'y': an empty value is missing"),
+        (ROWS + "c,x,1,\n", "line 5, column 'y': an empty value is no label"),
         (ROWS + "c,x\n", "rows.csv, line 5: 2 values for 4 columns"),
         ("user,tags,age,y\n", "the train set is empty"),
         ("", "rows.csv is empty"),

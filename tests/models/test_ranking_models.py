@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from recpatch import UserError
 from recpatch.models import ModelInputs, ModelSpec, TaskSpec
-from recpatch.models.building import checked_outputs
+from recpatch.models.building import checked_output
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
@@ -65,11 +65,11 @@ def test_outputs_start_from_the_labels_mean_and_spread():
 @pytest.mark.parametrize(
     ("outputs", "cause"),
     [
-        (torch.zeros(4), "a dict with the keys"),
+        (torch.zeros(4), "a dict with the key"),
         ({"x": 1}, r"not the keys \['x'\]"),
         ({"y": torch.zeros(4, 4)}, r"not shape \[4, 4\]"),
     ],
 )
 def test_outputs_outside_the_contract_are_refused(outputs, cause):
     with pytest.raises(UserError, match=cause):
-        checked_outputs(outputs, ["y"], 4)
+        checked_output(outputs, "y", 4)

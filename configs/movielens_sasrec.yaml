@@ -1,0 +1,18 @@
+# Which movie will a user rate next? Data: ml-latest-small, by GroupLens.
+output_dir: runs/movielens_sasrec
+data:
+  root: data/ml-latest-small
+  train: ratings.csv
+  history: {user: userId, time: timestamp}
+  split: {by: last}
+features:
+  movieId: {type: id}
+  history: {type: history, of: movieId, max_length: 50}
+tasks:
+  next_movie: {type: retrieval, item: movieId}
+model: {type: sasrec, embedding_dim: 64, dropout: 0.3}
+train:
+  batch_size: 64   # windows of 50 ratings
+  epochs: 30
+  dense_optimizer: {type: adam, lr: 3e-3}
+  early_stopping: {metric: ndcg@10, patience: 5}

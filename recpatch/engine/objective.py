@@ -1,0 +1,65 @@
+"""The loss wraps the model, so that the model knows nothing of labels or ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recpatch.config.schema import Config
+from recpatch.data.batch import Batch
+from recpatch.data.encoder import Encoder
+from recpatch.distributed.team import Team
+from recpatch.models.building import build_model, checked_output, describe_inputs
+from recpatch.models.contract import ModelInputs
+from recpatch.models.inputs import make_inputs
+from recpatch.tasks.building import build_task
+
+
+@dataclass(frozen=True)
+class StepResult:
+    batch: Batch
+    looked_up: dict[str, torch.Tensor]
+    # Both cover this rank's real rows.
+    loss_sum: torch.Tensor
+    outputs: dict[str, torch.Tensor]
+
+
+class Objective(nn.Module):
+    def __init__(self, config: Config, encoder: Encoder, team: Team) -> None:
+        super().__init__()
+        self.spec, self._in_bf16 = (
+            describe_inputs(config, encoder, team),
+            config.train.precision == "bf16",
+        )
+        self.model = build_model(config, self.spec)
+        self.tasks: Any = nn.ModuleList(
+            build_task(config, name, encoder, team) for name in config.tasks
+        )
+
+    def forward(self, pending: list[Any], batch: Batch) -> tuple[torch.Tensor, StepResult]:
+        looked_up: dict[str, torch.Tensor] = {}
+        for found in (lookup.wait() for lookup in pending):
+            is_jagged = isinstance(found, dict)
+            looked_up |= (
+                {key: jt.values() for key, jt in found.items()} if is_jagged else found.to_dict()
+            )
+        loss_sum, outputs = self.score(make_inputs(self.spec, batch, looked_up), batch)
+        detached = {name: vectors.detach() for name, vectors in looked_up.items()}
+        # TorchRec and DDP average gradients over the ranks, which this factor undoes.
+        loss = loss_sum * (self.spec.group.size / batch.global_rows)
+        return loss, StepResult(batch, detached, loss_sum.detach(), outputs)
+
+    def score(
+        self, inputs: ModelInputs, batch: Batch
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        with torch.autocast(batch.numbers.device.type, torch.bfloat16, enabled=self._in_bf16):
+            outputs = self.model(inputs)
+        losses, found = zip(*(task(outputs, batch) for task in self.tasks), strict=True)
+        if "loss" in outputs:
+            losses += (
+                checked_output(outputs, "loss", len(batch.numbers))[: batch.real_rows].sum(),
+            )
+        return torch.stack(losses).sum(), {
+            t.name: part for t, part in zip(self.tasks, found, strict=True)
+        }

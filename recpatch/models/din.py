@@ -1,0 +1,52 @@
+"""DIN (Zhou et al., 2018): each sequence is summarised by what in it resembles the row's item."""
+
+import torch
+from torch import nn
+
+from recpatch.models.contract import ModelInputs, ModelSpec, Sequence
+from recpatch.models.layers import MLP, TaskOutputs
+
+
+class DIN(nn.Module):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        hidden: list[int],
+        dropout: float,
+        attention_hidden: list[int],
+        tensor_parallel: bool = False,
+    ) -> None:
+        super().__init__()
+        self.candidates = {name: sequence.of for name, sequence in spec.sequences.items()}
+        dims = [spec.embedding_dims[name] for name in self.candidates]
+        self.attentions = nn.ModuleList(_Attention(dim, attention_hidden) for dim in dims)
+        width = sum(spec.embedding_dims.values()) + sum(dims) + len(spec.numbers)
+        self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
+        self.head = nn.Linear(self.deep.width, len(spec.tasks))
+        self.outputs = TaskOutputs(spec.tasks)
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        parts = [
+            vector for name, vector in inputs.embeddings.items() if name not in self.candidates
+        ]
+        for attention, (name, item) in zip(self.attentions, self.candidates.items(), strict=True):
+            interest = attention(inputs.sequences[name], inputs.embeddings[item])
+            parts += [interest, interest * inputs.embeddings[item]]
+        return self.outputs(self.head(self.deep(torch.cat([*parts, inputs.numbers], dim=1))))
+
+
+class _Attention(nn.Module):
+    def __init__(self, dim: int, hidden: list[int]) -> None:
+        super().__init__()
+        self.body = MLP(4 * dim, hidden)
+        # A softmax would cancel a bias, whose gradient would be rounding alone.
+        self.score = nn.Linear(self.body.width, 1, bias=False)
+
+    def forward(self, sequence: Sequence, candidate: torch.Tensor) -> torch.Tensor:
+        earlier = sequence.values
+        candidate = candidate[:, None].expand_as(earlier)
+        pairs = torch.cat([earlier, candidate, earlier - candidate, earlier * candidate], dim=2)
+        scores = self.score(self.body(pairs)).squeeze(2).float()
+        # Not -inf, so that an empty sequence gives the mean of its zeros and not NaN.
+        weights = scores.masked_fill(~sequence.mask, -1e9).softmax(dim=1)
+        return (weights[:, :, None] * earlier).sum(dim=1)

@@ -1,0 +1,64 @@
+"""MMoE (Ma et al., 2018): shared experts, of which each task's gate chooses a few for each row."""
+
+import torch
+from torch import nn
+
+from recpatch.distributed.team import Team
+from recpatch.errors import UserError
+from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.parallel import Experts
+
+
+class MMoE(nn.Module):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        hidden: list[int],
+        dropout: float,
+        experts: int,
+        top_k: int,
+        tower_hidden: list[int],
+        balance_weight: float,
+        expert_parallel: bool,
+    ) -> None:
+        super().__init__()
+        if expert_parallel and experts < spec.group.size:
+            raise UserError(f"model.experts: {experts} are too few for {spec.group.size} ranks")
+        width = sum(spec.embedding_dims.values()) + len(spec.numbers)
+        self.team, self.top_k, self.balance_weight = spec.group, top_k, balance_weight
+        group = spec.group if expert_parallel else Team(alone=True)
+        self.experts = Experts(lambda: MLP(width, hidden, dropout), experts, group=group)
+        self.gates = nn.Linear(width, len(spec.tasks) * experts)
+        towers = [MLP([width, *hidden][-1], tower_hidden, dropout) for _ in spec.tasks]
+        self.towers = nn.ModuleList(nn.Sequential(t, nn.Linear(t.width, 1)) for t in towers)
+        self.outputs = TaskOutputs(spec.tasks)
+        self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64), persistent=False)
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)
+        shares = self.gates(features).float().unflatten(1, (len(self.towers), -1)).softmax(dim=2)
+        weights, chosen = shares.topk(self.top_k, dim=2)
+        if self.top_k > 1:  # A lone weight of 1 would leave the gate without a gradient.
+            weights = weights / weights.sum(dim=2, keepdim=True)
+        mixed = self.experts(features, chosen, weights).unbind(dim=1)
+        scores = [tower(mix) for tower, mix in zip(self.towers, mixed, strict=True)]
+        outputs = self.outputs(torch.cat(scores, dim=1))
+        if self.training:
+            outputs["loss"] = self._balance_loss(shares, chosen[: 0 if inputs.is_filler else None])
+        return outputs
+
+    def take_statistics(self) -> dict[str, list[float]]:
+        """Each expert's share of all ranks' choices since the last call."""
+        load = (self.choices / self.choices.sum()).tolist()
+        self.choices.zero_()
+        return {"expert_load": [round(share, 6) for share in load]}
+
+    def _balance_loss(self, shares: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """For each row. Its mean is the Switch Transformer's, and `balance_weight` when even."""
+        experts = len(self.choices)
+        # Over all ranks' rows, or the loss would depend on how they are dealt out.
+        counts = self.team.reduce(nn.functional.one_hot(chosen, experts).sum(dim=(0, 2)))
+        self.choices.add_(counts.sum(dim=0))
+        load = counts / counts.sum(dim=1, keepdim=True)
+        return self.balance_weight * experts * (shares * load).sum(dim=2).mean(dim=1)

@@ -1,0 +1,45 @@
+"""Two towers (Yi et al., 2019): one vector for the query and one for the item."""
+
+import torch
+from torch import nn
+
+from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models.layers import MLP
+
+
+class TwoTower(nn.Module):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        item_features: list[str],
+        hidden: list[int],
+        dropout: float,
+        temperature: float,
+    ) -> None:
+        super().__init__()
+        of_item = {spec.item, *item_features}
+        others = {*spec.embedding_dims, *spec.numbers} - of_item
+        self.query_tower = _Tower(spec, others, hidden, dropout)
+        self.item_tower = _Tower(spec, of_item, hidden, dropout)
+        self.temperature = temperature
+
+    def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
+        """Both have a vector for each row. Their product is the cosine over the temperature."""
+        queries = self.query_tower(inputs) / self.temperature
+        return {"queries": queries, "items": self.item_tower(inputs)}
+
+
+class _Tower(nn.Module):
+    def __init__(
+        self, spec: ModelSpec, features: set[str], hidden: list[int], dropout: float
+    ) -> None:
+        super().__init__()
+        self.ids = [name for name in spec.embedding_dims if name in features]
+        self.numbers = [index for index, name in enumerate(spec.numbers) if name in features]
+        width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
+        self.body = MLP(width, hidden, dropout)
+        self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
+
+    def forward(self, inputs: ModelInputs) -> torch.Tensor:
+        parts = [*(inputs.embeddings[name] for name in self.ids), inputs.numbers[:, self.numbers]]
+        return nn.functional.normalize(self.head(self.body(torch.cat(parts, dim=1))).float(), dim=1)
