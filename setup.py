@@ -14,7 +14,8 @@ setup(
             f"torchrec=={pinned.torchrec}",
             f"fbgemm-gpu=={pinned.fbgemm}",
         ],
-        "test": ["pytest>=8", "pytest-xdist>=3", "scikit-learn>=1.4"],
+        "s3": ["s3fs"],
+        "test": ["moto[s3,server]>=5", "s3fs", "pytest>=8", "pytest-xdist>=3", "scikit-learn>=1.4"],
         # Pinned, so that a new lint rule cannot fail a commit that changed nothing.
         "lint": [
             "import-linter==2.18",

@@ -34,12 +34,19 @@ def write_log(path: Path, items: int, users: int = 50) -> None:
 
 
 def measure(folder: Path, ranks: int) -> tuple[int, float]:
-    command = ["-m", "recpatch", "train", "sasrec.yaml", f"--nproc={ranks}", f"output_dir={ranks}"]
+    command = [
+        "-m",
+        "recpatch",
+        "train",
+        "sasrec.yaml",
+        f"--nproc={ranks}",
+        f"output_dir=on-{ranks}",
+    ]
     subprocess.run(
         [sys.executable, *command], cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=1800
     )
-    result = json.loads((folder / f"{ranks}/result.json").read_text())
-    last = json.loads((folder / f"{ranks}/metrics.jsonl").read_text().splitlines()[-1])
+    result = json.loads((folder / f"on-{ranks}/result.json").read_text())
+    last = json.loads((folder / f"on-{ranks}/metrics.jsonl").read_text().splitlines()[-1])
     return max(rank["peak_memory_mb"] for rank in result["ranks"]), last["loss"]
 
 

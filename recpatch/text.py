@@ -1,6 +1,7 @@
 """Tables and numbers for a terminal."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 
 def format_value(value: object) -> str:
@@ -26,3 +27,16 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
         for row in cells:
             row[column] = row[column].ljust(width) if is_text else row[column].rjust(width)
     return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def slow_progress(every_s: float = 5.0) -> Callable[[str], None]:
+    """A function that prints what it is given, but only once work has gone on for a while."""
+    last = time.monotonic()
+
+    def show(status: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > every_s:
+            last = time.monotonic()
+            print(printable(status), flush=True)
+
+    return show

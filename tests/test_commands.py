@@ -23,7 +23,8 @@ def test_nproc_and_torchrun_give_one_ranks_losses_and_a_clean_output(shop, tmp_p
 
     done = command("recpatch", "train", config, "--nproc", 2, "seed=3")
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("Training for 8 steps on 2 ranks (cpu)")
+    assert "events.csv: utf-8, separator ','" in done.stdout.splitlines()[0]
+    assert done.stdout.count("Training for 8 steps on 2 ranks (cpu)") == 1
     assert done.stdout.count("peak memory") == done.stdout.count(shop["output_dir"]) == 1
     assert "\r" not in done.stdout
     assert Run(shop["output_dir"]).losses == pytest.approx(alone.losses, abs=1e-5)

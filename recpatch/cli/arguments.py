@@ -22,6 +22,30 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         added.set_defaults(run=getattr(commands, name), argv=argv)
         return added
 
+    init = command("init", "write a starting config from a data file's columns", "clicks.csv")
+    init.add_argument("data", metavar="DATA", help="a file, a folder, a glob or a URL")
+    init.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: the data's name, with .yaml"
+    )
+    init.add_argument("--label", metavar="COLUMN", help="what to predict; default: a guess")
+
+    check = command(
+        "check",
+        "show what the data holds, the plan and the memory",
+        "clicks.yaml --world-size 16 --device cuda",
+    )
+    _add_config(check)
+    check.add_argument("--world-size", type=_count, default=1, metavar="N", help="default: 1")
+    check.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="it need not be at hand"
+    )
+    check.add_argument(
+        "--memory-gib",
+        type=float,
+        metavar="N",
+        help="a rank's; default: 80 on cuda, else a share of this machine",
+    )
+
     train = command("train", "train a model", "configs/demo.yaml --nproc 2 train.epochs=3")
     _add_config(train)
     _add_nproc(train)
@@ -39,10 +63,11 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     doctor = command("doctor", "check the installation and list the patches", "--fix")
     doctor.add_argument("--fix", action="store_true", help="run the pip commands that mend it")
 
-    data = command("data", "generate example data", "demo data/demo")
-    data.add_argument("name", choices=["demo"])
+    data = command("data", "generate or download example data", "movielens data/ml-latest-small")
+    data.add_argument("name", choices=["demo", "criteo", "movielens"])
     data.add_argument("folder", type=Path, metavar="DIR")
-    data.add_argument("--rows", type=_count, default=100_000, help="default: %(default)s")
+    data.add_argument("--rows", type=_count, help="for demo (100,000) and criteo (409,600)")
+    data.add_argument("--url", help="for movielens: a mirror of ml-latest-small.zip")
 
     # Subcommands cannot take positional arguments on both sides of a flag by themselves.
     arguments, rest = parser.parse_known_args(argv)

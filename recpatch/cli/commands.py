@@ -1,13 +1,19 @@
 """One function a command. Each imports what it needs, so that none waits for torch in vain."""
 
+import re
+import shlex
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recpatch.cli.exits import FAILED
 from recpatch.cli.launch import is_rank, on_ranks
+from recpatch.errors import UserError
 from recpatch.install.requiring import require
+from recpatch.text import printable, slow_progress
 
 if TYPE_CHECKING:
+    from recpatch.config.schema import Config
     from recpatch.distributed.world import World
 
 
@@ -44,26 +50,65 @@ def doctor(arguments: Namespace) -> int:
     return run_doctor(arguments.fix)
 
 
-def data(arguments: Namespace) -> int:
-    from recpatch.data.examples import write_demo
+def init(arguments: Namespace) -> int:
+    from recpatch.data.examples import write_new
+    from recpatch.data.starter import starting_config
 
-    for path in write_demo(arguments.folder, arguments.rows):
-        print(f"Wrote {path}")
+    path = arguments.output or Path(
+        re.sub(r"\W+", "_", Path(arguments.data).name.split(".")[0]).strip("_") or "config"
+    ).with_suffix(".yaml")
+    text = starting_config(arguments.data, path.stem, arguments.label)
+    write_new(path.parent, {path.name: [text.encode()]})
+    print(f"{text}\nWrote {path}. Next: recpatch train {shlex.quote(str(path))}")
     return 0
+
+
+def check(arguments: Namespace) -> int:
+    config = _checked_config(arguments)
+    from recpatch.engine.preflight import check_setup
+
+    check_setup(config, arguments.device)
+    require("torchrec")
+    from recpatch.engine.checking import check_config
+
+    cluster = arguments.world_size, arguments.device, arguments.memory_gib
+    for paragraph in check_config(config, *cluster, slow_progress()):
+        print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
+    return 0
+
+
+def data(arguments: Namespace) -> int:
+    from recpatch.data.examples import write_criteo, write_demo
+    from recpatch.data.movielens import download_movielens
+
+    is_download = arguments.name == "movielens"
+    if arguments.rows if is_download else arguments.url:
+        raise UserError(f"{arguments.name} takes no {'--rows' if is_download else '--url'}")
+    if is_download:
+        paths = download_movielens(arguments.folder, arguments.url)
+    else:
+        write = write_demo if arguments.name == "demo" else write_criteo
+        paths = (
+            write(arguments.folder, arguments.rows) if arguments.rows else write(arguments.folder)
+        )
+    print("\n".join(f"Wrote {path}" for path in paths))
+    return 0
+
+
+def _checked_config(arguments: Namespace) -> "Config":
+    """As far as it can be checked without torch."""
+    from recpatch.config.loading import load_config
+    from recpatch.data.reading.source import Source
+
+    config = Source(load_config(arguments.config, arguments.overrides)).completed_config()
+    require("torch")
+    return config
 
 
 def _check_before_launch(arguments: Namespace) -> None:
     if is_rank():
         return  # Under torchrun only the first rank may have the config.
-    from recpatch.config.loading import load_config
-    from recpatch.data.source import Source
-
-    config = load_config(arguments.config, arguments.overrides)
-    source = Source(config)
-    for files in source.files.values():
-        source.check_columns(files[0])
-
-    require("torch")
+    config = _checked_config(arguments)
     from recpatch.distributed.world import device_type_for
     from recpatch.engine.preflight import check_setup
 

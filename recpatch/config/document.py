@@ -160,6 +160,8 @@ def expand_range(name: str, parent: KeyPath) -> list[str]:
     first, last = int(found[1]), int(found[2])
     if not 0 <= last - first < _MAX_RANGE:
         raise ValueError(f"the range in {name!r} must count up, to at most {_MAX_RANGE:,} names")
+    if _RANGE.search(name, found.end()):
+        raise ValueError(f"{name!r} may hold only one range")
     width = len(found[1]) if found[1].startswith("0") else 1
     head, tail = name[: found.start()], name[found.end() :]
     return [f"{head}{number:0{width}}{tail}" for number in range(first, last + 1)]

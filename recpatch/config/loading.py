@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from recpatch.config.document import Document, parse_document, read_document
-from recpatch.config.files import describe_missing, find_files
+from recpatch.config.files import describe_missing, find_files, is_url
 from recpatch.config.imports import check_importable
 from recpatch.config.layers import override, with_parents, without_nulls
 from recpatch.config.messages import first_mistake
@@ -81,12 +81,12 @@ def _plain(value: Any) -> Any:
 
 
 def _check_references(config: Config, document: Document) -> None:
-    root = Path(config.data.root).expanduser()
-    if not root.is_dir():
-        problem = f"{root} is not a folder" if root.exists() else describe_missing(root)
+    root, files = os.path.expanduser(config.data.root), config.files()
+    if not is_url(root) and not os.path.isdir(root):
+        problem = (
+            f"{root} is not a folder" if os.path.exists(root) else describe_missing(Path(root))
+        )
         raise document.mistake(("data", "root"), problem)
-    files: dict[KeyPath, str] = {("data", key): path for key, path in config.data.paths().items()}
-    files |= {("data", "join", i, "path"): join.path for i, join in enumerate(config.data.join)}
     code: dict[KeyPath, str] = {
         ("tasks", name, "loss"): task.loss
         for name, task in config.labelled_tasks.items()
@@ -96,7 +96,7 @@ def _check_references(config: Config, document: Document) -> None:
         code["model", "type"] = config.model.type
     for path, reference in (files | code).items():
         try:
-            find_files(str(root), reference) if path in files else check_importable(reference)
+            find_files(root, reference) if path in files else check_importable(reference)
         except (UserError, OSError) as error:
             raise document.mistake(path, str(error)) from None
 
@@ -105,7 +105,7 @@ def _with_absolute_paths(config: Config) -> Config:
     """So that other ranks, and later commands, may run in another folder."""
 
     def absolute(path: str | None) -> str | None:
-        return path and os.path.abspath(os.path.expanduser(path))
+        return path if not path or is_url(path) else os.path.abspath(os.path.expanduser(path))
 
     paths = {"root": absolute(config.data.root), "cache": absolute(config.data.cache)}
     data = config.data.model_copy(update=paths)

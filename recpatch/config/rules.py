@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from recpatch.config.features import HistoryFeature
+from recpatch.config.features import HistoryFeature, IdFeature
 from recpatch.config.models import DINConfig, SASRecConfig, TwoTowerConfig
 from recpatch.config.section import ConfigMistake, KeyPath
 from recpatch.errors import suggest
@@ -21,7 +21,14 @@ def check_rules(config: "Config") -> None:
     for name in set(config.tasks) & set(_RECORD_KEYS):
         problem = f"the metrics use this name; rename the task, and set column: {name}"
         raise ConfigMistake(("tasks", name), problem)
-    for check in (_check_sharding, _check_sequences, _check_retrieval, _check_evaluation):
+    for check in (
+        _check_sequences,
+        _check_shared_tables,
+        _check_sharding,
+        _check_retrieval,
+        _check_negatives,
+        _check_evaluation,
+    ):
         check(config)
 
 
@@ -35,6 +42,10 @@ def _check_id_feature(config: "Config", path: KeyPath, name: str, single: bool =
 def _check_sharding(config: "Config") -> None:
     for name, kind in config.sharding.items():
         _check_id_feature(config, ("sharding", name), name)
+        if config.table_of(name) != name:
+            raise ConfigMistake(
+                ("sharding", name), f"it reads the table of {config.table_of(name)}; place that"
+            )
         if config.id_features[name].zch and kind != "row_wise":
             raise ConfigMistake(("sharding", name), "a zch table can only be row_wise")
 
@@ -60,8 +71,9 @@ def _check_retrieval(config: "Config") -> None:
         raise ConfigMistake(("tasks",), f"{model.type} takes one task, of type retrieval")
     path = "tasks", next(iter(config.tasks))
     _check_id_feature(config, (*path, "item"), task.item, single=True)
-    if not config.id_features[task.item].has_vocabulary:
-        raise ConfigMistake((*path, "item"), "needs a vocabulary, which is the catalogue")
+    _check_catalogue(config, (*path, "item"), task.item)
+    if config.data.sample_weight:
+        raise ConfigMistake(("data", "sample_weight"), "a retrieval task takes no sample weights")
     if task.mask_seen and not config.data.history:
         raise ConfigMistake((*path, "mask_seen"), _NEEDS_HISTORY)
     if isinstance(model, SASRecConfig):
@@ -72,6 +84,10 @@ def _check_retrieval(config: "Config") -> None:
             choices = [*config.id_features, *config.number_features]
             problem = f"not an id or a number feature; {suggest(name, choices)}"
             raise ConfigMistake(("model", "item_features", index), problem)
+        if getattr(config.features[name], "cross", None):
+            raise ConfigMistake(
+                ("features", name, "cross"), "no tower can take a cross with the item"
+            )
     if not set(config.features) - {task.item, *model.item_features}:
         raise ConfigMistake(("features",), "two_tower needs a feature that is not the item's")
 
@@ -84,8 +100,52 @@ def _check_sasrec(config: "Config", item: str) -> None:
     if config.data.split.by == "row" and (config.data.split.eval or config.data.split.test):
         problem = "sasrec would train on held-out rows through the histories; use {by: last}"
         raise ConfigMistake(("data", "split"), problem)
+    for key in ("dim", "init", "frozen", "pretrained"):
+        if getattr(config.features[item], key):
+            raise ConfigMistake(("features", item, key), "sasrec makes its own item table")
     if config.sharding:
         raise ConfigMistake(("sharding",), "sasrec's item table is always vocabulary-parallel")
+
+
+def _check_shared_tables(config: "Config") -> None:
+    for name, feature in config.id_features.items():
+        if not feature.table:
+            continue
+        path, owner = ("features", name, "table"), config.id_features.get(feature.table)
+        if not isinstance(owner, IdFeature) or owner.table:
+            owners = [n for n, f in config.id_features.items() if f.type == "id" and not f.table]
+            raise ConfigMistake(
+                path, f"not an id feature with a table of its own; {suggest(feature.table, owners)}"
+            )
+        if feature.has_bags and feature.pooling != owner.pooling:
+            raise ConfigMistake(
+                path, f"a table pools in one way; give {feature.table} pooling: {feature.pooling}"
+            )
+        if feature.has_bags and feature.table in map(config.table_of, config.sequence_features):
+            raise ConfigMistake(path, "a table with sequences is shared by single ids alone")
+
+
+def _check_catalogue(config: "Config", path: KeyPath, item: str) -> None:
+    owner = config.id_features[config.table_of(item)]
+    if not (owner.has_vocabulary or getattr(owner, "size", None)):
+        raise ConfigMistake(path, "needs a vocabulary or a size, which is the catalogue")
+
+
+def _check_negatives(config: "Config") -> None:
+    if not (negatives := config.data.negatives):
+        return
+    path = "data", "negatives"
+    _check_id_feature(config, (*path, "item"), negatives.item, single=True)
+    _check_catalogue(config, (*path, "item"), negatives.item)
+    if [task.type for task in config.tasks.values()] != ["binary"]:
+        raise ConfigMistake(path, "negatives go with one task, of type binary")
+    for name in set(negatives.features) - set(config.features):
+        raise ConfigMistake(
+            (*path, "features"), f"no feature {name!r}; {suggest(name, config.features)}"
+        )
+    for name in negatives.features:
+        if getattr(config.features[name], "cross", None):
+            raise ConfigMistake(("features", name, "cross"), "a negative's item cannot be crossed")
 
 
 def _check_evaluation(config: "Config") -> None:

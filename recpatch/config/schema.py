@@ -10,14 +10,14 @@ from recpatch.config.data import DataConfig
 from recpatch.config.features import (
     FeatureConfig,
     HistoryFeature,
-    IdFeature,
     NumberFeature,
     SequenceFeature,
+    TableFeature,
 )
 from recpatch.config.models import ModelConfig
 from recpatch.config.origins import Origins
 from recpatch.config.rules import check_rules
-from recpatch.config.section import KeyPath, Section, Text, Whole
+from recpatch.config.section import ConfigMistake, KeyPath, Section, Text, Whole
 from recpatch.config.tasks import (
     BinaryTaskConfig,
     LabelledTaskConfig,
@@ -62,8 +62,39 @@ class Config(Section):
         return cls.model_validate(values).written_at(origins)
 
     @property
-    def id_features(self) -> dict[str, IdFeature]:
-        return {name: f for name, f in self.features.items() if isinstance(f, IdFeature)}
+    def id_features(self) -> dict[str, TableFeature]:
+        """With buckets and times, which are looked up in a table too."""
+        return {name: f for name, f in self.features.items() if isinstance(f, TableFeature)}
+
+    @property
+    def number_columns(self) -> list[str]:
+        """The feature that each of a row's numbers belongs to."""
+        return [name for name, f in self.number_features.items() for _ in range(f.width)]
+
+    def table_of(self, name: str) -> str:
+        """The feature that owns the table which this one reads."""
+        name = getattr(self.features[name], "of", name)
+        return getattr(self.features[name], "table", None) or name
+
+    def dim_of(self, name: str) -> int:
+        return self.id_features[self.table_of(name)].dim or self.model.embedding_dim
+
+    def files(self) -> dict[KeyPath, str]:
+        """Each key that names data files, and its value."""
+        found: dict[KeyPath, str] = {("data", key): path for key, path in self.data.paths().items()}
+        found |= {("data", "join", n, "path"): join.path for n, join in enumerate(self.data.join)}
+        pretrained = ((name, f.pretrained) for name, f in self.id_features.items() if f.pretrained)
+        return found | {
+            ("features", name, "pretrained", "path"): file.path for name, file in pretrained
+        }
+
+    def rechecked(self) -> Self:
+        """After the files have added to it."""
+        try:
+            check_rules(self)
+        except ConfigMistake as mistake:
+            raise self.mistake(mistake.path, mistake.problem) from None
+        return self
 
     @property
     def number_features(self) -> dict[str, NumberFeature]:
@@ -76,7 +107,7 @@ class Config(Section):
 
     @property
     def single_id_features(self) -> list[str]:
-        return [name for name, feature in self.id_features.items() if not feature.separator]
+        return [name for name, feature in self.id_features.items() if not feature.has_bags]
 
     @property
     def labelled_tasks(self) -> dict[str, LabelledTaskConfig]:

@@ -1,8 +1,8 @@
 """`tasks`: what the model is to predict."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from recpatch.config.section import Count, ImportPath, Positive, Section, Text
 
@@ -17,7 +17,14 @@ class LabelledTaskConfig(Section):
 class BinaryTaskConfig(LabelledTaskConfig):
     type: Literal["binary"]
     at_least: float | None = None
+    positive: Text | bool | float | None = None
     group_by: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_tell(self) -> Self:
+        if self.at_least is not None and self.positive is not None:
+            raise ValueError("a task takes at_least or positive, not both")
+        return self
 
     def metrics(self) -> dict[str, int]:
         """Those that say which model is better, each with 1 if more is."""

@@ -29,6 +29,9 @@ class Batch:
     global_rows: int
     # [2, pairs]: a row, and an item that its user has had. Only for masking those in evaluation.
     seen_pairs: torch.Tensor | None = None
+    # One for each id, if any feature has them.
+    id_weights: torch.Tensor | None = None
+    sample_weights: torch.Tensor | None = None
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Its ids, and each row's count of them."""
@@ -67,12 +70,15 @@ def make_batch(
     present = (single != MISSING) & (len(share) > 0)
     lengths, ids = [present.ravel()], [single[present]]
     ids_per_key = present.sum(axis=1).tolist()
+    weights: list[np.ndarray | None] = [None]
     bags_by_key = taken.bags | _histories(config, taken)
     for bags in bags_by_key.values():
         present = (bags.values != MISSING) & (len(share) > 0)
         lengths.append(np.diff(np.concatenate([[0], np.cumsum(present)])[bags.offsets]))
         ids.append(bags.values[present])
         ids_per_key.append(len(ids[-1]))
+        weights.append(None if bags.weights is None else bags.weights[present])
+    sample_weights = taken.matrices.get("sample_weights")
     return Batch(
         keys=[*config.single_id_features, *bags_by_key],
         lengths=torch.from_numpy(np.concatenate(lengths, dtype=np.int32, casting="unsafe")),
@@ -84,7 +90,18 @@ def make_batch(
         real_rows=len(share),
         global_rows=len(chosen),
         seen_pairs=None if training else _seen_pairs(config, taken, len(share)),
+        id_weights=_all_weights(ids, weights),
+        sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
     )
+
+
+def _all_weights(ids: list[np.ndarray], weights: list[np.ndarray | None]) -> torch.Tensor | None:
+    if all(part is None for part in weights):
+        return None
+    parts = [
+        np.ones(len(of), np.float32) if w is None else w for of, w in zip(ids, weights, strict=True)
+    ]
+    return torch.from_numpy(np.concatenate(parts))
 
 
 def _histories(config: Config, rows: Rows) -> dict[str, Bags]:

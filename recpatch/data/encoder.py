@@ -1,15 +1,17 @@
 """What is fitted on the training rows, and how it turns raw rows into a model's input."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from recpatch.config.features import BucketFeature
 from recpatch.config.schema import Config
 from recpatch.data.ids import MISSING, scramble
-from recpatch.data.rows import Bags, Rows
-from recpatch.data.statistics import IdCounts, Moments
+from recpatch.data.rows import Rows
+from recpatch.data.statistics import IdCounts, Moments, Quantiles
 
 
 class Encoder:
@@ -20,18 +22,32 @@ class Encoder:
 
     @classmethod
     def fit(cls, config: Config, training_rows: Iterable[Rows]) -> "Encoder":
-        counts = {n: IdCounts() for n, f in config.id_features.items() if f.has_vocabulary}
+        features = config.id_features
+        counts = {name: IdCounts() for name, f in features.items() if f.has_vocabulary}
+        samples = {
+            name: Quantiles() for name, f in features.items() if isinstance(f, BucketFeature)
+        }
         moments = {
-            "numbers": Moments(len(config.number_features)),
+            "numbers": Moments(len(config.number_columns)),
             "labels": Moments(len(config.labelled_tasks)),
         }
         for rows in training_rows:
-            for name, codes in _codes_by_feature(config, rows).items():
-                if (table := _table_of(config, name)) in counts:
+            for name, codes in codes_by_feature(config, rows).items():
+                if (table := config.table_of(name)) in counts:
                     counts[table].add(codes[codes != MISSING])
+                elif name in samples:
+                    samples[name].add(codes[codes != MISSING].view(np.float64))
             for name, summary in moments.items():
                 summary.add(rows.matrices[name])
-        fitted = {f"vocabulary/{name}": seen.result()[0] for name, seen in counts.items()}
+        fitted = {}
+        for name, seen in counts.items():
+            codes, occurrences = seen.result()
+            fitted[f"vocabulary/{name}"] = codes[
+                occurrences >= (getattr(features[name], "min_count", None) or 1)
+            ]
+        for name, sample in samples.items():
+            buckets = features[name].fixed_rows or 1
+            fitted[f"buckets/{name}"] = np.unique(sample.at(np.arange(1, buckets) / buckets))
         for name, summary in moments.items():
             fitted |= {f"mean/{name}": summary.mean, f"std/{name}": summary.std}
         return cls(config, fitted)
@@ -44,8 +60,10 @@ class Encoder:
         save_file(self.fitted, path)
 
     def table_rows(self, name: str) -> int:
-        feature = self.config.id_features[name]
-        return feature.hash or feature.zch or max(1, len(self.fitted[f"vocabulary/{name}"]))
+        name = self.config.table_of(name)
+        return self.config.id_features[name].fixed_rows or max(
+            1, len(self.fitted[f"vocabulary/{name}"])
+        )
 
     def label_moments(self, task: str) -> tuple[float, float]:
         index = list(self.config.labelled_tasks).index(task)
@@ -55,36 +73,46 @@ class Encoder:
         ids = np.empty_like(raw.matrices["ids"])
         for column, name in enumerate(self.config.single_id_features):
             ids[:, column] = self.look_up(name, raw.matrices["ids"][:, column])
-        bags = {n: Bags(b.offsets, self.look_up(n, b.values)) for n, b in raw.bags.items()}
+        bags = {
+            n: replace(bags, values=self.look_up(n, bags.values)) for n, bags in raw.bags.items()
+        }
         numbers = self._transform(raw.matrices["numbers"])
         return Rows({**raw.matrices, "ids": ids, "numbers": numbers}, bags)
 
     def look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
-        name = _table_of(self.config, name)
+        name = self.config.table_of(name)
         feature = self.config.id_features[name]
-        if feature.zch:
-            return codes
+        if feature.has_vocabulary:
+            if not len(vocabulary := self.fitted[f"vocabulary/{name}"]):
+                return np.full_like(codes, MISSING)
+            rows = np.searchsorted(vocabulary, codes).clip(max=len(vocabulary) - 1)
+            return np.where(vocabulary[rows] == codes, rows, MISSING)
         if feature.hash:
             rows = (scramble(codes) % np.uint64(feature.hash)).astype(np.int64)
-            return np.where(codes == MISSING, MISSING, rows)
-        vocabulary = self.fitted[f"vocabulary/{name}"]
-        if not len(vocabulary):
-            return np.full_like(codes, MISSING)
-        rows = np.searchsorted(vocabulary, codes).clip(max=len(vocabulary) - 1)
-        return np.where(vocabulary[rows] == codes, rows, MISSING)
+        elif isinstance(feature, BucketFeature):
+            rows = np.searchsorted(
+                self.fitted[f"buckets/{name}"], codes.view(np.float64), side="right"
+            )
+        else:
+            return codes
+        return np.where(codes == MISSING, MISSING, rows)
 
     def _transform(self, raw: np.ndarray) -> np.ndarray:
-        kinds = np.array([f.transform for f in self.config.number_features.values()], dtype=str)
-        standardized = (raw - self.fitted["mean/numbers"]) / self.fitted["std/numbers"]
-        numbers = np.where(kinds == "standardize", standardized, raw)
-        numbers = np.where(kinds == "log1p", np.sign(raw) * np.log1p(np.abs(raw)), numbers)
-        return np.nan_to_num(numbers).astype(np.float32)
+        numbers, start = raw.copy(), 0
+        for feature in self.config.number_features.values():
+            # The flag for a missing value comes last, and stays as it is.
+            columns, start = slice(start, start + (feature.length or 1)), start + feature.width
+            values = raw[:, columns]
+            if feature.transform == "standardize":
+                mean, std = (
+                    self.fitted[f"{moment}/numbers"][columns] for moment in ("mean", "std")
+                )
+                numbers[:, columns] = (values - mean) / std
+            elif feature.transform == "log1p":
+                numbers[:, columns] = np.sign(values) * np.log1p(np.abs(values))
+        return np.nan_to_num(numbers.astype(np.float32))
 
 
-def _codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:
+def codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:
     single = dict(zip(config.single_id_features, rows.matrices["ids"].T, strict=True))
     return single | {name: bags.values for name, bags in rows.bags.items()}
-
-
-def _table_of(config: Config, feature: str) -> str:
-    return config.sequence_features[feature].of if feature in config.sequence_features else feature

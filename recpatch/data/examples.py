@@ -1,13 +1,17 @@
 """Example data that needs no download."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from recpatch.data.ids import scramble
 from recpatch.errors import UserError
 
+_BLOCK_ROWS = 2**16
 _TAGS = np.array(["books", "games", "garden", "kitchen", "music", "outdoor", "sports", "toys"])
 
 
@@ -37,18 +41,46 @@ def write_demo(folder: Path, rows: int = 100_000, seed: int = 0) -> list[Path]:
         "tags": ["|".join(_TAGS[chosen]) for chosen in tags],
         "price": price,
     }
-    return _write_new(folder, {"items.csv": catalogue, "events.csv": events})
+    return write_new(folder, {"items.csv": [_as_csv(catalogue)], "events.csv": [_as_csv(events)]})
 
 
-def _write_new(folder: Path, tables: dict[str, dict[str, object]]) -> list[Path]:
-    paths = [folder / name for name in tables]
+def write_criteo(folder: Path, rows: int = 409_600, seed: int = 0) -> list[Path]:
+    """In the form of Criteo's raw logs: a label, 13 counts and 26 hex ids, tabs, and no header."""
+    sizes = [min(_BLOCK_ROWS, rows - start) for start in range(0, rows, _BLOCK_ROWS)]
+    blocks = (_criteo_block(np.random.default_rng([seed, n]), size) for n, size in enumerate(sizes))
+    return write_new(folder, {"train.tsv": blocks})
+
+
+def _criteo_block(random: np.random.Generator, rows: int) -> bytes:
+    counts = random.lognormal(1, 1.5, (13, rows)).astype(np.int64)
+    ranks = random.zipf(1.1, (26, rows)) % (10 ** (1 + np.arange(26) % 6))[:, None]
+    ids = (scramble(ranks * 26 + np.arange(26)[:, None]) >> np.uint64(32)).astype(">u4")
+    score = (ids[:12] / 2**31 - 1).sum(axis=0) / 2 + np.log1p(counts[:2]).sum(axis=0) / 3 - 2
+    columns = [pa.array((random.logistic(size=rows) < score).astype(np.int8))]
+    columns += [pa.array(column, mask=random.random(rows) < 0.1) for column in counts]
+    for column in ids:
+        digits = np.frombuffer(column.tobytes().hex().encode(), "S8")
+        columns.append(pa.array(digits, mask=random.random(rows) < 0.02).cast(pa.string()))
+    named = {str(index): column for index, column in enumerate(columns)}
+    return _as_csv(named, delimiter="\t", include_header=False, quoting_style="none")
+
+
+def _as_csv(columns: dict[str, Any], **options: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.table(columns), sink, pyarrow.csv.WriteOptions(**options))
+    return sink.getvalue().to_pybytes()
+
+
+def write_new(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> list[Path]:
+    paths = [folder / name for name in contents]
     for path in filter(Path.exists, paths):
-        raise UserError(f"{path} exists already; choose another folder")
+        raise UserError(f"{path} exists already; choose another place")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path, columns in zip(paths, tables.values(), strict=True):
+        for path, blocks in zip(paths, contents.values(), strict=True):
             unfinished = path.with_name(f".{path.name}")
-            pyarrow.csv.write_csv(pa.table(columns), unfinished)
+            with unfinished.open("wb") as file:
+                file.writelines(blocks)
             unfinished.rename(path)
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error}") from None

@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from recpatch.data.bad_value import BadValue, refuse_where
+from recpatch.data.bad_value import mask, refuse_where
 
 MISSING = np.iinfo(np.int64).min
 _NUMBER_LIMIT = 10**18
 _FIRST_HASH = 2**62
 _HASH_COUNT = 2**62 - 1  # A ZCH table marks its free rows with 2^63 - 1.
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
-_WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)\.0+$"
+_WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
+_ROUNDED = r"^\s*\d[.,]\d+[eE]\+\d\d\s*$"
 
 
 def id_codes(column: pa.Array) -> np.ndarray:
@@ -30,25 +31,22 @@ def id_codes(column: pa.Array) -> np.ndarray:
         if low is None or (low > -_NUMBER_LIMIT and high < _NUMBER_LIMIT):
             return column.cast(pa.int64()).fill_null(MISSING).to_numpy()
     if pa.types.is_nested(kind):
-        raise BadValue(0, column[0].as_py(), "is not a single id")
+        refuse_where(mask(column.is_valid()), column, "is not a single id")
+        return np.full(len(column), MISSING)
     encoded = as_text(column).dictionary_encode()
-    codes = np.append(_text_codes(encoded.dictionary), MISSING)
-    return codes[encoded.indices.fill_null(len(codes) - 1).to_numpy()]
+    rows = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+    is_rounded = np.append(mask(pc.match_substring_regex(encoded.dictionary, _ROUNDED)), False)
+    refuse_where(is_rounded[rows], column, "is an id whose last digits a spreadsheet has dropped")
+    return np.append(_text_codes(encoded.dictionary), MISSING)[rows]
 
 
-def split_ids(column: pa.Array, separator: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's count of ids, and all their codes. Empty ones are MISSING."""
-    lists = column
-    if pa.types.is_floating(column.type):
-        return np.ones(len(column), np.int64), id_codes(column)
-    if not pa.types.is_nested(column.type):
-        lists = pc.split_pattern(as_text(column), separator)
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    try:
-        return lengths, id_codes(pc.list_flatten(lists))
-    except BadValue as bad:
-        bad.row = int(np.searchsorted(lengths.cumsum(), bad.row, side="right"))
-        raise
+def crossed(codes: list[np.ndarray]) -> np.ndarray:
+    """One code for each combination; MISSING where any part is."""
+    mixed = np.zeros(len(codes[0]), np.uint64)
+    for part in codes:
+        mixed = scramble(scramble(mixed) ^ part.astype(np.uint64))
+    combined = (mixed % np.uint64(_HASH_COUNT) + np.uint64(_FIRST_HASH)).astype(np.int64)
+    return np.where((np.stack(codes) == MISSING).any(axis=0), MISSING, combined)
 
 
 def as_text(column: pa.Array) -> pa.Array:

@@ -1,15 +1,16 @@
-"""Numbers and labels from a column of any type."""
-
-from bisect import bisect_left
+"""Numbers, vectors and labels from a column of any type."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.bad_value import BadValue, refuse_where
+from recpatch.data.bad_value import BadValue, is_text, mask, refuse_where
+from recpatch.data.ids import MISSING, id_codes
+from recpatch.data.lists import read_lists
 
-_MISSING_WORDS = pa.array(["", "na", "n/a", "nan", "null", "none", "\\n"])
+_MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
 _TRUTH_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -20,20 +21,38 @@ def read_numbers(column: pa.Array) -> np.ndarray:
     return numbers
 
 
-def read_binary_labels(column: pa.Array, at_least: float | None) -> np.ndarray:
+def read_vectors(column: pa.Array, length: int, separator: str | None) -> np.ndarray:
+    """[rows, length]. An empty row is all NaN."""
+    lengths, values = read_lists(column, separator, read_numbers)
+    refuse_where((lengths != length) & (lengths != 0), column, f"does not hold {length} numbers")
+    vectors = np.full((len(column), length), np.nan)
+    vectors[lengths > 0] = values.reshape(-1, length)
+    return vectors
+
+
+def read_binary_labels(
+    column: pa.Array, at_least: float | None, positive: str | float | None
+) -> np.ndarray:
     """0 or 1, with NaN where a label is missing."""
+    if positive is not None:
+        texts = pc.utf8_lower(column.cast(pa.string()))
+        codes, (wanted,) = id_codes(texts), id_codes(pa.array([str(positive).lower()]))
+        return np.where(codes == MISSING, np.nan, codes == wanted)
     if at_least is not None:
         if pa.types.is_float32(column.type):
             at_least = float(np.float32(at_least))  # Or a stored 0.7 would be under 0.7.
         numbers = read_numbers(column)
         return np.where(np.isnan(numbers), np.nan, numbers >= at_least)
-    problem = "is not a binary label (0 or 1, -1 or 1, true or false, yes or no)"
+    problem = "is not a binary label (0 or 1, -1 or 1, true or false, yes or no); set "
     try:
         labels = read_numbers(column)
     except BadValue as bad:
-        raise BadValue(bad.row, bad.value, problem) from None
-    problem += "; to make one from a number, set at_least"
-    refuse_where(~np.isin(labels, (-1, 0, 1)) & ~np.isnan(labels), column, problem)
+        raise BadValue(
+            bad.rows, bad.value, problem + "positive to name the positive value"
+        ) from None
+    refuse_where(
+        ~np.isin(labels, (-1, 0, 1)) & ~np.isnan(labels), column, problem + "at_least or positive"
+    )
     return np.maximum(labels, 0)
 
 
@@ -44,22 +63,19 @@ def without_missing_words(texts: pa.Array) -> pa.Array:
 
 
 def _as_float(column: pa.Array) -> pa.Array:
-    is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-    if (numbers := _cast(column)) is not None:
-        return numbers
-    if not is_text:
-        raise BadValue(0, column[0].as_py(), f"is not a number; the column holds {column.type}")
-    texts = without_missing_words(column)
-    for word, digit in _TRUTH_WORDS.items():
-        texts = pc.if_else(pc.equal(texts, word), digit, texts)
-    if (numbers := _cast(texts)) is not None:
-        return numbers
-    row = bisect_left(range(len(texts)), True, key=lambda last: _cast(texts[: last + 1]) is None)
-    raise BadValue(row, column[row].as_py(), "is not a number")
-
-
-def _cast(column: pa.Array) -> pa.Array | None:
     try:
         return column.cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
+        if not is_text(column):
+            problem = f"is not a number; the column holds {column.type}"
+            refuse_where(mask(column.is_valid()), column, problem)
+            return pa.nulls(len(column), pa.float64())
+    texts = pc.replace_substring(without_missing_words(column), "\N{MINUS SIGN}", "-")
+    for word, digit in _TRUTH_WORDS.items():
+        texts = pc.if_else(pc.equal(texts, word), digit, texts)
+    unclear = mask(pc.match_substring_regex(texts, r"^-?\d{1,3},\d{3}$"))
+    refuse_where(unclear, column, "may have a decimal comma or not; set format.decimal")
+    refuse_where(
+        mask(pc.invert(pc.match_substring_regex(texts, _NUMBER))), column, "is not a number"
+    )
+    return texts.cast(pa.float64())

@@ -18,10 +18,13 @@ class Bags:
 
     offsets: np.ndarray
     values: np.ndarray
+    weights: np.ndarray | None = None
 
     @classmethod
-    def from_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "Bags":
-        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
+    def from_lengths(
+        cls, lengths: np.ndarray, values: np.ndarray, weights: np.ndarray | None = None
+    ) -> "Bags":
+        return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values, weights)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -36,7 +39,10 @@ class Bags:
         return cls.from_lengths(stops - starts, values[_positions(starts, stops)])
 
     def take(self, rows: np.ndarray) -> "Bags":
-        return Bags.between(self.values, self.offsets[rows], self.offsets[rows + 1])
+        starts, stops = self.offsets[rows], self.offsets[rows + 1]
+        taken = _positions(starts, stops)
+        weights = None if self.weights is None else self.weights[taken]
+        return Bags.from_lengths(stops - starts, self.values[taken], weights)
 
 
 def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -64,10 +70,11 @@ class Rows:
             self.timelines,
         )
 
-    def slices(self) -> Iterator[tuple[int, "Rows"]]:
+    def slices(self, growth: int = 1) -> Iterator[tuple[int, "Rows"]]:
         """The first row's number and the rows of each slice, so that memory stays bounded."""
-        for start in range(0, len(self), _SLICE_ROWS):
-            yield start, self.take(np.arange(start, min(start + _SLICE_ROWS, len(self))))
+        step = max(1, _SLICE_ROWS // growth)
+        for start in range(0, len(self), step):
+            yield start, self.take(np.arange(start, min(start + step, len(self))))
 
 
 def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
@@ -85,7 +92,7 @@ def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
         }
         entry = arrays.setdefault(name, blank)
         with open(folder / entry["file"], "ab" if entry["shape"][0] else "wb") as file:
-            file.write(np.ascontiguousarray(array, entry["dtype"]).data)
+            file.write(np.ascontiguousarray(array, entry["dtype"]).ravel().data)
         entry["shape"][0] += len(array)
 
     for piece in pieces:
@@ -96,13 +103,20 @@ def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
             offsets = bags.offsets[1:] + bag_ends[name] if name in bag_ends else bags.offsets
             append(f"offsets/{name}", offsets)
             append(f"values/{name}", bags.values)
+            if bags.weights is not None:
+                append(f"weights/{name}", bags.weights)
             bag_ends[name] = bag_ends.get(name, 0) + len(bags.values)
     (folder / "arrays.json").write_text(json.dumps(arrays))
     return count
 
 
 def map_rows(folder: Path) -> Rows:
-    parts: dict[str, dict[str, np.ndarray]] = {"matrix": {}, "offsets": {}, "values": {}}
+    parts: dict[str, dict[str, np.ndarray]] = {
+        "matrix": {},
+        "offsets": {},
+        "values": {},
+        "weights": {},
+    }
     for key, entry in json.loads((folder / "arrays.json").read_text()).items():
         kind, _, name = key.partition("/")
         path, shape = folder / entry["file"], tuple(entry["shape"])
@@ -111,6 +125,7 @@ def map_rows(folder: Path) -> Rows:
         else:
             parts[kind][name] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
     bags = {
-        name: Bags(offsets, parts["values"][name]) for name, offsets in parts["offsets"].items()
+        name: Bags(offsets, parts["values"][name], parts["weights"].get(name))
+        for name, offsets in parts["offsets"].items()
     }
     return Rows(parts["matrix"], bags)

@@ -1,6 +1,10 @@
 """Summaries that take the rows a slice at a time."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+from recpatch.data.ids import scramble
 
 
 class Moments:
@@ -43,3 +47,27 @@ class IdCounts:
         distinct, position = np.unique(codes, return_inverse=True)
         self._parts = [(distinct, np.bincount(position, counts, len(distinct)).astype(np.int64))]
         return self._parts[0]
+
+
+class Quantiles:
+    """Exact up to a quarter of a million values, and beyond that of a sample of about so many."""
+
+    _MOST = 2**18
+
+    def __init__(self) -> None:
+        self._values, self._lots = np.empty(0), np.empty(0, np.uint64)
+        self._count, self._highest_lot = 0, 2**64 - 1
+
+    def add(self, values: np.ndarray) -> None:
+        # A value's lot follows from its number alone, so the sample does not depend on the slices.
+        self._lots = np.append(self._lots, scramble(self._count + np.arange(len(values))))
+        self._values = np.append(self._values, values)
+        self._count += len(values)
+        while np.count_nonzero(kept := self._lots <= self._highest_lot) > self._MOST:
+            self._highest_lot //= 2
+        self._values, self._lots = self._values[kept], self._lots[kept]
+
+    def at(self, shares: Sequence[float] | np.ndarray) -> np.ndarray:
+        """For each share, the least value with so many below it; infinite if there is none."""
+        in_order = np.append(np.sort(self._values), np.inf)
+        return in_order[np.round(np.multiply(shares, len(self._values))).astype(int)]

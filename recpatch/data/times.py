@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.bad_value import BadValue, refuse_where
+from recpatch.data.bad_value import BadValue, is_text, refuse_where
 from recpatch.data.numbers import read_numbers, without_missing_words
 
 _YEAR_FIRST = r"^(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)"
@@ -41,13 +41,24 @@ def read_times(
     try:
         return _from_numbers(read_numbers(column))
     except BadValue:
-        if not (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+        if not is_text(column):
             raise
     return _from_text(column, day_first, local)
 
 
 def _from_numbers(numbers: np.ndarray) -> np.ndarray:
     """Seconds, milli-, micro- or nanoseconds, whichever lands before the year 5138."""
+    known = numbers[~np.isnan(numbers)].astype(np.int64)
+    is_date = (known // 10**6 >= 19) & (known // 10**6 <= 20) & (known % 10**4 <= 1231)
+    if len(known) and (is_date & (known % 100 <= 31) & (known % 100 > 0)).all():  # As 20240131.
+        digits = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers)).cast(
+            pa.string()
+        )
+        return _from_text(
+            pc.replace_substring_regex(digits, "(....)(..)", r"\1-\2-", max_replacements=1),
+            None,
+            False,
+        )
     scales = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(np.abs(numbers)))
     return numbers / scales
 

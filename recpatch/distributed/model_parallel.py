@@ -10,6 +10,7 @@ from recpatch.distributed.parallel_parameters import (
     average_gradients_like_ddp,
     hidden_from_ddp,
     mark_as_sharded,
+    with_own_parts,
 )
 from recpatch.patches._registry import apply_unless_reverted
 
@@ -36,6 +37,11 @@ class DistributedModelParallel(StockDistributedModelParallel):
         with hidden_from_ddp(self.module, self.device):
             super().init_data_parallel()
         average_gradients_like_ddp(self.module, self._env.process_group)
+
+    def load_state_dict(self, state_dict: Any, prefix: str = "", strict: bool = True) -> Any:
+        return super().load_state_dict(
+            with_own_parts(self.module, state_dict, prefix), prefix, strict
+        )
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         state = super().state_dict(destination, prefix, keep_vars)

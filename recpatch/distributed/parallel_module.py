@@ -56,15 +56,24 @@ class ParallelModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        for name, layout in self.layouts.items():
-            value = state_dict.get(prefix + name)
-            if hasattr(value, "local_shards"):
-                nothing = getattr(self, name).narrow(layout.dim, 0, 0)
-                shards = [shard.tensor for shard in state_dict[prefix + name].local_shards()]
-                state_dict[prefix + name] = torch.cat(shards or [nothing], layout.dim)
-            elif isinstance(value, torch.Tensor) and value.shape == layout.shape:
-                state_dict[prefix + name] = layout.cut(value, self.team.rank)
+        for name in self.layouts:
+            if prefix + name in state_dict:
+                state_dict[prefix + name] = self.own_part(name, state_dict[prefix + name])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def own_part(self, name: str, value: Any) -> Any:
+        """Of a parameter's entry in a state dict, which may be whole, sharded or cut already."""
+        layout = self.layouts[name]
+        if hasattr(value, "local_shards"):
+            nothing = getattr(self, name).narrow(layout.dim, 0, 0)
+            return torch.cat([s.tensor for s in value.local_shards()] or [nothing], layout.dim)
+        is_whole = isinstance(value, torch.Tensor) and value.shape == layout.shape
+        return layout.cut(value, self.team.rank) if is_whole else value
+
+
+def keys_of(root: nn.Module, parameter: nn.Parameter) -> list[str]:
+    """More than one, if it is tied into another module."""
+    return [key for key, p in root.named_parameters(remove_duplicate=False) if p is parameter]
 
 
 def parallel_modules(root: nn.Module) -> Iterator[tuple[str, ParallelModule]]:

@@ -1,5 +1,6 @@
 """What DistributedModelParallel does for parallel layers: gradients, DDP and state dicts."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from torch.distributed._shard.sharded_tensor import (
 )
 
 from recpatch.distributed.groups import Group, members
-from recpatch.distributed.parallel_module import Layout, parallel_modules
+from recpatch.distributed.parallel_module import Layout, keys_of, parallel_modules
 from recpatch.distributed.team import Team
 
 
@@ -74,10 +75,26 @@ def _average(copies: Group, divisor: int, gradient: torch.Tensor) -> torch.Tenso
 
 def mark_as_sharded(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """A checkpoint would take plain tensors for copies, and keep only one rank's."""
-    for path, layer in parallel_modules(root):
-        for name, layout in layer.layouts.items():
-            if (key := prefix + path + name) in state:
-                state[key] = _as_sharded(state[key].detach(), layout, layer.team)
+    for key, (layer, name) in _split_entries(root, state, prefix).items():
+        state[key] = _as_sharded(state[key].detach(), layer.layouts[name], layer.team)
+
+
+def with_own_parts(root: nn.Module, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A layer cuts its own entries, but not those of the modules that it is tied into."""
+    entries = _split_entries(root, state, prefix)
+    own = copy.copy(state) if entries else state
+    own.update({key: layer.own_part(name, state[key]) for key, (layer, name) in entries.items()})
+    return own
+
+
+def _split_entries(root: nn.Module, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {
+        prefix + key: (layer, name)
+        for _, layer in parallel_modules(root)
+        for name in layer.layouts
+        for key in keys_of(root, getattr(layer, name))
+        if prefix + key in state
+    }
 
 
 def _as_sharded(local: torch.Tensor, layout: Layout, team: Team) -> ShardedTensor:

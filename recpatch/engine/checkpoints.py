@@ -4,9 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import torch
+
 from recpatch.distributed.weights import load_weights, save_weights
 from recpatch.engine.run_folder import FORMAT_VERSION
 from recpatch.engine.sharded import ShardedModel
+from recpatch.errors import UserError
+
+DIVERGED = (
+    "any earlier checkpoint is kept. Lower the learning rates, set train.clip_grad_norm, or give "
+    "large numbers a transform"
+)
 
 
 class Checkpoints:
@@ -20,6 +28,9 @@ class Checkpoints:
     def save(self, step: int, best_step: int | None) -> None:
         if step == self._newest:
             return
+        with self._world.failures.shared():
+            if not all(_is_finite(weight) for weight in self._model.module.parameters()):
+                raise UserError(f"the weights are no longer finite by step {step}; {DIVERGED}")
         save_weights(self._path(step), self._model.module, self._world.control)
         self._newest = step
         with self._world.failures.shared():
@@ -35,3 +46,8 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:08}"
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    """By its sum, since a mask would take a quarter of the table's memory again."""
+    return bool(weight.data.sum().isfinite())

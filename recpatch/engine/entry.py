@@ -15,6 +15,7 @@ from recpatch import patches
 from recpatch.config.loading import ConfigSource, load_config
 from recpatch.config.schema import Config
 from recpatch.data.cache import Dataset, data_key, prepare_dataset
+from recpatch.data.reading.source import Source
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.world import World, join_world
 from recpatch.engine.console import summarize
@@ -23,6 +24,7 @@ from recpatch.engine.quiet import quiet_libraries
 from recpatch.engine.run_folder import finished_result
 from recpatch.install.requiring import require
 from recpatch.patches._registry import opted_in
+from recpatch.text import printable, slow_progress
 
 if TYPE_CHECKING:
     from recpatch.distributed.verification.report import Verification
@@ -89,17 +91,30 @@ def verify_in(
 def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
     """The first rank reads and validates it, so the others need not have the file."""
 
-    config = Config.from_json(
-        _from_first_rank(world, lambda: load_config(source, overrides).to_json())
-    )
+    def read() -> str:
+        return Source(load_config(source, overrides)).completed_config().to_json()
+
+    config = Config.from_json(_from_first_rank(world, read))
     with world.failures.shared():
         check_setup(config, world.device.type)
     return config
 
 
 def _shared_dataset(world: World, config: Config) -> Dataset:
+    show = slow_progress()
+
+    def heartbeat(status: str) -> None:
+        world.failures.check()
+        if world.rank == 0:
+            show(status)
+
     with world.failures.shared():
-        return prepare_dataset(config, world.failures.check)
+        for file in Source(config).first_files() if world.rank == 0 else ():
+            print(printable(f"{file.name}: {file.describe()}"), flush=True)
+        dataset = prepare_dataset(config, heartbeat)
+    for line in dataset.report.lines() if world.rank == 0 else ():
+        print(printable(line), flush=True)
+    return dataset
 
 
 def _from_first_rank(world: World, make: Callable[[], str]) -> str:

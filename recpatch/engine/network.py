@@ -5,20 +5,26 @@ from torch import nn
 from torchrec import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
+from recpatch.config.schema import Config
 from recpatch.data.batch import Batch
 from recpatch.engine.objective import Objective, StepResult
+from recpatch.engine.optimizers import attach_sparse_optimizer
 from recpatch.engine.tables import Table, build_collections
 
 
 class PipelinedBatch(Pipelineable):
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.features = KeyedJaggedTensor(
-            keys=batch.keys,
-            values=batch.ids,
-            lengths=batch.lengths,
-            length_per_key=batch.ids_per_key,
-            stride=len(batch.numbers),
+        self.features, self.weighted_features = (
+            KeyedJaggedTensor(
+                batch.keys,
+                batch.ids,
+                weights,
+                batch.lengths,
+                length_per_key=batch.ids_per_key,
+                stride=len(batch.numbers),
+            )
+            for weights in (None, batch.id_weights)
         )
 
     def to(self, device: torch.device, non_blocking: bool) -> "PipelinedBatch":
@@ -26,19 +32,23 @@ class PipelinedBatch(Pipelineable):
 
     def record_stream(self, stream: torch.Stream) -> None:
         self.features.record_stream(stream)
+        self.weighted_features.record_stream(stream)
         for tensor in self.batch.tensors().values():
             tensor.record_stream(stream)
 
 
 class Network(nn.Module):
-    def __init__(self, tables: list[Table], objective: Objective) -> None:
+    def __init__(self, config: Config, tables: list[Table], objective: Objective) -> None:
         super().__init__()
-        self.tables, self.objective = build_collections(tables), objective
+        self.tables, weights = build_collections(tables)
+        self.objective = objective
+        for table in tables:
+            attach_sparse_optimizer(config.train, table, weights[table.name])
 
     def forward(self, inputs: PipelinedBatch) -> tuple[torch.Tensor, StepResult]:
         # The pipeline traces this method to find the lookups, so it must stay this plain.
-        looked_up = [
-            collection(inputs.features)[0] if "zch" in kind else collection(inputs.features)
-            for kind, collection in self.tables.items()
-        ]
+        looked_up = []
+        for kind, collection in self.tables.items():
+            found = collection(inputs.weighted_features if "weighted" in kind else inputs.features)
+            looked_up.append(found[0] if "zch" in kind else found)
         return self.objective(looked_up, inputs.batch)

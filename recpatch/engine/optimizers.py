@@ -9,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMo
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recpatch.config.training import Schedule, TrainConfig
+from recpatch.distributed.table_access import set_fused_params
 from recpatch.engine.tables import Table
 from recpatch.parallel import clip_grad_norm_
 
@@ -26,7 +27,7 @@ _FUSED = {
 }
 
 
-def fused_params(train: TrainConfig, table: Table) -> dict[str, Any]:
+def attach_sparse_optimizer(train: TrainConfig, table: Table, weight: torch.Tensor) -> None:
     config = train.sparse_optimizer
     # Row-wise Adagrad averages over the padding too. Scaling both of these takes it out again.
     scale = math.sqrt(table.width / table.padded_width) if config.type == "rowwise_adagrad" else 1
@@ -38,7 +39,7 @@ def fused_params(train: TrainConfig, table: Table) -> dict[str, Any]:
         params["weight_decay"] = config.weight_decay
         if config.type == "rowwise_adagrad":
             params["weight_decay_mode"] = WeightDecayMode.L2
-    return params
+    set_fused_params(weight, params)
 
 
 def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:

@@ -1,6 +1,6 @@
 """Have TorchRec's planner place the tables, within what the config asks for."""
 
-import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from recpatch.config.schema import Config
 from recpatch.distributed.world import World
+from recpatch.engine.memory import GIB, machine_memory, rank_memory, table_bytes
 from recpatch.engine.tables import Table
 from recpatch.errors import UserError
 
@@ -27,10 +28,10 @@ class _BagSharder(EmbeddingBagCollectionSharder):
         return list({*super().sharding_types(compute_device_type), "row_wise"})
 
 
-def make_sharders(fused_params: dict[str, Any]) -> list[Any]:
+def make_sharders() -> list[Any]:
     bags, sequences = (
-        _BagSharder(fused_params=fused_params),
-        EmbeddingCollectionSharder(fused_params),
+        _BagSharder(),
+        EmbeddingCollectionSharder(),
     )
     return [
         bags,
@@ -42,13 +43,12 @@ def make_sharders(fused_params: dict[str, Any]) -> list[Any]:
 
 def topology_of(world: World) -> Topology:
     on_gpu = world.device.type == "cuda"
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return Topology(
         world_size=world.size,
         local_world_size=world.local_size,
         compute_device=world.device.type,
         hbm_cap=torch.cuda.get_device_properties(world.device).total_memory if on_gpu else None,
-        ddr_cap=memory // world.local_size,
+        ddr_cap=machine_memory() // world.local_size,
     )
 
 
@@ -65,20 +65,43 @@ def make_plan(
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
     )
-    try:
-        return planner.plan(model, sharders)
-    except PlannerError:
-        sizes = ", ".join(f"{t.feature}: {t.rows:,} rows of {t.width}" for t in tables)
-        storage = topology.devices[0].storage
-        raise UserError(
-            f"the tables ({sizes}) and their optimizer state do not fit on {topology.world_size} "
-            f"ranks with {(storage.hbm or storage.ddr) / 2**30:.1f} GiB each"
-        ) from None
+    sizes = [table_bytes(config, table, table.rows, table.padded_width) for table in tables]
+    with suppress(PlannerError):
+        plan = (
+            planner.plan(model, sharders)
+            if sum(sizes) <= rank_memory(topology) * topology.world_size
+            else None
+        )
+        if plan is not None and max(
+            bytes_by_rank(config, tables, plan, topology.world_size)
+        ) <= rank_memory(topology):
+            return plan
+    largest = sorted(zip(sizes, tables, strict=True), key=lambda pair: -pair[0])[:5]
+    listed = "; ".join(
+        f"{t.feature}: {t.rows:,} rows of {t.width}, {n / GIB:,.2f} GiB" for n, t in largest
+    )
+    raise UserError(
+        f"the tables do not fit on {topology.world_size} ranks with "
+        f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
+        f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
+    )
 
 
-def sharding_types(plan: ShardingPlan, tables: list[Table]) -> dict[str, str]:
+def placements(plan: ShardingPlan, tables: list[Table]) -> list[Any]:
     placed = {name: entry for module in plan.plan.values() for name, entry in module.items()}
-    return {table.feature: placed[table.name].sharding_type for table in tables}
+    return [placed[table.name] for table in tables]
+
+
+def bytes_by_rank(config: Config, tables: list[Table], plan: ShardingPlan, ranks: int) -> list[int]:
+    held = [0] * ranks
+    for table, placed in zip(tables, placements(plan, tables), strict=True):
+        shards = placed.sharding_spec.shards if placed.sharding_spec else []
+        shapes = [shard.shard_sizes for shard in shards] or [
+            (table.rows, table.padded_width)
+        ] * ranks
+        for rank, (rows, columns) in zip(placed.ranks, shapes, strict=True):
+            held[rank] += table_bytes(config, table, rows, columns, is_copy=not shards)
+    return held
 
 
 def _constraints(config: Config, table: Table, topology: Topology) -> ParameterConstraints:

@@ -10,16 +10,18 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from recpatch.config.schema import Config
 from recpatch.data.batch import make_batch
-from recpatch.data.encoder import Encoder
+from recpatch.data.cache import Dataset
 from recpatch.data.order import BatchOrder
 from recpatch.data.rows import Rows
 from recpatch.distributed.model_parallel import DistributedModelParallel
+from recpatch.distributed.table_access import ZchMeter, id_maps, write_table_rows
 from recpatch.distributed.team import Team
 from recpatch.distributed.world import World
+from recpatch.engine.memory import dense_bytes
 from recpatch.engine.network import Network, PipelinedBatch
 from recpatch.engine.objective import Objective, StepResult
-from recpatch.engine.optimizers import Optimizers, fused_params
-from recpatch.engine.planning import make_plan, make_sharders, sharding_types, topology_of
+from recpatch.engine.optimizers import Optimizers
+from recpatch.engine.planning import make_plan, make_sharders, placements, topology_of
 from recpatch.engine.tables import describe_tables
 
 
@@ -45,21 +47,25 @@ class ShardedModel:
     def __init__(
         self,
         config: Config,
-        encoder: Encoder,
+        dataset: Dataset,
         world: World,
         total_steps: int,
         before_sharding: Callable[[Network], None] = lambda network: None,
     ) -> None:
-        self.config, self.encoder, self.world = config, encoder, world
-        plans = [None]
+        self.config, self.world = config, world
+        encoder, plans = dataset.encoder, [None]
         with world.failures.shared():
+            with torch.device("meta"):
+                dense_bytes(
+                    config, Objective(config, encoder, Team(alone=True)), topology_of(world)
+                )
             torch.manual_seed(config.seed)
             objective = Objective(config, encoder, Team())
-            self.tables = describe_tables(config, encoder, objective.spec)
-            sharders = make_sharders(
-                fused_params(config.train, self.tables[0]) if self.tables else {}
+            self.tables, sharders = (
+                describe_tables(config, encoder, objective.spec),
+                make_sharders(),
             )
-            network = Network(self.tables, objective)
+            network = Network(config, self.tables, objective)
             before_sharding(network)
             if world.rank == 0:
                 plans = [make_plan(config, self.tables, network, sharders, topology_of(world))]
@@ -71,7 +77,16 @@ class ShardedModel:
         # From here on the ranks draw apart, or they would all drop the same units out.
         torch.manual_seed((config.seed + 1 + world.rank) % 2**63)
         self.tasks, self._dense = objective.tasks, objective.model
-        self.sharding = sharding_types(plans[0], self.tables)
+        placed = zip(self.tables, placements(plans[0], self.tables), strict=True)
+        self.sharding = {table.feature: entry.sharding_type for table, entry in placed}
+        for table in (table for table in self.tables if table.feature in dataset.pretrained):
+            for _, part in dataset.pretrained[table.feature].slices():
+                rows, vectors = (
+                    torch.from_numpy(part.matrices[key]) for key in ("rows", "vectors")
+                )
+                write_table_rows(network.tables[table.collection], table.name, rows, vectors)
+        features = {table.name: table.feature for table in self.tables}
+        self._zch_meters = {features[name]: ZchMeter(id_map) for name, id_map in id_maps(network)}
         self.optimizers = Optimizers(config.train, self.module, total_steps)
         self.data_wait_s = 0.0
         self._pipeline = (TrainPipelineSparseDist if self.tables else _PlainSteps)(
@@ -88,8 +103,9 @@ class ShardedModel:
         return self._run(rows, order, range(order.steps_per_epoch), training=False)
 
     def take_statistics(self) -> dict[str, Any]:
-        """What the model has to add to a line of the log."""
-        return getattr(self._dense, "take_statistics", dict)()
+        """Collective: what the model and its tables add to a line of the log."""
+        zch = {name: meter.take(self.world.control) for name, meter in self._zch_meters.items()}
+        return getattr(self._dense, "take_statistics", dict)() | ({"zch": zch} if zch else {})
 
     def _run(
         self, rows: Rows, order: BatchOrder, steps: range, *, training: bool

@@ -14,35 +14,35 @@ from torchrec import (
     EmbeddingConfig,
     PoolingType,
 )
-from torchrec.modules.mc_embedding_modules import (
-    ManagedCollisionEmbeddingBagCollection,
-    ManagedCollisionEmbeddingCollection,
-)
-from torchrec.modules.mc_modules import (
-    LFU_EvictionPolicy,
-    ManagedCollisionCollection,
-    MCHManagedCollisionModule,
-)
+from torchrec.modules import mc_embedding_modules, mc_modules
 
-from recpatch.config.features import IdFeature
+from recpatch.config.features import TableFeature
 from recpatch.config.schema import Config
 from recpatch.data.encoder import Encoder
 from recpatch.models.building import model_class
 from recpatch.models.contract import ModelSpec
 
 _META = torch.device("meta")
-_INIT_RANGE = 0.05
+_INITIALIZERS: dict[str, Any] = {
+    "uniform": partial(nn.init.uniform_, a=-0.05, b=0.05),
+    "normal": partial(nn.init.normal_, std=0.05),
+    "xavier_uniform": nn.init.xavier_uniform_,
+    "xavier_normal": nn.init.xavier_normal_,
+    "zeros": nn.init.zeros_,
+}
 
 
 @dataclass(frozen=True)
 class Table:
     feature: str
-    config: IdFeature
+    config: TableFeature
     rows: int
     # The columns that the model sees.
     width: int
-    # The sequence features that share it.
-    sequences: tuple[str, ...]
+    # Every feature that looks it up, and whether any of them is a sequence or has weights.
+    readers: list[str]
+    has_sequences: bool
+    has_weights: bool
 
     @property
     def name(self) -> str:
@@ -54,66 +54,91 @@ class Table:
         """FBGEMM wants multiples of 4. The padding starts at zero and stays there."""
         return -(-self.width // 4) * 4
 
+    @property
+    def collection(self) -> str:
+        kind = "zch" if self.config.zch else "plain"
+        # A collection of sequences takes only tables of one width.
+        return kind + (
+            f"_sequences_{self.padded_width}"
+            if self.has_sequences
+            else "_weighted" * self.has_weights
+        )
+
 
 def describe_tables(config: Config, encoder: Encoder, spec: ModelSpec) -> list[Table]:
     if getattr(model_class(config), "has_own_table", False):
         return []
-    return [
-        Table(
-            name,
-            feature,
-            encoder.table_rows(name),
-            spec.embedding_dims[name],
-            tuple(other for other, sequence in spec.sequences.items() if sequence.of == name),
+    tables = []
+    for name, feature in config.id_features.items():
+        if readers := [other for other in spec.embedding_dims if config.table_of(other) == name]:
+            sequences = any(reader in spec.sequences for reader in readers)
+            weights = any(getattr(config.features[reader], "weights", None) for reader in readers)
+            rows, width = encoder.table_rows(name), spec.embedding_dims[name]
+            tables.append(Table(name, feature, rows, width, readers, sequences, weights))
+    return tables
+
+
+def build_collections(tables: list[Table]) -> tuple[nn.ModuleDict, dict[str, nn.Parameter]]:
+    """The collections, and each table's weight by the table's name."""
+    collections, weights = nn.ModuleDict(), {}
+    for name in dict.fromkeys(table.collection for table in tables):
+        members = [table for table in tables if table.collection == name]
+        configs, first = list(map(_table_config, members)), members[0]
+        if first.has_sequences:
+            lookups = EmbeddingCollection(configs, device=_META)
+        else:
+            lookups = EmbeddingBagCollection(configs, first.has_weights, device=_META)
+        for table, weight in zip(members, lookups.parameters(), strict=True):
+            weights[table.name] = weight.requires_grad_(not table.config.frozen)
+        collections[name] = (
+            _with_id_maps(lookups, members, configs) if first.config.zch else lookups
         )
-        for name, feature in config.id_features.items()
-    ]
+    return collections, weights
 
 
-def build_collections(tables: list[Table]) -> nn.ModuleDict:
-    groups: dict[str, list[Table]] = {}
-    for index, table in enumerate(tables):
-        kind = "zch" if table.config.zch else "plain"
-        # A collection of sequences takes only tables of one width.
-        groups.setdefault(f"{kind}_sequences_{index}" if table.sequences else kind, []).append(
-            table
-        )
-    return nn.ModuleDict({name: _collection(group) for name, group in groups.items()})
-
-
-def _collection(tables: list[Table]) -> nn.Module:
-    configs, is_pooled = list(map(_table_config, tables)), not tables[0].sequences
-    lookups = (EmbeddingBagCollection if is_pooled else EmbeddingCollection)(configs, device=_META)
-    if not tables[0].config.zch:
-        return lookups
-    id_maps = {
-        table.name: MCHManagedCollisionModule(
-            table.rows, _META, LFU_EvictionPolicy(), eviction_interval=1
-        )
-        for table in tables
-    }
-    managed = (
-        ManagedCollisionEmbeddingBagCollection if is_pooled else ManagedCollisionEmbeddingCollection
+def _with_id_maps(lookups: nn.Module, tables: list[Table], configs: list[Any]) -> nn.Module:
+    id_maps = mc_modules.ManagedCollisionCollection(
+        {t.name: _id_map(t.config) for t in tables}, configs
     )
-    return managed(lookups, ManagedCollisionCollection(id_maps, configs))
+    if tables[0].has_sequences:
+        return mc_embedding_modules.ManagedCollisionEmbeddingCollection(lookups, id_maps)
+    return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(lookups, id_maps)
+
+
+def _id_map(feature: Any) -> nn.Module:
+    policy = (
+        mc_modules.LRU_EvictionPolicy
+        if feature.eviction == "lru"
+        else mc_modules.LFU_EvictionPolicy
+    )
+    admits = partial(_seen_often_enough, feature.admit_after) if feature.admit_after else None
+    return mc_modules.MCHManagedCollisionModule(
+        feature.zch, _META, policy(threshold_filtering_func=admits), feature.evict_every or 1
+    )
+
+
+def _seen_often_enough(least: int, counts: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return counts >= least, least
 
 
 def _table_config(table: Table) -> Any:
+    is_real_column = torch.arange(table.padded_width, device="cpu") < table.width
     shared = {
         "name": table.name,
-        "feature_names": [table.feature, *table.sequences],
+        "feature_names": table.readers,
         "num_embeddings": table.rows,
         "embedding_dim": table.padded_width,
-        "init_fn": partial(_initialize, torch.arange(table.padded_width) < table.width),
+        "init_fn": partial(_initialize, table.config.init or "uniform", is_real_column),
     }
-    if table.sequences:
+    if table.has_sequences:
         return EmbeddingConfig(**shared)
     return EmbeddingBagConfig(pooling=PoolingType[table.config.pooling.upper()], **shared)
 
 
 @torch.no_grad()
-def _initialize(is_real_column: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    weight.uniform_(-_INIT_RANGE, _INIT_RANGE)
+def _initialize(kind: str, is_real_column: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if weight.numel():
+        _INITIALIZERS[kind](weight)
     # Stock TorchRec, which `verify --stock` runs, hands over shards of any width.
     has_whole_rows = weight.shape[-1] == len(is_real_column)
     return weight.mul_(is_real_column.to(weight.device)) if has_whole_rows else weight

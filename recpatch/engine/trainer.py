@@ -8,7 +8,7 @@ from recpatch.config.schema import Config
 from recpatch.data.cache import Dataset
 from recpatch.data.order import BatchOrder
 from recpatch.distributed.world import World
-from recpatch.engine.checkpoints import Checkpoints
+from recpatch.engine.checkpoints import DIVERGED, Checkpoints
 from recpatch.engine.doubts import doubt_about_overfitting, doubts_before
 from recpatch.engine.early_stopping import EarlyStopper
 from recpatch.engine.evaluation import evaluate
@@ -33,7 +33,7 @@ class Trainer:
         self.eval_every = train.eval_every or self.order.steps_per_epoch
         self.step = 0
         self._eval_losses: dict[int, float] = {}
-        self.model = ShardedModel(config, dataset.encoder, world, self.total_steps)
+        self.model = ShardedModel(config, dataset, world, self.total_steps)
         self.stopper = train.early_stopping and EarlyStopper(config, train.early_stopping)
         self.checkpoints = Checkpoints(self.model)
         self.meter = Meter(world)
@@ -57,6 +57,7 @@ class Trainer:
                 **({"best_step": best["step"]} if best else {}),
                 "eval": self._metrics_of(best or last_eval),
                 "test": self._metrics_of(test),
+                "skipped_rows": self.dataset.report.skipped_rows,
                 "sharding": self.model.sharding,
                 "ranks": self.meter.ranks(self.model.data_wait_s),
             }
@@ -73,7 +74,7 @@ class Trainer:
         if self.model.tables:
             self.reporter.say(format_table(["table", "rows", "width", "sharding"], tables) + "\n")
 
-        for doubt in doubts_before(self.config, self.model.encoder, self.world):
+        for doubt in doubts_before(self.config, self.dataset.encoder, self.world):
             self.reporter.say(f"Note: {doubt}.")
 
     def _fit(self) -> dict[str, Any] | None:
@@ -113,10 +114,7 @@ class Trainer:
 
     def _log(self, step: int, split: str, values: dict[str, Any]) -> dict[str, Any]:
         if not math.isfinite(values["loss"]):
-            raise UserError(
-                f"the {split} loss is {values['loss']} by step {step}; lower the learning rates, "
-                "set train.clip_grad_norm, or give large numbers a transform"
-            )
+            raise UserError(f"the {split} loss is {values['loss']} by step {step}; {DIVERGED}")
         epoch = round(step / self.order.steps_per_epoch, 4)
         return self.reporter.log(step, split, {"epoch": epoch, **values})
 

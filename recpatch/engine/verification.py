@@ -38,7 +38,7 @@ def verify_config(config: Config, dataset: Dataset, world: World, steps: int) ->
         dense = _DenseChecker(network.objective, twin, judge)
         checkers.extend([TableChecker(network, judge, _TOLERANCE), dense])
 
-    model = ShardedModel(config, dataset.encoder, world, steps, before_sharding=note)
+    model = ShardedModel(config, dataset, world, steps, before_sharding=note)
     (tables, dense), difference = checkers, None
     tables.watch(model.module.module)
     dense.whole_batch = lambda: make_batch(config, rows, order.rows(judge.step - 1), 0, 1)

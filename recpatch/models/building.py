@@ -9,6 +9,7 @@ from torch import nn
 from recpatch.config.imports import import_object
 from recpatch.config.schema import Config
 from recpatch.data.encoder import Encoder
+from recpatch.distributed.parallel_module import ParallelModule
 from recpatch.distributed.team import Team
 from recpatch.errors import UserError, suggest
 from recpatch.models.contract import ModelSpec, SequenceSpec, TaskSpec
@@ -60,21 +61,30 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         problem = "lazy layers cannot be distributed; take their sizes from the spec"
         raise config.mistake(("model", "type"), problem)
+    if any(isinstance(m, ParallelModule) and not m.sums_losses for m in model.modules()):
+        problem = "each rank has its own rows, so parallel layers need per_rank_batch=True"
+        raise config.mistake(("model", "type"), problem + " or mode='per_rank'")
     return model
 
 
 def describe_inputs(config: Config, encoder: Encoder, team: Team) -> ModelSpec:
-    width = config.model.embedding_dim + getattr(model_class(config), "extra_columns", 0)
+    extra = getattr(model_class(config), "extra_columns", 0)
     sequences = config.sequence_features
     item = config.retrieval.item if config.retrieval else ""
     return ModelSpec(
-        embedding_dims=dict.fromkeys([*config.id_features, *sequences], width),
-        numbers=list(config.number_features),
+        embedding_dims={
+            name: config.dim_of(name) + extra for name in (*config.id_features, *sequences)
+        },
+        numbers=config.number_columns,
         tasks={
             n: TaskSpec(config.tasks[n].type, *encoder.label_moments(n))
             for n in config.labelled_tasks
         },
         sequences={name: SequenceSpec(f.of, f.max_length) for name, f in sequences.items()},
+        unpooled=tuple(
+            n for n in config.id_features if config.table_of(n) in map(config.table_of, sequences)
+        ),
+        usual_dim=config.model.embedding_dim + extra,
         group=team,
         item=item,
         item_count=encoder.table_rows(item) if item else 0,

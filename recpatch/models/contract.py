@@ -26,14 +26,19 @@ class SequenceSpec:
 class ModelSpec:
     # The width of each id or sequence feature, with the class's `extra_columns` if it has that.
     embedding_dims: dict[str, int]
+    # The feature that each column of the numbers belongs to.
     numbers: list[str]
     tasks: dict[str, TaskSpec]
     sequences: dict[str, SequenceSpec] = field(default_factory=dict)
+    # The id features that share a sequence's table, and so are looked up without pooling.
+    unpooled: tuple[str, ...] = ()
     # The `group` for layers of recpatch.parallel. Each rank has its own rows.
     group: Team = field(default_factory=lambda: Team(alone=True))
     # A retrieval task's id feature, and the size of its vocabulary.
     item: str = ""
     item_count: int = 0
+    # The width of a feature that has no `dim` of its own.
+    usual_dim: int = 0
 
 
 @dataclass(frozen=True)

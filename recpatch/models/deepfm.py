@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from recpatch.models.contract import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.models.layers import MLP, Stacked, TaskOutputs
 
 
 class DeepFM(nn.Module):
@@ -15,7 +15,8 @@ class DeepFM(nn.Module):
         self, spec: ModelSpec, hidden: list[int], dropout: float, tensor_parallel: bool = False
     ) -> None:
         super().__init__()
-        deep_inputs = sum(dim - 1 for dim in spec.embedding_dims.values()) + len(spec.numbers)
+        self.stacked = Stacked(spec)
+        deep_inputs = (self.stacked.width - 1) * len(spec.embedding_dims) + len(spec.numbers)
         tasks = len(spec.tasks)
         self.deep = MLP(deep_inputs, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(self.deep.width, tasks)
@@ -25,7 +26,7 @@ class DeepFM(nn.Module):
         self.outputs = TaskOutputs(spec.tasks)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        rows = torch.stack(list(inputs.embeddings.values()), dim=1)
+        rows = self.stacked(inputs.embeddings)
         vectors, linear = rows.split([rows.shape[2] - 1, 1], dim=2)
         pairs = (vectors.sum(dim=1).square() - vectors.square().sum(dim=1)).sum(dim=1, keepdim=True)
         shallow = linear.sum(dim=1) + pairs / 2

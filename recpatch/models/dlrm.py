@@ -5,7 +5,7 @@ from torch import nn
 
 from recpatch.errors import UserError
 from recpatch.models.contract import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.models.layers import MLP, Stacked, TaskOutputs
 
 
 class DLRM(nn.Module):
@@ -18,7 +18,8 @@ class DLRM(nn.Module):
         tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
-        (dim,) = set(spec.embedding_dims.values())
+        self.stacked = Stacked(spec)
+        dim = self.stacked.width
         team = spec.group if tensor_parallel else None
         self.bottom = (
             MLP(len(spec.numbers), [*bottom_hidden, dim], team=team) if spec.numbers else None
@@ -34,6 +35,8 @@ class DLRM(nn.Module):
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         dense = [] if self.bottom is None else [self.bottom(inputs.numbers).float()]
-        vectors = torch.stack([*dense, *inputs.embeddings.values()], dim=1)
+        vectors = torch.cat(
+            [*(part[:, None] for part in dense), self.stacked(inputs.embeddings)], dim=1
+        )
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.outputs(self.head(self.top(torch.cat([*dense, dots], dim=1))))

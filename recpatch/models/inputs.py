@@ -12,7 +12,7 @@ def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor
     Other features come pooled. A model that has its own table gets its sequences as ids.
     """
     unpooled = {name: sequence.max_length for name, sequence in spec.sequences.items()}
-    unpooled |= {sequence.of: 1 for sequence in spec.sequences.values()}
+    unpooled |= dict.fromkeys(spec.unpooled, 1)
     embeddings, sequences = {}, {}
     for name, width in spec.embedding_dims.items():
         if name not in unpooled:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from recpatch.distributed.team import Team
-from recpatch.models.contract import TaskSpec
+from recpatch.models.contract import ModelSpec, TaskSpec
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
@@ -40,6 +40,23 @@ class MLP(nn.Sequential):
                 layer(values, own_rows) if isinstance(layer, RowParallelLinear) else layer(values)
             )
         return values
+
+
+class Stacked(nn.Module):
+    """The embeddings as [rows, features, width]. One of another width is projected to the usual."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        dims = list(spec.embedding_dims.values())
+        self.width = dims[0] if len(set(dims)) == 1 else spec.usual_dim
+        self.projections = nn.ModuleList(
+            nn.Identity() if dim == self.width else nn.Linear(dim, self.width, bias=False)
+            for dim in dims
+        )
+
+    def forward(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
+        pairs = zip(self.projections, embeddings.values(), strict=True)
+        return torch.stack([project(vectors).float() for project, vectors in pairs], dim=1)
 
 
 class TaskOutputs(nn.Module):

@@ -31,27 +31,40 @@ def _same(values: torch.Tensor) -> torch.Tensor:
 
 
 def _sum(team: Team, values: torch.Tensor) -> torch.Tensor:
-    return team.reduce(values.clone(memory_format=torch.contiguous_format))
+    return team.reduce(_fresh(values))
 
 
 def _own_part(team: Team, sizes: list[int], dim: int, values: torch.Tensor) -> torch.Tensor:
-    return values.split(sizes, dim)[team.rank].contiguous()
+    return _fresh(values.split(sizes, dim)[team.rank])
+
+
+def _fresh(values: torch.Tensor) -> torch.Tensor:
+    """Never a view, or the caller could not change it in place."""
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 # Both go by all-to-all, the one collective that takes uneven sizes on every backend.
 def _gather(team: Team, sizes: list[int], dim: int, part: torch.Tensor) -> torch.Tensor:
     rows = part.movedim(dim, 0)
     whole = team.exchange(torch.cat([rows] * team.size), [len(rows)] * team.size, sizes)
-    return whole if dim == 0 else whole.movedim(0, dim).contiguous()
+    return whole if dim == 0 else _fresh(whole.movedim(0, dim))
 
 
 def _sum_parts(team: Team, sizes: list[int], dim: int, whole: torch.Tensor) -> torch.Tensor:
     own = sizes[team.rank]
     parts = team.exchange(whole.movedim(dim, 0), sizes, [own] * team.size)
     summed = parts.unflatten(0, (team.size, own)).sum(dim=0, dtype=whole.dtype)
-    return (
-        summed if dim == 0 else summed.movedim(0, dim).clone(memory_format=torch.contiguous_format)
-    )
+    return summed if dim == 0 else _fresh(summed.movedim(0, dim))
+
+
+def agree_on_rows(rows: torch.Tensor, team: Team) -> tuple[torch.Tensor, list[int]]:
+    """Each rank's number of rows, and these rows, which need a gradient if any rank's do."""
+    width = rows.shape[1:].numel() if rows.dim() > 1 else -1
+    counts, widths, needs = team.share(len(rows), width, rows.requires_grad)
+    if len(set(widths)) > 1 or width < 0:
+        raise ValueError(f"the ranks' batches must be rows of one shape; here {list(rows.shape)}")
+    # Or this rank would skip the backward collective that the others wait in.
+    return rows.detach().requires_grad_() if any(needs) and not rows.requires_grad else rows, counts
 
 
 def copy_to_ranks(values: torch.Tensor, team: Team) -> torch.Tensor:

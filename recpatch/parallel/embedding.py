@@ -64,6 +64,8 @@ class VocabParallelEmbedding(ParallelModule):
             self.weight.data[row] = 0
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        if ids.is_floating_point():
+            raise TypeError(f"ids must be integers, not {ids.dtype}")
         flat = ids.flatten()
         outside = flat[(flat < 0) | (flat >= self.num_embeddings)]
         if self.mode == "per_rank":

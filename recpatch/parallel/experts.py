@@ -33,9 +33,12 @@ class Experts(ParallelModule):
             raise ValueError(f"num_experts ({num_experts}) is under the {self.team.size} ranks")
         self.num_experts, self.payload = num_experts, payload
         first, count = spans(split_sizes(num_experts, self.team.size))[self.team.rank]
+        expert = nn.Module()
         for number in range(num_experts):
             # All are made, one at a time, so that each draws the same values on any ranks.
-            expert = make_expert()
+            previous, expert = expert, make_expert()
+            if set(previous.parameters()) & set(expert.parameters()):
+                raise ValueError("experts must not share parameters; keep shared layers outside")
             if first <= number < first + count:
                 self.add_module(str(number), expert)
 
@@ -67,10 +70,11 @@ class Experts(ParallelModule):
             shares = (arrived.weights * is_chosen)[rows].unflatten(1, by_gate).sum(dim=2)
             results.append((shares[:, :, None] * expert(arrived.tokens[rows])[:, None]).flatten(1))
             positions.append(rows)
-        sums = results[0].new_zeros(len(arrived.tokens), results[0].shape[1])
+        dtype = torch.promote_types(results[0].dtype, torch.float32)
+        sums = results[0].new_zeros(len(arrived.tokens), results[0].shape[1], dtype=dtype)
         for rows, result in zip(positions, results, strict=True):
-            sums = sums.index_add(0, rows, result)
-        output = combine(sums, arrived, payload=self.payload)
+            sums = sums.index_add(0, rows, result.to(dtype))
+        output = combine(sums, arrived, payload=self.payload).to(results[0].dtype)
         return output.view(*experts.shape[:-1], output.shape[1] // by_gate[0])
 
     def _load_from_state_dict(

@@ -78,7 +78,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.sums_losses:
-            (rows,) = self.team.share(len(input))
+            input, rows = collectives.agree_on_rows(input, self.team)
             input = collectives.gather_rows(input, self.team, rows)
         else:
             input = collectives.copy_to_ranks(input, self.team)
@@ -159,10 +159,12 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, input: torch.Tensor, own_rows: int | None = None) -> torch.Tensor:
         """With `per_rank_batch`, a parallel input has all ranks' rows, so say how many are ours."""
         team, bias = self.team, self._shared_bias()
-        if self.sums_losses:
-            if self.input_is_parallel and own_rows is None:
+        if self.sums_losses and not self.input_is_parallel:
+            input, rows = collectives.agree_on_rows(input, team)
+        elif self.sums_losses:
+            if own_rows is None:
                 raise ValueError("a parallel input with per_rank_batch needs own_rows")
-            (rows,) = team.share(len(input) if own_rows is None else own_rows)
+            (rows,) = team.share(own_rows)
         if not self.input_is_parallel:
             input = collectives.join_parts(input, team, rows) if self.sums_losses else input
             input = collectives.keep_own_part(input, team, self.layouts["weight"].sizes(), -1)

@@ -36,14 +36,21 @@ class Shares:
             return copy_to_ranks(values, self.team)
         return gather_rows(values, self.team, self.rows)
 
-    def all_pairs(self, pairs: tuple[torch.Tensor, torch.Tensor] | None) -> torch.Tensor | None:
+    def all_pairs(
+        self, pairs: tuple[torch.Tensor, torch.Tensor] | None, device: torch.device
+    ) -> torch.Tensor | None:
         """[pairs, 2] of a row among all ranks' rows and a word of this rank's."""
-        if pairs is None:
-            return None
-        stacked = torch.stack([pairs[0].long(), pairs[1].long()], dim=1)
+        stacked = torch.zeros(0, 2, dtype=torch.int64, device=device)
+        stacked = stacked if pairs is None else torch.stack([part.long() for part in pairs], dim=1)
         if self.rows is not None:
+            strays = (stacked[:, 0] < 0) | (stacked[:, 0] >= self.rows[self.team.rank])
+            counts, stray_counts = self.team.share(len(stacked), int(strays.sum()))
+            if any(stray_counts):
+                raise IndexError("exclude names a row that its rank does not have")
             stacked[:, 0] += sum(self.rows[: self.team.rank])
-            stacked = gather_rows(stacked, self.team, self.team.share(len(stacked))[0])
+            stacked = gather_rows(stacked, self.team, counts)
+        if not len(stacked):
+            return None
         stacked[:, 1] -= self.first_word
         return stacked[(stacked[:, 1] >= 0) & (stacked[:, 1] < self.words[self.team.rank])]
 

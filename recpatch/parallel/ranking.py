@@ -34,7 +34,7 @@ def vocab_parallel_topk(
     shares = Shares.agree(team, weight, len(flat), per_rank_batch)
     if not 0 <= k <= sum(shares.words) <= _ID_MASK:
         raise ValueError(f"k ({k}) must be within the vocabulary ({sum(shares.words)}, under 2^32)")
-    flat, excluded = shares.all_rows(flat), shares.all_pairs(exclude)
+    flat, excluded = shares.all_rows(flat), shares.all_pairs(exclude, flat.device)
     best = torch.full((len(flat), k), torch.iinfo(torch.int64).min, device=flat.device)
     for rows, words, logits in chunks(flat, weight, bias, chunk_size, excluded):
         ids = shares.first_word + torch.arange(words.start, words.stop, device=flat.device)
@@ -69,7 +69,7 @@ def places_of_targets(
     """
     shares = Shares.agree(team, weight, len(hidden), per_rank_batch=True)
     hidden, targets = shares.all_rows(hidden.float()), shares.all_rows(target)
-    words, excluded = targets - shares.first_word, shares.all_pairs(exclude)
+    words, excluded = targets - shares.first_word, shares.all_pairs(exclude, hidden.device)
     vectors = weight.new_zeros(len(hidden), weight.shape[1])
     owned = (words >= 0) & (words < len(weight))
     vectors[owned] = weight[words[owned]]

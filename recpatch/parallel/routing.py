@@ -187,14 +187,12 @@ class _Combine(torch.autograd.Function):
             return summing.at_source(
                 results, is_local, sources, route.token_count, route.team, payload
             )
-        dtype = results.dtype
+        results = results.to(torch.promote_types(results.dtype, torch.float32))
         if results.dim() == 3:
             results = summing.add_choices(results.masked_fill(~is_local[:, :, None], 0))
         if reduce == "rank":
-            return route.back(results.to(dtype), payload)
-        return summing.by_node(
-            results.to(dtype), sources, route.token_count, route.team, payload, per_node
-        )
+            return route.back(results, payload)
+        return summing.by_node(results, sources, route.token_count, route.team, payload, per_node)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -30,6 +30,8 @@ def vocab_parallel_cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be mean, sum or none, not {reduction!r}")
+    if target.is_floating_point():
+        raise TypeError(f"target must hold class numbers, not {target.dtype}")
     if hidden.shape[:-1] != target.shape:
         raise ValueError(f"hidden {list(hidden.shape)} does not fit target {list(target.shape)}")
     shares = Shares.agree(Team.of(group), weight, target.numel(), per_rank_batch)

@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import nn
 
 from recpatch.distributed.groups import collective_device
-from recpatch.distributed.parallel_module import parallel_modules
+from recpatch.distributed.parallel_module import keys_of, parallel_modules
 from recpatch.distributed.team import Team
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """Collective: the state dict that the unsplit model would have, on every rank's CPU."""
+    """Collective: the state dict that the unsplit model would have, on every rank."""
     state = dict(module.state_dict())
     for prefix, layer in parallel_modules(module):
         parts: list[Any] = [None] * layer.team.size
@@ -21,7 +21,8 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
         for part in reversed(parts):
             state |= {prefix + name: value for name, value in part.items()}
         for name, layout in layer.layouts.items():
-            state[prefix + name] = layout.join([part[name] for part in parts])
+            whole = layout.join([part[name] for part in parts])
+            state |= dict.fromkeys(keys_of(module, getattr(layer, name)), whole)
     return state
 
 

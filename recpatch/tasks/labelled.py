@@ -44,6 +44,8 @@ class LabelledTask(Task):
             raise UserError(f"tasks.{self.name}.loss {problem}")
         if self._may_be_missing:
             losses = losses.masked_fill(labels.isnan(), 0)
+        if batch.sample_weights is not None:
+            losses = losses * batch.sample_weights
         return self.weight * losses[: batch.real_rows].sum(), found.detach()[: batch.real_rows]
 
     def account(self, tally: Any, found: torch.Tensor, batch: Batch) -> None:

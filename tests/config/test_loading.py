@@ -202,3 +202,24 @@ def test_the_resolved_config_loads_as_itself():
     config = load(BASE.replace("user:", "'1e3':"), "train.early_stopping={}")
     assert load(dump_config(config)) == config
     assert load_config(config.model_dump(exclude_none=True)) == config
+
+
+ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 1}]\n" for n in range(1, 25)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "#" * 2**20, "up to 1,048,576 bytes"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nested more than 32"),
+        ("a: &a [*a]", "nested more than 32"),
+        (ALIASES, "expand to over 200,000 values"),
+        (BASE.replace("1..3", "1..999999"), "at most 10,000 names"),
+    ],
+    ids=["size", "nesting", "cycle", "aliases", "range"],
+)
+def test_limits(text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)

@@ -6,9 +6,9 @@ import pytest
 
 from recpatch import UserError
 from recpatch.config.loading import load_config
-from recpatch.data.batch import make_batch
 from recpatch.data.cache import prepare_dataset
 from recpatch.data.ids import MISSING, id_codes
+from tests.data.conftest import everything
 from tests.support.ranks import on_ranks
 
 ROWS = "user,tags,age,y\nb,x|y,1,1\na,,3,0\n,y| z|,,yes\n"
@@ -34,11 +34,6 @@ def prepare(tmp_path):
         return prepare_dataset(load_config(config, overrides))
 
     return prepare
-
-
-def everything(dataset, name="train"):
-    rows = dataset.sets[name]
-    return make_batch(dataset.encoder.config, rows, np.arange(len(rows)), 0, 1)
 
 
 def test_missing_ids_leave_their_bags_and_missing_numbers_are_the_mean(prepare):

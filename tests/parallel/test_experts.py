@@ -172,3 +172,13 @@ def test_a_bank_of_experts_equals_a_list_of_them(ranks):
             assert_close(full_state_dict(other[0]), dict(plain.state_dict()))
 
     on_ranks(ranks, check)
+
+
+@pytest.mark.parametrize("reduce", ["source", "rank", "node"])
+def test_bf16_results_are_summed_in_fp32(reduce):
+    def run():
+        arrived = dispatch(torch.zeros(1, 1), torch.tensor([[0, 1, 2]]), 4)
+        results = torch.tensor([256, 1, -256]).bfloat16().expand(len(arrived.tokens), 3)[:, :, None]
+        return combine(results, arrived, reduce=reduce).item()
+
+    assert on_ranks(2, run) == [1, 1]

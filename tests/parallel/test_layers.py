@@ -263,3 +263,15 @@ def test_the_layers_need_neither_torchrec_nor_a_process_group():
     script = "import sys, torch; sys.modules['torchrec'] = None; from recpatch import parallel; "
     script += "assert parallel.VocabParallelEmbedding(5, 2)(torch.tensor([4])).shape == (1, 2)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_ranks_whose_inputs_differ_in_kind():
+    def check():
+        rank, layer = dist.get_rank(), ColumnParallelLinear(4, 6, per_rank_batch=True)
+        output = layer(torch.empty(0, 4) if rank else torch.ones(1, 4, requires_grad=True))
+        output.relu_().sum().backward()
+        assert ColumnParallelLinear(4, 6)(torch.ones(4)).relu_().shape == (6,)
+        with pytest.raises(ValueError, match="rows of one shape"):
+            layer(torch.ones(2, 3 + rank, 4))
+
+    on_ranks(2, check)

@@ -13,14 +13,16 @@ from tests.support.tables import CPU, DistributedModelParallel
 
 
 class Model(nn.Module):
-    def __init__(self, group=None, per_rank=True, device=None):
+    def __init__(self, group=None, per_rank=True):
         super().__init__()
         options = {"group": group, "per_rank_batch": per_rank}
         mode = "per_rank" if per_rank else "shared"
-        self.words = parallel.VocabParallelEmbedding(7, 4, group=group, mode=mode, device=device)
+        self.words = parallel.VocabParallelEmbedding(7, 4, group=group, mode=mode)
         self.column = parallel.QKVParallelLinear(4, 2, gather_output=True, **options)
         self.row = parallel.RowParallelLinear(12, 4, **options)
         self.gate, self.options = nn.Linear(4, 5), options
+        self.tied = nn.Module()
+        self.tied.weight = self.words.weight
         self.experts = parallel.Experts(lambda: nn.Linear(4, 4), 5, group=group)
 
     def forward(self, ids):
@@ -80,7 +82,7 @@ def test_training_and_clipping_equal_one_process(ranks, team, per_rank):
 
 def test_a_checkpoint_holds_every_ranks_part_and_loads_on_other_ranks(tmp_path):
     def save():
-        model = DistributedModelParallel(Model(device="meta"), device=CPU)
+        model = DistributedModelParallel(Model(), device=CPU)
         dcp.save(model.state_dict(), checkpoint_id=tmp_path)
         return parallel.full_state_dict(model.module)
 

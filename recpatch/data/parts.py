@@ -1,0 +1,148 @@
+"""Parse the files into raw rows on disk, a piece at a time, together with other processes."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from recpatch.config.files import FoundFile
+from recpatch.data.cooperation import do_together
+from recpatch.data.parsing import parse
+from recpatch.data.reading import data_file
+from recpatch.data.reading.chunk import BadRows, Chunk
+from recpatch.data.reading.data_file import Block, Misaligned, Piece
+from recpatch.data.reading.source import Source
+from recpatch.data.rows import Rows, write_rows
+from recpatch.errors import UserError
+
+_EXAMPLES = 3
+# Takes a word on what is going on. It is called often, and may raise to stop the work.
+Heartbeat = Callable[[str], None]
+
+
+@dataclass
+class ReadingReport:
+    skipped_rows: int = 0
+    examples: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, other: "ReadingReport") -> None:
+        self.skipped_rows += other.skipped_rows
+        self.examples = [*self.examples, *other.examples][:_EXAMPLES]
+        self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
+
+    def lines(self) -> list[str]:
+        skipped = [f"Skipped {self.skipped_rows:,} bad rows, such as:"] if self.skipped_rows else []
+        return [
+            *(f"Note: {note}." for note in self.notes),
+            *skipped,
+            *(f"  {e}" for e in self.examples),
+        ]
+
+    def save(self, folder: Path) -> None:
+        (folder / "report.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, folder: Path) -> "ReadingReport":
+        return cls(**json.loads((folder / "report.json").read_text()))
+
+
+class PartsWriter:
+    def __init__(self, source: Source, folder: Path, heartbeat: Heartbeat) -> None:
+        self._source, self._folder, self._heartbeat = source, folder, heartbeat
+
+    def write(self) -> dict[str, list[Path]]:
+        """Each set's folders of raw rows, in order."""
+        files = [(name, found) for name, of_set in self._source.files.items() for found in of_set]
+        pieces = [self._pieces(found) for _, found in files]
+        parts = self._run(files, pieces)
+        for index, of_file in enumerate(parts):
+            if any((part / "misaligned").exists() for part in of_file):
+                pieces[index] = [None]
+        parts = self._run(files, pieces)
+        return {
+            name: [
+                part
+                for (of_set, _), of_file in zip(files, parts, strict=True)
+                for part in of_file
+                if of_set == name
+            ]
+            for name in self._source.files
+        }
+
+    def _pieces(self, found: FoundFile) -> list[Piece]:
+        # Small files are not even opened, or every rank would touch each of thousands.
+        return self._source.open(found).pieces() if found.size > data_file.PIECE_BYTES else [None]
+
+    def _run(
+        self, files: list[tuple[str, FoundFile]], pieces: list[list[Piece]]
+    ) -> list[list[Path]]:
+        by_file = [
+            {
+                self._folder / f"raw-{index}-{piece[0] if piece else 'all'}": (found, piece)
+                for piece in of_file
+            }
+            for index, ((_, found), of_file) in enumerate(zip(files, pieces, strict=True))
+        ]
+        jobs = {folder: job for of_file in by_file for folder, job in of_file.items()}
+        do_together(
+            {
+                folder: partial(
+                    self._parse, *job, f"Reading the data: part {number} of {len(jobs)}"
+                )
+                for number, (folder, job) in enumerate(jobs.items(), 1)
+            },
+            lambda: self._heartbeat("Reading the data: waiting for the last parts"),
+        )
+        return [list(of_file) for of_file in by_file]
+
+    def _parse(self, found: FoundFile, piece: Piece, status: str, scratch: Path) -> None:
+        report = ReadingReport()
+
+        def rows() -> Iterator[Rows]:
+            for block in self._source.blocks(found, piece):
+                self._heartbeat(f"{status}, {found.name}")
+                yield from self._parse_block(block, report)
+
+        try:
+            write_rows(scratch, rows())
+        except Misaligned:
+            (scratch / "misaligned").touch()
+        report.save(scratch)
+
+    def _parse_block(self, block: Block, report: ReadingReport) -> Iterator[Rows]:
+        def refuse(count: int, describe: Callable[[], str]) -> None:
+            if self._source.config.data.on_bad_row == "error":
+                raise UserError(describe())
+            # Finding a line's number takes a pass over the file, so each piece names only one.
+            report.add(ReadingReport(count, [] if report.examples else [describe()]))
+
+        report.add(ReadingReport(notes=block.notes))
+        for describe in block.bad_rows:
+            refuse(1, describe)
+        chunk = Chunk.of(block)
+        while len(chunk):
+            try:
+                parsed = parse(self._source.config, self._source.joined(chunk))
+            except BadRows as bad:
+                rows, describe = bad.rows, bad.describe
+            else:
+                yield parsed
+                return
+            if self._source.config.data.on_bad_row == "error":
+                describe = self._earliest(chunk, rows[0], describe)
+            refuse(len(rows), describe)
+            chunk = chunk.without(rows)
+
+    def _earliest(self, chunk: Chunk, row: int, describe: Callable[[], str]) -> Callable[[], str]:
+        """Columns are read one by one, and a later one may be bad in an earlier row."""
+        try:
+            if row:
+                above = chunk.without(np.arange(row, len(chunk)))
+                parse(self._source.config, self._source.joined(above))
+        except BadRows as bad:
+            return self._earliest(chunk, bad.rows[0], bad.describe)
+        return describe

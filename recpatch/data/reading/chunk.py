@@ -1,0 +1,59 @@
+"""Some consecutive rows, with their joined columns and where each value came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from recpatch.data.bad_value import BadValue
+from recpatch.data.reading.data_file import Block, Locator
+from recpatch.errors import UserError
+
+T = TypeVar("T")
+
+
+class BadRows(UserError):
+    """The message is about the first of them."""
+
+    def __init__(self, rows: np.ndarray, describe: Callable[[], str]) -> None:
+        super().__init__()
+        self.rows, self.describe = rows, describe
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+@dataclass
+class Chunk:
+    columns: dict[str, pa.Array]
+    locators: dict[str, Locator]
+
+    @classmethod
+    def of(cls, block: Block) -> "Chunk":
+        return cls(dict(block.columns), dict.fromkeys(block.columns, block.locate))
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def read(self, name: str, convert: Callable[[pa.Array], T]) -> T:
+        column = self.columns[name]
+        try:
+            return convert(
+                column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            )
+        except BadValue as error:
+            bad, error.column = error, name
+            raise BadRows(
+                bad.rows, lambda: f"{self.locators[name](int(bad.rows[0]))}, {bad.describe()}"
+            ) from None
+
+    def without(self, rows: np.ndarray) -> "Chunk":
+        kept = np.delete(np.arange(len(self)), rows)
+
+        def moved(locate: Locator) -> Locator:
+            return lambda row: locate(int(kept[row]))
+
+        columns = {name: column.take(kept) for name, column in self.columns.items()}
+        return Chunk(columns, {name: moved(locate) for name, locate in self.locators.items()})

@@ -1,0 +1,199 @@
+"""Delimited text. Every column is read as text, so no type is ever guessed."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from recpatch.data.bad_value import mask
+from recpatch.data.reading import data_file
+from recpatch.data.reading.data_file import Block, DataFile, Piece
+from recpatch.data.reading.dialect import (
+    Dialect,
+    detect_decimal_mark,
+    detect_dialect,
+    with_plain_numbers,
+)
+from recpatch.data.reading.text import Lines, TextFile, whole_lines
+
+_MISSING = ["", "NULL", "null", "\\N"]
+# These may be ids, as the country NA is. They are missing only among numbers.
+_PERHAPS_MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None"]
+
+
+_KEPT = "{} in column {!r} is taken as a value; if it means missing, list it in format.missing"
+
+
+class CsvFile(DataFile):
+    text: TextFile
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return detect_dialect(self.text.sample, self.options, self.wanted.names)
+
+    def describe(self) -> str:
+        header = (
+            f"header on line {self.dialect.header_line}"
+            if self.dialect.header_line
+            else "no header"
+        )
+        found = [self.text.compression, self.text.encoding, f"separator {self.dialect.separator!r}"]
+        return ", ".join(filter(None, [*found, f"decimal mark {self._decimal or '.'!r}", header]))
+
+    def stored_names(self) -> list[str]:
+        return self.dialect.names
+
+    def pieces(self) -> list[Piece]:
+        head = self.text.sample.encode().split(b"\n")[: self.dialect.header_line]
+        return (
+            self.text.pieces()
+            if sum(map(len, head)) + len(head) < data_file.PIECE_BYTES
+            else [None]
+        )
+
+    def read_stored(self, names: dict[str, str], piece: Piece) -> Iterator[Block]:
+        to_skip = self.dialect.header_line if not piece or not piece[0] else 0
+        for lines in self.text.blocks(piece, self._whole_records):
+            *skipped, data = lines.data.split(b"\n", to_skip)
+            to_skip -= len(skipped)
+            if data.strip():
+                yield self._clean(self._parse(lines.after(len(skipped), data), names), data)
+
+    def _whole_records(self, data: bytes) -> int:
+        if not self.dialect.quotes or b'"' not in data:
+            return whole_lines(data)
+        separator = re.escape(self.dialect.separator[0]).encode()
+        # A quote opens a value only at its start, so that 5" of something opens none.
+        value = rb'(?: *+"(?:[^"]++|"")*+"|(?! *"))[^%s\n]*+' % separator
+        found = re.match(rb"(?:%s(?:%s%s)*+\n)*+" % (value, separator, value), data)
+        return found.end() if found else 0
+
+    def _parse(self, lines: Lines, names: dict[str, str]) -> Block:
+        dialect, ragged = self.dialect, []
+        data = lines.data.replace(dialect.separator.encode(), dialect.delimiter.encode())
+        if dialect.quotes and b' "' in data:
+            start = rb"(?<![^%s\n])" % re.escape(dialect.delimiter).encode()
+            data = re.sub(start + rb' *+("(?:[^"]++|"")*+")', rb"\1", data)
+
+        def set_aside(row: Any) -> str:
+            ragged.append(
+                (row.number - 1, row.actual_columns, row.text.strip(f'{dialect.delimiter} \t"'))
+            )
+            return "skip"
+
+        positions = {name: str(dialect.names.index(stored)) for name, stored in names.items()}
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=len(data) + 1,
+                column_names=list(map(str, range(len(dialect.names)))),
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quotes and '"',
+                newlines_in_values=True,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(positions.values(), pa.string()),
+                include_columns=list(set(positions.values())),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+        starts = cache(lambda: [first for first, _, _ in dialect.records(lines.data.decode())])
+
+        def locate(record: int) -> str:
+            return (
+                f"{self.name}, line {lines.first() - 1 + starts()[min(record, len(starts()) - 1)]}"
+            )
+
+        def describe(record: int, count: int, text: str) -> str:
+            return (
+                f"{locate(record)}: {count} values for {len(dialect.names)} columns: {text!r:.80}"
+            )
+
+        columns = {name: table[position].combine_chunks() for name, position in positions.items()}
+        records = np.delete(
+            np.arange(len(table) + len(ragged)), np.array([r for r, _, _ in ragged], int)
+        )
+        blank = np.ones(len(table), bool)  # As spreadsheets leave them: nothing but separators.
+        for column in columns.values():
+            blank &= (
+                ~mask(pc.not_equal(pc.utf8_trim_whitespace(column), "")) if blank.any() else False
+            )
+        if blank.any():
+            columns, records = (
+                {name: c.filter(~blank) for name, c in columns.items()},
+                records[~blank],
+            )
+        return Block(
+            columns,
+            lambda row: locate(records[row]),
+            [partial(describe, *row) for row in ragged if row[2]],
+        )
+
+    def _clean(self, block: Block, data: bytes) -> Block:
+        chosen = self.options.format.missing
+        words = [*_MISSING[1:], *_PERHAPS_MISSING] if chosen is None else chosen
+        if any(word.encode() in data for word in (" ", *filter(None, words))):
+            for name, column in block.columns.items():
+                column, missing = pc.utf8_trim_whitespace(column), ["", *words]
+                if chosen is None and name not in self.wanted.numeric | self._all_numbers:
+                    missing = _MISSING
+                    for word in column.filter(pc.is_in(column, pa.array(_PERHAPS_MISSING)))[
+                        :1
+                    ].to_pylist():
+                        block.notes.append(_KEPT.format(word, name))
+                block.columns[name] = pc.if_else(pc.is_in(column, pa.array(missing)), None, column)
+        numeric = self.wanted.numeric & set(block.columns)
+        signs = (sign.encode() for sign in " ,'\"" if sign != self.dialect.separator)
+        if self._decimal == "," or not data.isascii() or any(sign in data for sign in signs):
+            decimal = self._decimal or detect_decimal_mark(
+                [block.columns[name] for name in numeric], self.dialect.separator
+            )
+            block.columns |= {
+                name: with_plain_numbers(block.columns[name], decimal) for name in numeric
+            }
+        return block
+
+    @cached_property
+    def _sampled(self) -> dict[str, pa.Array]:
+        names = {
+            n: match
+            for n in self.wanted.names
+            for match in self.matches(n)[:1]
+            if match in self.dialect.names
+        }
+        data = self.text.sample.encode().split(b"\n", self.dialect.header_line)[-1]
+        data = data[: self._whole_records(data)]
+        columns = (
+            self._parse(Lines(data, lambda: 1), names).columns if names and data.strip() else {}
+        )
+        return {name: pc.utf8_trim_whitespace(column) for name, column in columns.items()}
+
+    @cached_property
+    def _decimal(self) -> str | None:
+        numbers = [column for name, column in self._sampled.items() if name in self.wanted.numeric]
+        return self.options.format.decimal or detect_decimal_mark(numbers, self.dialect.separator)
+
+    @cached_property
+    def _all_numbers(self) -> frozenset[str]:
+        """The columns that hold nothing but numbers at the start of the file."""
+        found, words = set(), pa.array(_MISSING + _PERHAPS_MISSING)
+        for name, column in self._sampled.items():
+            values = column.drop_null()
+            if pc.all(
+                pc.match_substring_regex(
+                    values.filter(pc.invert(pc.is_in(values, words))), r"^-?\d+([.,]\d+)?$"
+                )
+            ).as_py():
+                found.add(name)
+        return frozenset(found)

@@ -1,0 +1,41 @@
+"""Tell a file's format by its contents, and check that it has some columns."""
+
+from collections.abc import Iterable
+
+from recpatch.config.data import Files
+from recpatch.config.files import FoundFile
+from recpatch.config.schema import Config
+from recpatch.config.section import KeyPath
+from recpatch.data.reading.csv_file import CsvFile
+from recpatch.data.reading.data_file import DataFile, Wanted
+from recpatch.data.reading.json_file import JsonFile
+from recpatch.data.reading.parquet_file import ParquetFile
+from recpatch.data.reading.text import TextFile
+from recpatch.errors import UserError, suggest
+
+
+def open_file(found: FoundFile, options: Files, wanted: Wanted) -> DataFile:
+    with found.open() as file:
+        magic = file.read(4)
+    if magic == b"PAR1" or (magic and found.name.lower().endswith(".parquet")):
+        return ParquetFile(found, options, wanted)
+    text = TextFile(found, options.format.encoding)
+    is_json = (
+        text.sample.lstrip().startswith('{"') or ".json" in found.name.lower().rpartition("/")[2]
+    )
+    opened = (JsonFile if is_json else CsvFile)(found, options, wanted)
+    opened.text = text
+    return opened
+
+
+def require_columns(
+    config: Config, file: DataFile, wanted: dict[str, KeyPath], elsewhere: Iterable[str] = ()
+) -> None:
+    for name, key in wanted.items():
+        if not (matches := file.matches(name)):
+            hint = suggest(name, [*file.column_names(), *(n for n in elsewhere if n != name)])
+            if isinstance(file, CsvFile) and not any(map(file.matches, wanted)):
+                hint += ". If it has no header, name its columns with the key columns"
+            raise config.mistake(key, f"{file.name} has no column {name!r}; {hint}")
+        if len(matches) > 1:
+            raise UserError(f"{file.name} has more than one column {name!r}")

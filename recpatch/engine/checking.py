@@ -1,0 +1,81 @@
+"""`recpatch check`: what the data holds and how the tables would be placed, without training."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchrec.distributed.planner import Topology
+
+from recpatch.config.schema import Config
+from recpatch.data.encoder import Encoder
+from recpatch.data.parts import Heartbeat, PartsWriter
+from recpatch.data.pretrained import read_pretrained
+from recpatch.data.profile import describe_data
+from recpatch.data.raw import RawData
+from recpatch.data.reading.source import Source
+from recpatch.distributed.team import Team
+from recpatch.engine.memory import GIB, dense_bytes, machine_memory
+from recpatch.engine.network import Network
+from recpatch.engine.objective import Objective
+from recpatch.engine.planning import bytes_by_rank, make_plan, make_sharders, placements
+from recpatch.engine.quiet import quiet_libraries
+from recpatch.engine.tables import describe_tables
+from recpatch.patches._registry import apply_unless_reverted
+from recpatch.text import format_table
+
+_GPUS_PER_MACHINE = 8
+_GPU_MEMORY_GIB = 80
+
+
+def check_config(
+    config: Config, ranks: int, device: str, memory_gib: float | None, heartbeat: Heartbeat
+) -> Iterator[str]:
+    """The paragraphs of the report, as they become known."""
+    source = Source(Source(config).completed_config())
+    config = source.config
+    yield "\n".join(f"{file.name}: {file.describe()}" for file in source.first_files())
+    if config.data.cache:
+        config.cache_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=config.data.cache) as folder:
+        raw = RawData(config, PartsWriter(source, Path(folder), heartbeat).write(), heartbeat)
+        encoder = Encoder.fit(config, raw.rows("train"))
+        yield "\n".join([*raw.report.lines(), describe_data(raw, encoder)])
+    for name in (name for name, feature in config.id_features.items() if feature.pretrained):
+        yield f"{name}: {len(read_pretrained(config, name, encoder)):,} rows are pretrained"
+    with quiet_libraries(rank=0):
+        yield from _describe_plan(config, encoder, _topology(ranks, device, memory_gib))
+
+
+def _topology(ranks: int, device: str, memory_gib: float | None) -> Topology:
+    if device == "cpu":
+        memory = int(memory_gib * GIB) if memory_gib else machine_memory() // ranks
+        return Topology(ranks, "cpu", ddr_cap=memory)
+    local = max(n for n in range(1, _GPUS_PER_MACHINE + 1) if ranks % n == 0)
+    return Topology(
+        ranks, "cuda", hbm_cap=int((memory_gib or _GPU_MEMORY_GIB) * GIB), local_world_size=local
+    )
+
+
+def _describe_plan(config: Config, encoder: Encoder, topology: Topology) -> Iterator[str]:
+    apply_unless_reverted()
+    encoder.fitted["item_counts"] = np.ones(1)
+    with torch.device("meta"):
+        objective = Objective(config, encoder, Team(alone=True))
+    tables, ranks = describe_tables(config, encoder, objective.spec), topology.world_size
+    dense = dense_bytes(config, objective, topology)
+    plan = make_plan(config, tables, Network(config, tables, objective), make_sharders(), topology)
+    held, rows = bytes_by_rank(config, tables, plan, ranks), []
+    for table, placed in zip(tables, placements(plan, tables), strict=True):
+        owners = sorted(set(placed.ranks))
+        where = "all" if len(owners) == ranks else ", ".join(map(str, owners))
+        rows.append([table.feature, table.rows, table.width, placed.sharding_type, where])
+    if rows:
+        yield format_table(["table", "rows", "width", "sharding", "ranks"], rows)
+    megabytes = (
+        [rank, *(round(n / 2**20, 1) for n in (own, dense, own + dense))]
+        for rank, own in enumerate(held)
+    )
+    yield format_table(["rank", "tables (MB)", "dense (MB)", "total (MB)"], megabytes)
+    yield "That is with gradients and optimizer state, and without activations."

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from recpatch.config.loading import load_config
+from recpatch.data.batch import make_batch
+from recpatch.data.cache import prepare_dataset
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Write files, and prepare them under a config of the given sections."""
+
+    def load(files, *overrides, **sections):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        data = {
+            "root": str(tmp_path),
+            "train": next(iter(files), "rows.csv"),
+            "split": {},
+            **sections.pop("data", {}),
+        }
+        config = {
+            "output_dir": str(tmp_path / "run"),
+            "tasks": {"y": {"type": "binary"}},
+            "model": {"type": "deepfm"},
+        }
+        return prepare_dataset(load_config({**config, **sections, "data": data}, overrides))
+
+    return load
+
+
+def everything(dataset, name="train"):
+    rows = dataset.sets[name]
+    return make_batch(dataset.encoder.config, rows, np.arange(len(rows)), 0, 1)
