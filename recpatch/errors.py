@@ -17,7 +17,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     for nearest in get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
         return f"did you mean {by_lower_case[nearest]!r}?"
-    names = list(by_lower_case.values())
+    names = [name if name.isprintable() else "(not text)" for name in by_lower_case.values()]
+    names = [name[:60] for name in dict.fromkeys(names)]
     if not names:
         return "there are none to choose from"
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"

@@ -125,6 +125,12 @@ class DataConfig(Files):
                 raise ConfigMistake((name,), problem)
         return self
 
+    @property
+    def day_first(self) -> bool | None:
+        """One answer for all files, wherever it is given."""
+        given = (files.format.day_first for files in (self, *self.join))
+        return next((answer for answer in given if answer is not None), None)
+
     def paths(self) -> dict[str, str]:
         """The path of each set that has one of its own."""
         paths = {"train": self.train, "eval": self.eval, "test": self.test}

@@ -103,6 +103,10 @@ def _encode(
 ) -> None:
     raw = RawData(config, parts, heartbeat)
     encoder = Encoder.fit(config, raw.rows("train"))
+    for name, task in config.labelled_tasks.items():
+        if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:
+            problem = f"no training row has this value in column {task.column!r}"
+            raise config.mistake(("tasks", name, "positive"), problem)
     for name in raw.set_names:
         write_rows(folder / name, map(encoder.encode, raw.rows(name)))
     if features := _features_with_timelines(config):

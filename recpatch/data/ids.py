@@ -4,6 +4,8 @@ A whole number of up to 18 digits is its own code, whether it is stored as 12, "
 other text, such as "007", is hashed into a range that no such number reaches.
 """
 
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +19,9 @@ _FIRST_HASH = 2**62
 _HASH_COUNT = 2**62 - 1  # A ZCH table marks its free rows with 2^63 - 1.
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
 _WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
-_ROUNDED = r"^\s*\d[.,]\d+[eE]\+\d\d\s*$"
+_ROUNDED = r"^\s*\d([.,]\d+E\+\d\d|\.\d+[eE]\+?(1[6-9]|[2-9]\d))\s*$"
+# Truth values, and floats as Java and R write them. Hex ids such as 1e5 have no point or sign.
+_RESPELT = r"^(True|TRUE|False|FALSE|-?\d(\.\d+[eE][-+]?|[eE][-+])\d\d?)$"
 
 
 def id_codes(column: pa.Array) -> np.ndarray:
@@ -36,7 +40,9 @@ def id_codes(column: pa.Array) -> np.ndarray:
     encoded = as_text(column).dictionary_encode()
     rows = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
     is_rounded = np.append(mask(pc.match_substring_regex(encoded.dictionary, _ROUNDED)), False)
-    refuse_where(is_rounded[rows], column, "is an id whose last digits a spreadsheet has dropped")
+    refuse_where(
+        is_rounded[rows], column, "is an id whose last digits a float or a spreadsheet has dropped"
+    )
     return np.append(_text_codes(encoded.dictionary), MISSING)[rows]
 
 
@@ -67,15 +73,31 @@ def scramble(numbers: np.ndarray) -> np.ndarray:
 
 def _text_codes(distinct: pa.Array) -> np.ndarray:
     texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(distinct), _WHOLE_FLOAT, r"\1")
+    if pc.any(is_respelt := pc.match_substring_regex(texts, _RESPELT)).as_py():
+        plain = pa.array(map(_respelt, texts.filter(is_respelt).to_pylist()), pa.string())
+        texts = pc.replace_with_mask(texts, is_respelt, plain)
     is_number = pc.match_substring_regex(texts, _WHOLE_NUMBER)
     is_word = pc.and_(pc.invert(is_number), pc.not_equal(texts, ""))
-    words = texts.filter(is_word).cast(pa.binary()).to_pylist()
+    words = _composed(texts.filter(is_word)).cast(pa.binary()).to_pylist()
     hashes = np.fromiter(map(xxh3_64_intdigest, words), np.uint64, len(words))
 
     codes = np.full(len(texts), MISSING)
     codes[is_number.to_numpy(False)] = texts.filter(is_number).cast(pa.int64()).to_numpy()
     codes[is_word.to_numpy(False)] = hashes % np.uint64(_HASH_COUNT) + np.uint64(_FIRST_HASH)
     return codes
+
+
+def _respelt(text: str) -> str:
+    if text.isalpha():
+        return text.lower()
+    return str(int(float(text))) if float(text).is_integer() else text
+
+
+def _composed(words: pa.Array) -> pa.Array:
+    """An accent may be part of its letter or follow it, and macOS prefers the second."""
+    if not pc.any(pc.invert(pc.string_is_ascii(words))).as_py():
+        return words
+    return pa.array([unicodedata.normalize("NFC", word) for word in words.to_pylist()])
 
 
 def _float_codes(column: pa.Array) -> np.ndarray:

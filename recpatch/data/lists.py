@@ -38,14 +38,24 @@ def read_lists(
 
 
 def _split(texts: pa.Array, separator: str | None) -> pa.Array:
-    if separator is None:  # As JSON, Python and NumPy print a list.
-        texts = pc.replace_substring_regex(texts, r"""^\s*\[|\]\s*$|["']""", "")
+    """A list as JSON, Python, NumPy or Postgres prints it is one whatever the separator."""
     texts = pc.utf8_trim_whitespace(texts)
     texts = pc.if_else(pc.equal(texts, ""), None, texts)
-    if separator is not None:
+    is_printed = pc.match_substring_regex(texts, r"(?s)^(\[.*\]|\{.*\})$")
+    if separator is not None and not pc.any(is_printed).as_py():
         return pc.split_pattern(texts, separator)
-    return pc.if_else(
-        pc.match_substring(texts, ","),
-        pc.split_pattern(texts, ","),
-        pc.utf8_split_whitespace(texts),
+    inner = pc.replace_substring_regex(texts, r"^[\[{]\s*|\s*[\]}]$", "")
+    inner = pc.replace_substring_regex(inner, r"'\s+'", "','")
+    has_marks = pc.match_substring_regex(inner, r"""[,"']""")
+    inner = pc.replace_substring_regex(
+        pc.if_else(pc.equal(inner, ""), None, inner), r"""["']""", ""
     )
+    printed = pc.if_else(has_marks, pc.split_pattern(inner, ","), pc.utf8_split_whitespace(inner))
+    if separator is None:
+        return printed
+    is_plain = (
+        pc.or_(pc.invert(is_printed), pc.match_substring(texts, separator))
+        if separator not in ", "
+        else pc.invert(is_printed)
+    )
+    return pc.if_else(is_plain, pc.split_pattern(texts, separator), printed)

@@ -9,7 +9,7 @@ from recpatch.data.ids import MISSING, id_codes
 from recpatch.data.lists import read_lists
 
 _MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
-_TRUTH_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_TRUTH_WORDS = {"true": "1", "yes": "1", "t": "1", "false": "0", "no": "0", "f": "0"}
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -35,7 +35,7 @@ def read_binary_labels(
 ) -> np.ndarray:
     """0 or 1, with NaN where a label is missing."""
     if positive is not None:
-        texts = pc.utf8_lower(column.cast(pa.string()))
+        texts = without_missing_words(column.cast(pa.string()))
         codes, (wanted,) = id_codes(texts), id_codes(pa.array([str(positive).lower()]))
         return np.where(codes == MISSING, np.nan, codes == wanted)
     if at_least is not None:
@@ -53,6 +53,7 @@ def read_binary_labels(
     refuse_where(
         ~np.isin(labels, (-1, 0, 1)) & ~np.isnan(labels), column, problem + "at_least or positive"
     )
+    refuse_where((labels == -1) & (labels == 0).any(), column, "is a third label beside 0 and 1")
     return np.maximum(labels, 0)
 
 

@@ -30,7 +30,7 @@ def parse(config: Config, chunk: Chunk) -> Rows:
         return np.column_stack([np.empty((count, 0), dtype), *columns]).astype(dtype, copy=False)
 
     def times(column: str | None) -> np.ndarray:
-        read = partial(_required_times, data.format.day_first)
+        read = partial(_required_times, data.day_first)
         return (chunk.read(column, read) if column else np.zeros(count))[:, None]
 
     tasks = config.labelled_tasks.values()
@@ -76,7 +76,7 @@ def _single_ids(config: Config, name: str, chunk: Chunk) -> np.ndarray:
         numbers = chunk.read(feature.column, read_numbers) + 0.0
         return np.where(np.isnan(numbers), MISSING, numbers.view(np.int64))
     if isinstance(feature, TimeFeature):
-        read = partial(read_times, day_first=config.data.format.day_first, local=True)
+        read = partial(read_times, day_first=config.data.day_first, local=True)
         seconds = chunk.read(feature.column, read)
         hours = (np.nan_to_num(seconds) // 3600).astype(np.int64)
         parts = hours % 24 if feature.part == "hour" else (hours // 24 + 3) % 7  # From Monday.

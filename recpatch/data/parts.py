@@ -28,19 +28,25 @@ class ReadingReport:
     skipped_rows: int = 0
     examples: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    rows: int = 0
+    # For each side table, how many of the rows found their key in it.
+    matches: dict[str, int] = field(default_factory=dict)
 
     def add(self, other: "ReadingReport") -> None:
         self.skipped_rows += other.skipped_rows
+        self.rows += other.rows
+        self.matches |= {name: self.matches.get(name, 0) + n for name, n in other.matches.items()}
         self.examples = [*self.examples, *other.examples][:_EXAMPLES]
         self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
 
     def lines(self) -> list[str]:
         skipped = [f"Skipped {self.skipped_rows:,} bad rows, such as:"] if self.skipped_rows else []
-        return [
-            *(f"Note: {note}." for note in self.notes),
-            *skipped,
-            *(f"  {e}" for e in self.examples),
+        lacking = {name: self.rows - n for name, n in self.matches.items() if n < self.rows}
+        joins = [
+            f"{n:,} of {self.rows:,} rows have no match in {name}" for name, n in lacking.items()
         ]
+        notes = [f"Note: {note}." for note in (*self.notes, *joins)]
+        return [*skipped, *(f"  {example}" for example in self.examples), *notes]
 
     def save(self, folder: Path) -> None:
         (folder / "report.json").write_text(json.dumps(asdict(self)))
@@ -130,6 +136,7 @@ class PartsWriter:
             except BadRows as bad:
                 rows, describe = bad.rows, bad.describe
             else:
+                report.add(ReadingReport(rows=len(chunk), matches=chunk.matches))
                 yield parsed
                 return
             if self._source.config.data.on_bad_row == "error":

@@ -16,11 +16,14 @@ from recpatch.data.rows import Rows
 def open_pretrained(config: Config, name: str) -> KeyedTable:
     options = config.id_features[name].pretrained
     assert options is not None
-    table = KeyedTable(config, options, ("features", name, "pretrained"), Wanted([options.key]))
-    others = [
-        n for n in table.files[0].stored_names() if n not in table.files[0].matches(options.key)
-    ]
-    table.columns = [options.vector] if options.vector else others
+    path = "features", name, "pretrained"
+    first = KeyedTable(config, options, path, Wanted([options.key])).files[0]
+    # A column without a name is pandas' index.
+    others = [n for n in first.stored_names() if n and n not in first.matches(options.key)]
+    columns = [options.vector] if options.vector else others
+    numeric = frozenset(columns if len(columns) > 1 else ())
+    table = KeyedTable(config, options, path, Wanted([options.key, *columns], numeric))
+    table.columns = columns
     return table
 
 

@@ -27,6 +27,8 @@ class RawData:
         self._parts = [(name, folder) for name, folders in parts.items() for folder in folders]
         for _, folder in self._parts:
             self.report.add(ReadingReport.load(folder))
+        for side in (name for name, count in self.report.matches.items() if not count):
+            raise config.mistake(("data", "join"), f"no row's key is in {side}; 007 is not 7")
         self._timeline = None
         if config.data.history and any(self._mapped()):
             origins = [

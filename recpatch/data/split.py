@@ -42,6 +42,6 @@ def _limit(config: Config, key: str, default: float) -> float:
     if (value := getattr(config.data.split, key)) is None:
         return default
     try:
-        return float(read_times(pa.array([value]), config.data.format.day_first)[0])
+        return float(read_times(pa.array([value]), config.data.day_first)[0])
     except BadValue as bad:
         raise config.mistake(("data", "split", key), f"{value!r} {bad.problem}") from None

@@ -32,13 +32,21 @@ _LABEL_NAMES = (
     "converted",
     "rating",
 )
-_ID_NAME = re.compile(r"(?i:(^|[_ ])(id|key|code|user|item|movie|product|sku|zip)$)|[a-z]I[dD]$")
+_ID_NAME = re.compile(r"(?i:(^|[_. ])(id|key|code|user|item|movie|product|sku|zip)$)|[a-z]I[dD]$")
 _TIME_NAME = re.compile(r"time|date|(^|_)ts$|_at$", re.IGNORECASE)
 
 
 def starting_config(path: str, name: str, label: str | None) -> str:
-    columns, headerless = _sample(path)
-    label = _choose_label(columns, label)
+    file, columns, headerless = _sample(path)
+    label = _choose_label(file, columns, label)
+    features = [
+        line for n, column in columns.items() if n != label for line in _features(n, column)
+    ]
+    if not any(re.match(r"[^#].*\{type: (id|time)", line) for line in features):
+        # A model needs a table, and buckets give numbers one.
+        features = [
+            re.sub(r"type: number(, transform: log1p)?\}", "type: bucket}", f) for f in features
+        ]
     lines = [
         "# Guessed from the first rows. `recpatch check` shows what is in all of them.",
         f"output_dir: {_quoted(f'runs/{name}')}",
@@ -47,12 +55,7 @@ def starting_config(path: str, name: str, label: str | None) -> str:
         "  split: {by: row, eval: 0.1, test: 0.1}  # of every ten rows, the 9th and the 10th",
         *([f"  columns: [{', '.join(columns)}]  # the file has no header"] if headerless else []),
         "features:",
-        *(
-            f"  {line}"
-            for n, column in columns.items()
-            if n != label
-            for line in _features(n, column)
-        ),
+        *(f"  {line}" for line in features),
         "tasks:",
         f"  target: {{{_task(label, columns[label])}}}  # --label chooses another column",
         "model: {type: deepfm, embedding_dim: 16, hidden: [256, 128]}  # or dlrm, dcnv2",
@@ -63,12 +66,12 @@ def starting_config(path: str, name: str, label: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _sample(path: str) -> tuple[dict[str, pa.Array], bool]:
+def _sample(path: str) -> tuple[str, dict[str, pa.Array], bool]:
     files = (open_file(found, Files(), Wanted([])) for found in find_files(".", path))
     if (file := next((file for file in files if file.column_names()), None)) is None:
         raise UserError(f"{path} is empty")
     stored = file.stored_names()
-    headerless = isinstance(file, CsvFile) and any(re.fullmatch(r"-?[\d.]+", n) for n in stored[:2])
+    headerless = isinstance(file, CsvFile) and any(re.fullmatch(r"-?[\d.]+", n) for n in stored)
     options = Files(columns=[f"c{n}" for n in range(1, len(stored) + 1)] if headerless else None)
     names = options.columns or [n for n in file.column_names() if n and len(file.matches(n)) == 1]
 
@@ -87,20 +90,20 @@ def _sample(path: str) -> tuple[dict[str, pa.Array], bool]:
         for n, c in texts.items()
         if pc.all(pc.match_substring_regex(c, r"^[-+]?[\d.,]+$")).as_py()
     }
-    return first_block(numeric), headerless
+    return file.name, first_block(numeric), headerless
 
 
-def _choose_label(columns: dict[str, pa.Array], chosen: str | None) -> str:
+def _choose_label(file: str, columns: dict[str, pa.Array], chosen: str | None) -> str:
     if chosen:
         if chosen not in columns:
             raise UserError(f"--label: there is no column {chosen!r}; {suggest(chosen, columns)}")
         return chosen
     named = [name for word in _LABEL_NAMES for name in columns if folded(name) == word]
-    for name in named or [name for name, column in columns.items() if _is_binary(column)]:
-        return name
-    raise UserError(
-        f"cannot tell which column to predict; name one of {', '.join(columns)} with --label"
-    )
+    binary = [name for name, column in columns.items() if _is_binary(column)]
+    if named or len(binary) == 1:
+        return (named or binary)[0]
+    choices = ", ".join(binary or columns)
+    raise UserError(f"{file}: cannot tell what to predict; name one of {choices} with --label")
 
 
 def _attempt(read: Callable[[], np.ndarray]) -> np.ndarray | None:
@@ -128,7 +131,11 @@ def _task(name: str, column: pa.Array) -> str:
 def _features(name: str, column: pa.Array) -> list[str]:
     key = _quoted(name)
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if is_list(column.type):
+    if is_text(column) and pc.all(pc.match_substring_regex(column, r"^\s*\[.*\]\s*$")).as_py():
+        return [f"{key}: {{type: id, is_list: true, pooling: mean}}"]
+    if is_text(column) and pc.all(pc.match_substring_regex(column, r"^\d\d?/\d\d?/\d{4}")).as_py():
+        return [f"# {key}: {{type: time, part: weekday}}  # needs data.format.day_first"]
+    if is_list(column.type) and not pa.types.is_nested(column.type.value_type):
         lengths = pc.list_value_length(column).drop_null().unique().to_pylist()
         if pa.types.is_floating(column.type.value_type) and len(lengths) == 1:
             return [f"{key}: {{type: number, length: {lengths[0]}}}"]

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.bad_value import BadValue, is_text, refuse_where
+from recpatch.data.bad_value import BadValue, is_text, mask, refuse_where
 from recpatch.data.numbers import read_numbers, without_missing_words
 
 _YEAR_FIRST = r"^(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)"
@@ -25,6 +25,7 @@ _FIELDS = (
     "zone",
     "zone_minute",
 )
+_DIGITS = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _NOT_A_TIME = "is not a time such as 2024-01-31 18:30:00, or a number of seconds since 1970"
 
 
@@ -39,28 +40,36 @@ def read_times(
         stamps = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
         return stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False) / 1e6
     try:
-        return _from_numbers(read_numbers(column))
+        numbers = read_numbers(column)
     except BadValue:
         if not is_text(column):
             raise
-    return _from_text(column, day_first, local)
+        return _from_text(column, day_first, local)
+    return _from_numbers(numbers, column, local)
 
 
-def _from_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Seconds, milli-, micro- or nanoseconds, whichever lands before the year 5138."""
-    known = numbers[~np.isnan(numbers)].astype(np.int64)
-    is_date = (known // 10**6 >= 19) & (known // 10**6 <= 20) & (known % 10**4 <= 1231)
-    if len(known) and (is_date & (known % 100 <= 31) & (known % 100 > 0)).all():  # As 20240131.
-        digits = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers)).cast(
-            pa.string()
+def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> np.ndarray:
+    """Digits such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
+    digits = pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
+    is_date = mask(pc.match_substring_regex(digits, f"^{_DIGITS}(\\d{{4}}|\\d{{6}})?$"))
+    # Every reading puts rows in the same order, so only one that needs the clock can be wrong.
+    if local:
+        is_early = (numbers != 0) & (np.abs(numbers) < 1e8) & ~is_date
+        has_hour = mask(pc.match_substring_regex(digits, f"^{_DIGITS}([01]\\d|2[0-3])$"))
+        problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
+        refuse_where(is_early | has_hour, column, problem)
+    elif not (is_date | (np.nan_to_num(numbers) == 0)).all():
+        is_date[:] = False
+    seconds = numbers / 1000.0 ** np.searchsorted(
+        [1e11, 1e14, 1e17], np.nan_to_num(np.abs(numbers))
+    )
+    if is_date.any():
+        padded = pc.utf8_rpad(pc.if_else(is_date, digits, None), 14, "0")
+        texts = pc.replace_substring_regex(
+            padded, "^(....)(..)(..)(..)(..)", r"\1-\2-\3 \4:\5:", max_replacements=1
         )
-        return _from_text(
-            pc.replace_substring_regex(digits, "(....)(..)", r"\1-\2-", max_replacements=1),
-            None,
-            False,
-        )
-    scales = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(np.abs(numbers)))
-    return numbers / scales
+        seconds = np.where(is_date, _from_text(texts, None, local), seconds)
+    return seconds
 
 
 def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> np.ndarray:
@@ -75,7 +84,7 @@ def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> np.ndar
         if day_first is None:
             # Dots are only ever written with the day first.
             dotted = pc.match_substring_regex(texts, r"^\d+\.").fill_null(False).to_numpy(False)
-            problem = "may have the day or the month first; set data.format.day_first"
+            problem = "may have the day or the month first; set format.day_first"
             refuse_where(unread & ~dotted, column, problem)
 
     missing = np.isnan(parts["year"])

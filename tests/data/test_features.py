@@ -120,6 +120,7 @@ SECONDS = int(MOMENT.timestamp())
         "2024-03-13T20:00:00+01:30",
         "2024/3/13 6:30 PM",
         "13.03.2024 18:30",
+        20240313183000,
     ],
     ids=str,
 )
@@ -134,6 +135,9 @@ def test_a_date_that_is_ambiguous_or_impossible_is_refused():
         read_times(pa.array(["03/04/2024"]))
     assert read_times(pa.array(["3/13/2024 18:30"]), day_first=False) == SECONDS
     assert read_times(pa.array(["20240313"])) == SECONDS - 18.5 * 3600
+    for unclear in (45364.77, 14102100, 2024013118):
+        with pytest.raises(BadValue, match="count of days"):
+            read_times(pa.array([unclear]), local=True)
     with pytest.raises(BadValue, match="is not a time"):
         read_times(pa.array(["2023-02-29"]))
 
@@ -192,3 +196,33 @@ def test_negatives_take_other_items_with_what_is_joined_to_them(load):
     assert batch.numbers[:, 0].tolist() == (10 * items).tolist()
     assert ids(dataset, "tags") == [[[0], [1, 1], []][item] for item in items]
     assert dataset.encoder.label_moments("y")[0] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("separator", ["|", ","])
+def test_printed_lists_are_lists_under_any_separator(load, separator):
+    lists = [
+        "['Film Noir', 'War']",
+        "['Film Noir']",
+        "{War}",
+        "{}",
+        "['War' 'Film Noir']",
+        f"War{separator}Film Noir",
+    ]
+    (noir, war), *others = ids(
+        load(table(a=lists), features={"a": {"type": "id", "separator": separator}}), "a"
+    )
+    assert others == [[noir], [war], [], [war, noir], [war, noir]]
+
+
+def test_a_positive_or_a_join_that_matches_nothing_is_refused(load):
+    files, features = (
+        {"d.csv": "a,y\n1,buy\n2,no\n", "s.csv": "a,b\n001,x\n2,x\n"},
+        {n: {"type": "id"} for n in "ab"},
+    )
+    join = "data.join=[{path: s.csv, key: a}]"
+    (note,) = load(files, join, "tasks.y.positive=buy", features=features).report.lines()
+    assert "1 of 2 rows have no match" in note
+    with pytest.raises(UserError, match="no training row has this value"):
+        load(files, join, "tasks.y.positive=bought", features=features)
+    with pytest.raises(UserError, match="no row's key is in"):
+        load(files | {"s.csv": "a,b\n001,x\n"}, join, "tasks.y.positive=buy", features=features)

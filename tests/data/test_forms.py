@@ -84,6 +84,16 @@ FORMS = {
         name: {"d.csv": CLEAN.encode(name)}
         for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")
     },
+    "decomposed accents": {"d.csv": CLEAN.replace("ü", "u\N{COMBINING DIAERESIS}")},
+    "backslash escapes": {"d.csv": CLEAN.replace('"5"" disk"', r'"5\" disk, \"new\""')},
+    "two files joined by cat": {"d.csv": delimited(ROWS[:2]) + delimited(ROWS[2:])},
+    "exponents": {"d.csv": CLEAN.replace("\n12,", "\n1.2E1,")},
+    "string views": {"d.parquet": parquet(city=pa.string_view())},
+    "json parts without a key": {
+        "d/1.json": json_lines(ROWS[:2]),
+        "d/2.json": json_lines(ROWS[2:3]),
+        "d/3.json": json_lines(ROWS[3:]),
+    },
     "crlf": {"d.csv": delimited(lineterminator="\r\n")},
     "cr": {"d.csv": delimited(lineterminator="\r")},
     "no last line feed": {"d.csv": CLEAN.rstrip()},
@@ -257,9 +267,16 @@ BAD = (
             "row 5, column 'price': inf is infinite",
         ),
         ({"d.csv.gz": gzip.compress(CLEAN.encode())[:-12]}, "d.csv.gz: cannot be read to its end"),
+        ({"d.csv": CLEAN + '1,x,1,"so,1\n2,x,1,a "b",0\n'}, "line 7: a quote is never closed"),
+        (
+            {"d.csv": "user;city;price;y\n1;x;1.234;1\n"},
+            "line 2, column 'price': '1.234' .*format.decimal",
+        ),
+        ({"d.csv": CLEAN + ",,,only a note,\n"}, "line 7, column 'y': an empty value is no label"),
+        ({"d.csv": CLEAN + "1,x,1,n,-1\n1,x,1,n,0\n"}, "column 'y': '-1' is a third label"),
         ({"d.xlsx": b"PK\x03\x04..."}, "Excel workbook"),
     ],
-    ids=range(12),
+    ids=lambda value: value[-25:] if isinstance(value, str) else "",
 )
 def test_bad_input_is_placed(load, pieces, files, message):
     with pytest.raises(UserError, match=message):

@@ -1,7 +1,7 @@
 """Some consecutive rows, with their joined columns and where each value came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -29,6 +29,8 @@ class BadRows(UserError):
 class Chunk:
     columns: dict[str, pa.Array]
     locators: dict[str, Locator]
+    # For each side table, how many of the rows found their key in it.
+    matches: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, block: Block) -> "Chunk":

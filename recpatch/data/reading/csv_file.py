@@ -20,13 +20,15 @@ from recpatch.data.reading.dialect import (
     with_plain_numbers,
 )
 from recpatch.data.reading.text import Lines, TextFile, whole_lines
+from recpatch.errors import UserError
 
 _MISSING = ["", "NULL", "null", "\\N"]
 # These may be ids, as the country NA is. They are missing only among numbers.
 _PERHAPS_MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None"]
 
 
-_KEPT = "{} in column {!r} is taken as a value; if it means missing, list it in format.missing"
+_TAKEN = "{} in column {!r} is taken as {}; format.missing can say otherwise"
+_THOUSANDS_OR_DECIMALS = r"^-?[1-9]\d{0,2}\.\d{3}$"
 
 
 class CsvFile(DataFile):
@@ -34,7 +36,10 @@ class CsvFile(DataFile):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return detect_dialect(self.text.sample, self.options, self.wanted.names)
+        found = detect_dialect(self.text.sample, self.options, self.wanted.names)
+        if found.names and self.options.format.header_line not in (None, found.header_line):
+            raise UserError(f"{self.name} has no header on line {self.options.format.header_line}")
+        return found
 
     def describe(self) -> str:
         header = (
@@ -69,11 +74,22 @@ class CsvFile(DataFile):
             return whole_lines(data)
         separator = re.escape(self.dialect.separator[0]).encode()
         # A quote opens a value only at its start, so that 5" of something opens none.
-        value = rb'(?: *+"(?:[^"]++|"")*+"|(?! *"))[^%s\n]*+' % separator
-        found = re.match(rb"(?:%s(?:%s%s)*+\n)*+" % (value, separator, value), data)
+        on_one_line = rb'(?: *+"(?:[^"\n]++|"")*+"|(?! *"))[^%s\n]*+' % separator
+        # Text after its end shows that a quote over several lines was never meant as one.
+        value = rb'(?:%s| *+"(?:[^"]++|"")*+"[ \r]*+)' % on_one_line
+        found = re.match(
+            rb"(?:%s(?:%s%s)*+\n)*+" % (value, separator, value), self._unescaped(data)
+        )
         return found.end() if found else 0
 
+    def _unescaped(self, data: bytes) -> bytes:
+        """Spark writes a quote inside a value with a backslash. The length stays the same."""
+        ends = re.escape(self.dialect.separator[0]).encode()
+        uses_backslashes = b'\\"' in data and re.search(rb'\\"[^%s\r\n]' % ends, data)
+        return data.replace(b'\\"', b'""') if uses_backslashes and self.dialect.quotes else data
+
     def _parse(self, lines: Lines, names: dict[str, str]) -> Block:
+        lines = lines.after(0, self._unescaped(lines.data))
         dialect, ragged = self.dialect, []
         data = lines.data.replace(dialect.separator.encode(), dialect.delimiter.encode())
         if dialect.quotes and b' "' in data:
@@ -124,16 +140,21 @@ class CsvFile(DataFile):
         records = np.delete(
             np.arange(len(table) + len(ragged)), np.array([r for r, _, _ in ragged], int)
         )
-        blank = np.ones(len(table), bool)  # As spreadsheets leave them: nothing but separators.
-        for column in columns.values():
-            blank &= (
-                ~mask(pc.not_equal(pc.utf8_trim_whitespace(column), "")) if blank.any() else False
-            )
-        if blank.any():
-            columns, records = (
-                {name: c.filter(~blank) for name, c in columns.items()},
-                records[~blank],
-            )
+        candidates = np.ones(len(table), bool)
+        for name, column in columns.items():
+            if candidates.any():
+                is_void = pc.is_in(
+                    pc.utf8_trim_whitespace(column), pa.array(["", None, names[name]])
+                )
+                candidates &= mask(is_void)
+        if candidates.any():
+            # Nothing but separators, as spreadsheets leave them, or the header again, as cat does.
+            fields = [
+                [f.strip() for f in row] for _, _, row in dialect.records(lines.data.decode())
+            ]
+            void = [n for n, row in enumerate(fields) if not any(row) or row == dialect.names]
+            kept = ~(candidates & np.isin(records, void))
+            columns, records = {name: c.filter(kept) for name, c in columns.items()}, records[kept]
         return Block(
             columns,
             lambda row: locate(records[row]),
@@ -146,22 +167,35 @@ class CsvFile(DataFile):
         if any(word.encode() in data for word in (" ", *filter(None, words))):
             for name, column in block.columns.items():
                 column, missing = pc.utf8_trim_whitespace(column), ["", *words]
-                if chosen is None and name not in self.wanted.numeric | self._all_numbers:
-                    missing = _MISSING
-                    for word in column.filter(pc.is_in(column, pa.array(_PERHAPS_MISSING)))[
+                if chosen is None and name not in self.wanted.numeric:
+                    is_missing = name in self._all_numbers
+                    missing = missing if is_missing else _MISSING
+                    found = column.filter(pc.is_in(column, pa.array(_PERHAPS_MISSING)))[
                         :1
-                    ].to_pylist():
-                        block.notes.append(_KEPT.format(word, name))
+                    ].to_pylist()
+                    block.notes += [
+                        _TAKEN.format(word, name, "missing" if is_missing else "a value")
+                        for word in found
+                    ]
                 block.columns[name] = pc.if_else(pc.is_in(column, pa.array(missing)), None, column)
         numeric = self.wanted.numeric & set(block.columns)
-        signs = (sign.encode() for sign in " ,'\"" if sign != self.dialect.separator)
-        if self._decimal == "," or not data.isascii() or any(sign in data for sign in signs):
+        separator = self.dialect.separator
+        signs = (sign.encode() for sign in " ,'\"" if sign != separator)
+        if separator == ";" or not data.isascii() or any(sign in data for sign in signs):
             decimal = self._decimal or detect_decimal_mark(
-                [block.columns[name] for name in numeric], self.dialect.separator
+                [block.columns[n] for n in numeric], separator
             )
-            block.columns |= {
-                name: with_plain_numbers(block.columns[name], decimal) for name in numeric
-            }
+            for name in numeric:
+                column = block.columns[name]
+                if decimal is None and separator == ";":
+                    for row in np.flatnonzero(
+                        mask(pc.match_substring_regex(column, _THOUSANDS_OR_DECIMALS))
+                    )[:1]:
+                        where = f"{block.locate(row)}, column {name!r}: {column[row].as_py()!r}"
+                        raise UserError(
+                            f"{where} may have a decimal point or not; set format.decimal"
+                        )
+                block.columns[name] = with_plain_numbers(column, decimal)
         return block
 
     @cached_property

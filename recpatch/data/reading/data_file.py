@@ -46,6 +46,9 @@ def folded(name: str) -> str:
 
 
 class DataFile(ABC):
+    # Set once another file of the same set has shown that the wanted columns exist.
+    may_lack_columns = False
+
     def __init__(self, found: FoundFile, options: Files, wanted: Wanted) -> None:
         self.found, self.name, self.options, self.wanted = found, found.name, options, wanted
 

@@ -24,6 +24,19 @@ class JsonFile(DataFile):
     def stored_names(self) -> list[str]:
         return list(dict.fromkeys(key for record in self._sampled for key in record))
 
+    def matches(self, name: str) -> list[str]:
+        """Writers leave out the keys of nulls, so one may first occur long after the sample."""
+        found = super().matches(name)
+        if not found and name in self.wanted.names:
+            keys = json.dumps(name).encode(), json.dumps(name, ensure_ascii=False).encode()
+            blocks = self.text.blocks(None, whole_lines)
+            if self.may_lack_columns or any(
+                key + b":" in lines.data for lines in blocks for key in keys
+            ):
+                self._sampled.append({name: None})
+                return [name]
+        return found
+
     def list_columns(self) -> list[str]:
         return list(
             {

@@ -38,6 +38,7 @@ class KeyedTable:
         wanted = chunk.read(self.key, id_codes)
         found = np.searchsorted(codes, wanted).clip(max=len(codes) - 1)
         absent = codes[found] != wanted
+        chunk.matches[self.name] = len(absent) - int(absent.sum())
         rows, locate_key = pa.array(order[found], mask=absent), chunk.locators[self.key]
 
         def locate(row: int) -> str:

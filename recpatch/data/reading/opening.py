@@ -1,5 +1,6 @@
 """Tell a file's format by its contents, and check that it has some columns."""
 
+import re
 from collections.abc import Iterable
 
 from recpatch.config.data import Files
@@ -20,8 +21,8 @@ def open_file(found: FoundFile, options: Files, wanted: Wanted) -> DataFile:
     if magic == b"PAR1" or (magic and found.name.lower().endswith(".parquet")):
         return ParquetFile(found, options, wanted)
     text = TextFile(found, options.format.encoding)
-    is_json = (
-        text.sample.lstrip().startswith('{"') or ".json" in found.name.lower().rpartition("/")[2]
+    is_json = text.sample.lstrip().startswith('{"') or re.search(
+        r"\.(nd)?jsonl?(\.\w+)?$", found.name.lower()
     )
     opened = (JsonFile if is_json else CsvFile)(found, options, wanted)
     opened.text = text

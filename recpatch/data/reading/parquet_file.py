@@ -40,7 +40,7 @@ class ParquetFile(DataFile):
                 _BLOCK_ROWS, range(first, last), stored, use_threads=False
             ):
                 yield Block(
-                    {name: batch[match] for name, match in names.items()},
+                    {name: _plain(batch[match]) for name, match in names.items()},
                     partial(self._locate, start),
                 )
                 start += len(batch)
@@ -62,3 +62,12 @@ class ParquetFile(DataFile):
                 yield pyarrow.parquet.ParquetFile(raw, buffer_size=2**20)
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{self.name}: not a whole Parquet file: {error}") from None
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """In a type that Arrow's functions take."""
+    if isinstance(column.type, pa.BaseExtensionType):
+        if column.type.extension_name == "arrow.uuid":
+            return pa.array([uuid and str(uuid) for uuid in column.to_pylist()], pa.string())
+        return column.storage
+    return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column

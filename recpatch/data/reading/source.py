@@ -27,7 +27,9 @@ def _uses(config: Config) -> Iterator[tuple[str | None, KeyPath, bool]]:
                 not (feature.separator or feature.is_list),
             )
         elif not isinstance(feature, HistoryFeature):
-            is_number = isinstance(feature, NumberFeature) and not feature.length
+            is_number = isinstance(feature, NumberFeature) and (
+                not feature.length or (feature.separator or ",") not in ", "
+            )
             yield (
                 feature.column,
                 ("features", name, "column"),
@@ -125,7 +127,8 @@ class Source:
     def blocks(self, found: FoundFile, piece: Piece) -> Iterator[Block]:
         file = self.open(found)
         if file.column_names():
-            self._check_columns(file)
+            file.may_lack_columns = True
+            require_columns(self.config, file, self._own_columns)
             yield from file.read(list(self._own_columns), piece)
 
     def joined(self, chunk: Chunk) -> Chunk:

@@ -18,10 +18,11 @@ from recpatch.errors import UserError
 MAX_LINE_BYTES = 2**24
 BLOCK_BYTES = 2**22
 _SAMPLE_BYTES = 2**18
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh9": "bz2"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh1": "bz2", b"BZh9": "bz2"}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xfd7zX": "an xz archive",
 }
 
 # How many of some bytes are whole records.
