@@ -174,7 +174,7 @@ def test_a_config_that_cannot_work_says_why(shop, model, override, message):
 
 @pytest.mark.parametrize(
     ("model", "short", "least"),
-    [("sasrec", "train.epochs=4", 0.0197), ("two_tower", "train.epochs=1", 0.0197)],
+    [("sasrec", "train.epochs=8", 2 * 0.0197), ("two_tower", "train.epochs=1", 0.0197)],
 )
 def test_movielens_beats_popularity_even_in_a_short_run(real_data, tmp_path, model, short, least):
     config = {

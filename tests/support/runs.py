@@ -50,7 +50,9 @@ class Run:
 def train(config, *overrides, ranks=1, name=None):
     folder = Path(config["output_dir"])
     folder = folder.with_name(name) if name else folder
-    on_ranks(ranks, recpatch.train, {**config, "output_dir": str(folder)}, overrides)
+    config = {**config, "output_dir": str(folder)}
+    # Only a hang may reach the deadline, not a whole run on a busy machine.
+    on_ranks(ranks, recpatch.train, config, overrides, deadline_s=300)
     return Run(folder)
 
 
