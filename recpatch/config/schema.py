@@ -11,6 +11,7 @@ from recpatch.config.features import (
     FeatureConfig,
     HistoryFeature,
     NumberFeature,
+    Pretrained,
     SequenceFeature,
     TableFeature,
 )
@@ -83,7 +84,7 @@ class Config(Section):
         """Each key that names data files, and its value."""
         found: dict[KeyPath, str] = {("data", key): path for key, path in self.data.paths().items()}
         found |= {("data", "join", n, "path"): join.path for n, join in enumerate(self.data.join)}
-        pretrained = ((name, f.pretrained) for name, f in self.id_features.items() if f.pretrained)
+        pretrained = self.pretrained_files.items()
         return found | {
             ("features", name, "pretrained", "path"): file.path for name, file in pretrained
         }
@@ -95,6 +96,10 @@ class Config(Section):
         except ConfigMistake as mistake:
             raise self.mistake(mistake.path, mistake.problem) from None
         return self
+
+    @property
+    def pretrained_files(self) -> dict[str, Pretrained]:
+        return {name: f.pretrained for name, f in self.id_features.items() if f.pretrained}
 
     @property
     def number_features(self) -> dict[str, NumberFeature]:

@@ -53,7 +53,10 @@ class Dataset:
             Encoder.load(config, folder / "fitted.safetensors"),
             {name: found[name] for name in SETS if name in found},
             found.get("catalogue"),
-            {name: found[f"pretrained-{index}"] for index, name in enumerate(_pretrained(config))},
+            {
+                name: found[f"pretrained-{index}"]
+                for index, name in enumerate(config.pretrained_files)
+            },
             ReadingReport.load(folder),
         )
 
@@ -94,7 +97,7 @@ def data_key(config: Config) -> str:
         for path in config.files().values()
     ]
     settings = config.model_dump(include={"data", "features", "tasks"}, exclude=_NOT_IN_THE_CACHE)  # type: ignore[arg-type]
-    dims = [config.dim_of(name) for name in _pretrained(config)]
+    dims = [config.dim_of(name) for name in config.pretrained_files]
     return xxh3_64_hexdigest(json.dumps([_FORMAT_VERSION, files, settings, dims]).encode())
 
 
@@ -122,7 +125,7 @@ def _encode(
         write_rows(folder / "catalogue", [catalogue])
         if config.data.negatives:
             _add_negatives(config, encoder, catalogue, [folder / name for name in raw.set_names])
-    for index, name in enumerate(_pretrained(config)):
+    for index, name in enumerate(config.pretrained_files):
         write_rows(folder / f"pretrained-{index}", [read_pretrained(config, name, encoder)])
     encoder.save(folder / "fitted.safetensors")
     raw.report.save(folder)
@@ -138,10 +141,6 @@ def _add_negatives(config: Config, encoder: Encoder, catalogue: Rows, sets: list
     encoder.fitted["mean/labels"] = (
         map_rows(sets[0]).matrices["labels"].mean(axis=0, dtype=np.float64)
     )
-
-
-def _pretrained(config: Config) -> list[str]:
-    return [name for name, feature in config.id_features.items() if feature.pretrained]
 
 
 def _features_with_timelines(config: Config) -> list[str]:

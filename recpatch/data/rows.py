@@ -77,12 +77,11 @@ class Rows:
             yield start, self.take(np.arange(start, min(start + step, len(self))))
 
 
-def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
-    """Append the pieces to flat files in a new folder, and return the number of rows."""
+def write_rows(folder: Path, pieces: Iterable[Rows]) -> None:
+    """Append the pieces to flat files in a new folder."""
     folder.mkdir(exist_ok=True)
     arrays: dict[str, dict[str, Any]] = {}
     bag_ends: dict[str, int] = {}
-    count = 0
 
     def append(name: str, array: np.ndarray) -> None:
         blank = {
@@ -96,7 +95,6 @@ def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
         entry["shape"][0] += len(array)
 
     for piece in pieces:
-        count += len(piece)
         for name, matrix in piece.matrices.items():
             append(f"matrix/{name}", matrix)
         for name, bags in piece.bags.items():
@@ -107,7 +105,6 @@ def write_rows(folder: Path, pieces: Iterable[Rows]) -> int:
                 append(f"weights/{name}", bags.weights)
             bag_ends[name] = bag_ends.get(name, 0) + len(bags.values)
     (folder / "arrays.json").write_text(json.dumps(arrays))
-    return count
 
 
 def map_rows(folder: Path) -> Rows:

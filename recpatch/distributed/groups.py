@@ -29,10 +29,6 @@ def group_size(group: Group) -> int:
     return dist.get_world_size(group) if is_distributed() else 1
 
 
-def group_rank(group: Group) -> int:
-    return dist.get_rank(group) if is_distributed() else 0
-
-
 def check_member(name: str, rank: int, group: Group) -> None:
     ranks = members(group)
     if rank not in ranks:

@@ -42,7 +42,7 @@ def check_config(
         raw = RawData(config, PartsWriter(source, Path(folder), heartbeat).write(), heartbeat)
         encoder = Encoder.fit(config, raw.rows("train"))
         yield "\n".join([*raw.report.lines(), describe_data(raw, encoder)])
-    for name in (name for name, feature in config.id_features.items() if feature.pretrained):
+    for name in config.pretrained_files:
         yield f"{name}: {len(read_pretrained(config, name, encoder)):,} rows are pretrained"
     with quiet_libraries(rank=0):
         yield from _describe_plan(config, encoder, _topology(ranks, device, memory_gib))

@@ -43,7 +43,7 @@ class Trainer:
         with closing(self.reporter):
             self._introduce()
             last_eval = self._fit()
-            best = self.stopper.best if self.stopper else None
+            best = self._best
             if best and best["step"] != self.step:
                 self.reporter.say(f"The best model is that of step {best['step']}")
                 self.checkpoints.load(best["step"])
@@ -63,6 +63,10 @@ class Trainer:
             }
             self.reporter.finish(result)
         return result
+
+    @property
+    def _best(self) -> dict[str, Any] | None:
+        return self.stopper.best if self.stopper else None
 
     def _introduce(self) -> None:
         sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.dataset.sets.items())
@@ -92,8 +96,7 @@ class Trainer:
                 is_best = self.stopper.is_best(record)
                 done = done or self.stopper.should_stop
             if done or is_best or self.step % checkpoint_every == 0:
-                best = self.stopper.best if self.stopper else None
-                self.checkpoints.save(self.step, best["step"] if best else None)
+                self.checkpoints.save(self.step, self._best["step"] if self._best else None)
             if done:
                 return record
 
