@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test test-matrix lint docs
+.PHONY: setup demo test soak test-matrix lint docs
 
 setup: $(INSTALLED)
 
@@ -21,6 +21,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2
+
+soak: setup
+	$(BIN)/python scripts/soak.py
 
 test-matrix:
 	PYTHON=$(PYTHON) scripts/test_matrix.sh $(MATRIX)

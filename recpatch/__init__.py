@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recpatch import parallel, patches
+    from recpatch.distributed.checkpoint.entry import load_checkpoint, save_checkpoint
     from recpatch.distributed.even_batches import even_batches
     from recpatch.distributed.metrics import gather_metrics
     from recpatch.distributed.model_parallel import DistributedModelParallel
@@ -24,8 +25,10 @@ __all__ = [
     "even_batches",
     "gather_metrics",
     "gather_strings",
+    "load_checkpoint",
     "parallel",
     "patches",
+    "save_checkpoint",
     "train",
     "verify",
 ]
@@ -37,6 +40,8 @@ _HOMES = {
     "even_batches": "distributed.even_batches",
     "gather_metrics": "distributed.metrics",
     "gather_strings": "distributed.strings",
+    "load_checkpoint": "distributed.checkpoint.entry",
+    "save_checkpoint": "distributed.checkpoint.entry",
     "train": "engine.entry",
     "verify": "distributed.verification.entry",
 }

@@ -95,7 +95,7 @@ def test_a_terminal_gets_a_progress_bar(shop):
 def test_the_cores_are_shared_out_unless_the_user_chose(monkeypatch, environment, threads):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(9)))
-    assert World(0, 4, 2, None, None, None).threads() == threads
+    assert World(0, 4, 2, *[None] * 4).threads() == threads
 
 
 def test_example_data_never_replaces_a_file(tmp_path, capsys):

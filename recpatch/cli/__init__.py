@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from recpatch.cli.arguments import parse_arguments
-from recpatch.cli.exits import INTERRUPTED, exit_code, tell
 from recpatch.errors import UserError
+from recpatch.exits import INTERRUPTED, exit_code, tell
 
 
 def main(argv: Sequence[str] | None = None) -> int:

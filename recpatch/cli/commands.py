@@ -6,9 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from recpatch.cli.exits import FAILED
 from recpatch.cli.launch import is_rank, on_ranks
 from recpatch.errors import UserError
+from recpatch.exits import FAILED
 from recpatch.install.requiring import require
 from recpatch.text import printable, slow_progress
 

@@ -4,7 +4,7 @@ import shlex
 import sys
 
 from recpatch import __version__
-from recpatch.cli.exits import FAILED
+from recpatch.exits import FAILED
 from recpatch.install.diagnosis import PACKAGES, Diagnosis, diagnose
 from recpatch.install.pip_steps import has_nvidia_driver, installed_version, run_pip
 from recpatch.text import format_table

@@ -1,5 +1,6 @@
 """Run a command's work on its ranks: start them, or be one of them."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -8,14 +9,15 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from recpatch.cli.exits import FAILED, MISTAKE, exit_code, tell
 from recpatch.errors import UserError
+from recpatch.exits import FAILED, INTERRUPTED, MISTAKE, exit_code, tell
 from recpatch.install.requiring import require
 
 if TYPE_CHECKING:
     from recpatch.distributed.world import World
 
 Work = Callable[["World"], int]
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def is_rank() -> bool:
@@ -23,6 +25,9 @@ def is_rank() -> bool:
 
 
 def on_ranks(arguments: Namespace, work: Work) -> int:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # A torchrun that is killed cannot end its ranks, which would keep the run's folder locked.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
     require("torch")
     if is_rank():
         started = int(os.environ.get("LOCAL_WORLD_SIZE", arguments.nproc or 1))
@@ -47,7 +52,7 @@ def _be_rank(work: Work) -> int:
         except Exception as error:
             if world.size == 1:
                 raise
-            cause = world.failures.tell_once(error, tell)
+            cause = world.failures.tell_once(error)
             sys.stdout.flush()
             # An orderly shutdown would wait for collectives that will never finish.
             os._exit(exit_code(cause))
@@ -61,6 +66,8 @@ def _start_ranks(count: int, argv: list[str]) -> int:
     from recpatch.distributed.world import OWN_LAUNCHER, share_of_cores
 
     os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(count)))
+    # The time that ranks get for their last checkpoint; torchrun's own is 30 s.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     # The ranks tell their own failures, and the launcher's report would bury them.
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -85,5 +92,6 @@ def _start_ranks(count: int, argv: list[str]) -> int:
         for rank, code in codes.items():
             if code < 0 and code != -signal.SIGTERM:
                 tell(RuntimeError(f"rank {rank} was killed by {signal.Signals(-code).name}"))
-        return MISTAKE if MISTAKE in codes.values() else FAILED
+        telling = MISTAKE, INTERRUPTED, 128 + signal.SIGTERM
+        return next((code for code in telling if code in codes.values()), FAILED)
     return 0

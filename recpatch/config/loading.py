@@ -109,4 +109,6 @@ def _with_absolute_paths(config: Config) -> Config:
 
     paths = {"root": absolute(config.data.root), "cache": absolute(config.data.cache)}
     data = config.data.model_copy(update=paths)
-    return config.model_copy(update={"data": data, "output_dir": absolute(config.output_dir)})
+    train = config.train.model_copy(update={"warm_start": absolute(config.train.warm_start)})
+    changed = {"data": data, "train": train, "output_dir": absolute(config.output_dir)}
+    return config.model_copy(update=changed)

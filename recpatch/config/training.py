@@ -99,7 +99,13 @@ class TrainConfig(Section):
     early_stopping: EarlyStopping | None = None
     log_every: Count = 10
     checkpoint_every: Count | None = None
+    keep_checkpoints: Count = 2
+    warm_start: Text | None = None
+    timeout_s: Annotated[float, Field(gt=0, le=86_000)] = 1800.0
     threads: Count | None = None
+
+    def total_steps(self, rows: int) -> int:
+        return self.max_steps or self.epochs * -(-rows // self.batch_size)
 
     @property
     def sparse_eps(self) -> float:

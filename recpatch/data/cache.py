@@ -15,6 +15,8 @@ from recpatch.config.schema import Config
 from recpatch.data.catalogue import make_catalogue
 from recpatch.data.cooperation import do_together
 from recpatch.data.encoder import Encoder
+from recpatch.data.fingerprint import Fingerprint
+from recpatch.data.inheriting import Inheritance
 from recpatch.data.negatives import with_negatives
 from recpatch.data.parts import Heartbeat, PartsWriter, ReadingReport
 from recpatch.data.pretrained import read_pretrained
@@ -26,7 +28,7 @@ from recpatch.data.timeline import window_ends
 from recpatch.errors import UserError
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _NOT_IN_THE_CACHE = {
     "data": {"cache"},
     "features": {
@@ -43,9 +45,13 @@ class Dataset:
     catalogue: Rows | None
     pretrained: dict[str, Rows]
     report: ReadingReport
+    # Of the files' names and times, of their rows, and of what an older run handed down.
+    key: str
+    fingerprint: str
+    inherited: str | None
 
     @classmethod
-    def open(cls, config: Config, folder: Path) -> "Dataset":
+    def open(cls, config: Config, folder: Path, key: str, inherited: str | None) -> "Dataset":
         found = {path.name: map_rows(path) for path in folder.iterdir() if path.is_dir()}
         timelines = found.pop("timelines").matrices if "timelines" in found else {}
         found = {name: replace(rows, timelines=timelines) for name, rows in found.items()}
@@ -58,6 +64,9 @@ class Dataset:
                 for index, name in enumerate(config.pretrained_files)
             },
             ReadingReport.load(folder),
+            key,
+            (folder / "fingerprint").read_text(),
+            inherited,
         )
 
     def training_rows(self) -> Rows:
@@ -72,20 +81,28 @@ class Dataset:
         return windows
 
 
-def prepare_dataset(config: Config, heartbeat: Heartbeat = lambda status: None) -> Dataset:
-    """Every rank calls this, and takes its share of the files."""
-    config = Source(config).completed_config()
-    folder = config.cache_dir / data_key(config)
+def prepare_dataset(
+    config: Config,
+    heartbeat: Heartbeat = lambda status: None,
+    inheritance: Inheritance | None = None,
+    key: str | None = None,
+) -> Dataset:
+    """Every rank calls this, and takes its share of the files. A `key` is of a completed config."""
+    if key is None:
+        config = Source(config).completed_config()
+        key = data_key(config)
+    inherited = inheritance.key if inheritance else None
+    folder = config.cache_dir / "-".join(filter(None, [key, inherited]))
     try:
         if not (folder / "encoded").exists():
             folder.mkdir(parents=True, exist_ok=True)
             parts = PartsWriter(Source(config), folder, heartbeat).write()
-            job = partial(_encode, config, parts, heartbeat)
+            job = partial(_encode, config, parts, heartbeat, inheritance)
             do_together({folder / "encoded": job}, lambda: heartbeat("Encoding the data"))
             # The folders stay, to tell a slower process that those jobs are done.
             for spent in folder.glob("raw-*/*.bin"):
                 spent.unlink(missing_ok=True)
-        return Dataset.open(config, folder / "encoded")
+        return Dataset.open(config, folder / "encoded", key, inherited)
     except OSError as error:
         raise UserError(f"cannot use the cache {folder} (data.cache moves it): {error}") from None
 
@@ -102,16 +119,24 @@ def data_key(config: Config) -> str:
 
 
 def _encode(
-    config: Config, parts: dict[str, list[Path]], heartbeat: Heartbeat, folder: Path
+    config: Config,
+    parts: dict[str, list[Path]],
+    heartbeat: Heartbeat,
+    inheritance: Inheritance | None,
+    folder: Path,
 ) -> None:
     raw = RawData(config, parts, heartbeat)
     encoder = Encoder.fit(config, raw.rows("train"))
+    if inheritance:
+        inheritance.hand_to(encoder)
     for name, task in config.labelled_tasks.items():
         if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:
             problem = f"no training row has this value in column {task.column!r}"
             raise config.mistake(("tasks", name, "positive"), problem)
+    fingerprint = Fingerprint()
     for name in raw.set_names:
-        write_rows(folder / name, map(encoder.encode, raw.rows(name)))
+        write_rows(folder / name, map(encoder.encode, fingerprint.passing(name, raw.rows(name))))
+    (folder / "fingerprint").write_text(str(fingerprint))
     if features := _features_with_timelines(config):
         timelines = {name: encoder.look_up(name, raw.in_time_order(name)) for name in features}
         write_rows(folder / "timelines", [Rows(timelines, {})])
@@ -132,7 +157,7 @@ def _encode(
 
 
 def _add_negatives(config: Config, encoder: Encoder, catalogue: Rows, sets: list[Path]) -> None:
-    if len(catalogue) < 2:
+    if np.count_nonzero(catalogue.matrices["counts"]) < 2:
         raise config.mistake(("data", "negatives"), "the training rows hold only one item")
     for salt, folder in enumerate(sets):
         clicks = folder.rename(folder.with_name("clicks"))

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from recpatch.data.ids import scramble
+from recpatch.disk import replacing
 from recpatch.errors import UserError
 
 _BLOCK_ROWS = 2**16
@@ -78,10 +79,8 @@ def write_new(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> list[Pat
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, blocks in zip(paths, contents.values(), strict=True):
-            unfinished = path.with_name(f".{path.name}")
-            with unfinished.open("wb") as file:
+            with replacing(path) as unfinished, unfinished.open("wb") as file:
                 file.writelines(blocks)
-            unfinished.rename(path)
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error}") from None
     return paths

@@ -10,7 +10,7 @@ from recpatch.data.rows import Bags, Rows
 
 
 def with_negatives(config: Config, clicks: Rows, catalogue: Rows, salt: int) -> Iterator[Rows]:
-    """Each row, and then its copies with other items, drawn evenly from the catalogue."""
+    """Each row, and then its copies with other items, drawn evenly from those seen in training."""
     negatives = config.data.negatives
     assert negatives is not None
     each, item_column = negatives.count + 1, config.single_id_features.index(negatives.item)
@@ -18,14 +18,18 @@ def with_negatives(config: Config, clicks: Rows, catalogue: Rows, salt: int) -> 
         "ids": np.isin(config.single_id_features, negatives.features),
         "numbers": np.isin(config.number_columns, negatives.features),
     }
+    # Any other lacks its features, which would give its label away.
+    candidates = np.flatnonzero(catalogue.matrices["counts"])
     for start, rows in clicks.slices(each):
         rows = rows.take(np.arange(len(rows)).repeat(each))
         numbers = start * each + np.arange(len(rows))
         is_negative, own = numbers % each > 0, rows.matrices["ids"][:, item_column]
         # Drawn from all items but the row's own.
-        choices = (len(catalogue) - (own >= 0)).astype(np.uint64)
+        place = np.searchsorted(candidates, own).clip(max=len(candidates) - 1)
+        is_candidate = candidates[place] == own
+        choices = (len(candidates) - is_candidate).astype(np.uint64)
         drawn = (scramble(numbers + (salt << 48)) % choices).astype(np.int64)
-        items = catalogue.take(drawn + ((own >= 0) & (drawn >= own)))
+        items = catalogue.take(candidates[drawn + (is_candidate & (drawn >= place))])
         for name, columns in of_item.items():
             np.copyto(
                 rows.matrices[name], items.matrices[name], where=is_negative[:, None] & columns

@@ -1,37 +1,53 @@
 """When one rank fails, all end, and the first cause is the one that is told."""
 
 import json
-import os
+import re
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import count
 
 import torch
 import torch.distributed as dist
 
 from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.distributed.groups import Group, global_rank
+from recpatch.distributed.strings import all_gather_json
 from recpatch.errors import UserError
+from recpatch.exits import tell
 
-_uses_in_this_process = count()
-
-
-def fresh_prefix() -> str:
-    """The same on all ranks, and new even after torchrun has restarted them."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return f"recpatch/{attempt}/{next(_uses_in_this_process)}"
+_LOST_PEER = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)")
 
 
 class RankFailed(RuntimeError):
-    """Another rank raised something other than a UserError. The message has its traceback."""
+    """Another rank raised something other than a UserError, or stalled, or died."""
+
+
+@contextmanager
+def agreed(group: Group, *kinds: type[UserError]) -> Iterator[None]:
+    """Collective. If the block raises on any rank, all raise the error of the first such rank.
+
+    Unlike with `Failures.shared`, the ranks may go on afterwards. `kinds` keep their type.
+    """
+    own: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    if not sum_over_ranks(torch.tensor([own is not None], dtype=torch.int32), group):
+        return
+    everyones = all_gather_json(own and [type(own).__name__, *_described(own)], group)
+    name, is_mistake, text = next(filter(None, everyones))
+    if own and not is_mistake:
+        raise own
+    kind = next((kind for kind in kinds if kind.__name__ == name), UserError)
+    raise kind(text) if is_mistake else RankFailed(text)
 
 
 class Failures:
-    def __init__(self, control: dist.ProcessGroup) -> None:
-        self._control = control
-        self._store = dist.PrefixStore(fresh_prefix(), dist.distributed_c10d._get_default_store())
+    def __init__(self, control: dist.ProcessGroup, store: dist.Store) -> None:
+        self._control, self._store = control, store
         self._last_look = 0.0
 
     @contextmanager
@@ -42,41 +58,54 @@ class Failures:
             yield
         except Exception as error:
             own = error
-            self._publish(error)
+            self.first_cause(error)
         if sum_over_ranks(torch.tensor([own is not None], dtype=torch.int32), self._control):
-            raise own or self._first_cause()
+            raise own or self._published()
 
     def check(self) -> None:
         """Raise if another rank has failed. Cheap enough for any long loop."""
         if time.monotonic() - self._last_look > 0.2:
             self._last_look = time.monotonic()
             if self._store.check(["cause"]):
-                raise self._first_cause()
+                raise self._published()
 
-    def tell_once(self, error: Exception, tell: Callable[[Exception], None]) -> Exception:
+    def first_cause(self, error: Exception) -> Exception:
+        """Publish `error`. It comes back unless another rank has published something else."""
+        own = json.dumps(_described(error))
+        try:
+            is_first = self._store.compare_set("cause", "", own).decode() == own
+            return error if is_first else self._published()
+        except RuntimeError:  # The store went with its host.
+            return error
+
+    def tell_once(self, error: Exception) -> Exception:
         """Return the first cause among all ranks, once exactly one rank has told it.
 
         The others mostly see a closed connection, which would only bury the cause.
         """
+        cause, told = _rebuilt(*_described(self.first_cause(error))), False
         try:
-            self._publish(error)
-            cause = self._first_cause()
-            if self._store.add("tellers", 1) == 1:
+            if told := self._store.add("tellers", 1) == 1:
                 tell(cause)
                 self._store.set("told", "")
             # Or torchrun might end the teller, on seeing this rank exit.
             self._store.wait(["told"], timedelta(seconds=10))
-        except RuntimeError:  # The store went with its host.
-            tell(cause := error)
+        except RuntimeError:
+            if not told:
+                tell(cause)
         return cause
 
-    def _publish(self, error: Exception) -> None:
-        is_mistake = isinstance(error, UserError)
-        text = str(error)
-        if not isinstance(error, UserError | RankFailed):
-            text = f"rank {dist.get_rank()} failed:\n{''.join(traceback.format_exception(error))}"
-        self._store.compare_set("cause", "", json.dumps([is_mistake, text]))
+    def _published(self) -> Exception:
+        return _rebuilt(*json.loads(self._store.get("cause")))
 
-    def _first_cause(self) -> Exception:
-        is_mistake, text = json.loads(self._store.get("cause"))
-        return UserError(text) if is_mistake else RankFailed(text)
+
+def _described(error: Exception) -> tuple[bool, str]:
+    if isinstance(error, UserError | RankFailed):
+        return isinstance(error, UserError), str(error)
+    if _LOST_PEER.search(str(error)):
+        return False, f"rank {global_rank()} lost its connection; another rank or machine has died"
+    return False, f"rank {global_rank()} failed:\n{''.join(traceback.format_exception(error))}"
+
+
+def _rebuilt(is_mistake: bool, text: str) -> Exception:
+    return UserError(text) if is_mistake else RankFailed(text)

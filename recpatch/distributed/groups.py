@@ -47,7 +47,7 @@ def collective_device(group: Group) -> torch.device:
 
 def on_cpu(group: Group) -> Group:
     """Collective: the same ranks over gloo, where nothing waits for a GPU."""
-    is_cpu = collective_device(group).type == "cpu"
+    is_cpu = not is_distributed() or collective_device(group).type == "cpu"
     return group if is_cpu else _gloo_twin(group or dist.group.WORLD)
 
 

@@ -1,5 +1,8 @@
 """Exact exchange of text between ranks, as UTF-8 bytes with their length. No pickle."""
 
+import json
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -42,6 +45,10 @@ def gather_strings(s: str, dst: int = 0, group: Group = None) -> list[str]:
 
 def all_gather_strings(s: str, group: Group = None) -> list[str]:
     return _send_to(members(group), s, group)
+
+
+def all_gather_json(value: Any, group: Group = None) -> list[Any]:
+    return list(map(json.loads, all_gather_strings(json.dumps(value), group)))
 
 
 def _send_to(receivers: list[int], s: str, group: Group) -> list[str]:

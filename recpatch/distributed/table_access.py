@@ -1,6 +1,6 @@
 """What the trainer needs from inside tables: their optimizer, their rows, and ZCH counters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,17 +43,27 @@ class ZchMeter:
 
     def take(self, group: Group) -> dict[str, float]:
         """Collective: the share of rows in use, and what has happened since the last call."""
-        residents = int((self._id_map._mch_sorted_raw_ids != FREE).sum())
-        evicted = self._admitted - (residents - self._residents)
-        own = [residents, self._id_map.output_size() - 1, int(self._hits), self._lookups, evicted]
-        used, capacity, hits, lookups, evictions = sum_over_ranks(torch.tensor(own), group).tolist()
-        self._hits.zero_()
-        self._lookups, self._admitted, self._residents = 0, 0, residents
+        used, capacity, hits, lookups, evictions = self.totals(group)
+        self.restart()
         return {
             "occupancy": used / capacity,
             "hit_rate": hits / max(1, lookups),
             "evictions": evictions,
         }
+
+    def totals(self, group: Group) -> list[int]:
+        residents = self._count_residents()
+        evicted = self._admitted - (residents - self._residents)
+        own = [residents, self._id_map.output_size() - 1, int(self._hits), self._lookups, evicted]
+        return sum_over_ranks(torch.tensor(own), group).tolist()
+
+    def restart(self, totals: Sequence[int] = (0,) * 5) -> None:
+        hits, self._lookups, self._admitted = totals[2:]
+        self._hits.fill_(hits)
+        self._residents = self._count_residents()
+
+    def _count_residents(self) -> int:
+        return int((self._id_map._mch_sorted_raw_ids != FREE).sum())
 
     def _count_lookups(self, features: dict[str, Any]) -> Any:
         known = self._id_map._mch_sorted_raw_ids

@@ -1,20 +1,25 @@
 """Join the other ranks: the process group, the device and this rank's share of the cores."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 
 import torch
 import torch.distributed as dist
 
-from recpatch.distributed.failures import Failures, fresh_prefix
+from recpatch.distributed.failures import Failures
+from recpatch.distributed.rendezvous import fresh_store
+from recpatch.distributed.strings import broadcast_string
+from recpatch.distributed.watchdog import Watchdog
 from recpatch.errors import UserError
 
 # Ranks wait on the control group while another reads a large file or writes a checkpoint.
 _CONTROL_TIMEOUT = timedelta(hours=24)
+# NCCL's, which must not end a run before the watchdog would.
+_SHORTEST_OWN_TIMEOUT_S = 600
 OWN_LAUNCHER = "recpatch"
 _latest_groups: list[object] = []
 
@@ -28,6 +33,7 @@ class World:
     # A gloo group of all ranks, for everything but the model's own traffic.
     control: dist.ProcessGroup
     failures: Failures
+    watchdog: Watchdog
 
     def threads(self) -> int:
         """OMP_NUM_THREADS if the user set it, or else an equal share of the cores."""
@@ -37,6 +43,14 @@ class World:
         if chosen.isdecimal() and not (bare_torchrun and chosen == "1" and self.local_size > 1):
             return max(1, int(chosen))
         return share_of_cores(self.local_size)
+
+    @contextmanager
+    def timeout(self, seconds: float, setting: str) -> Iterator[None]:
+        """End the process if nothing ticks for so long."""
+        if seconds + 60 > _SHORTEST_OWN_TIMEOUT_S:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds + 60))
+        with self.watchdog.limit(seconds, setting):
+            yield
 
 
 def share_of_cores(ranks: int) -> int:
@@ -55,14 +69,22 @@ def join_world() -> Iterator[World]:
     _latest_groups[:] = [control, dist.group.WORLD]
     size, device = dist.get_world_size(), _own_device()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    prefix = broadcast_string(f"recpatch/{uuid.uuid4().hex}", group=control)
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    rank, failures = dist.get_rank(), Failures(control, store)
+    watchdog = Watchdog(failures, store, rank, size)
     try:
-        yield World(dist.get_rank(), size, local_size, device, control, Failures(control))
-    except BaseException:
+        yield World(rank, size, local_size, device, control, failures, watchdog)
+    except BaseException as error:
+        cause = failures.first_cause(error) if isinstance(error, Exception) else error
         if started_here and device.type == "cuda":
             # An orderly shutdown of NCCL would wait for collectives that will never finish.
             dist.distributed_c10d._abort_process_group()
-        raise
+        if cause is error:
+            raise
+        raise cause from error
     finally:
+        watchdog.close()
         if dist.is_initialized():
             dist.destroy_process_group(None if started_here else control)
 
@@ -99,21 +121,8 @@ def _start_process_group() -> None:
     spans_machines = int(os.environ.get("WORLD_SIZE", 1)) > local_size
     if torch.cuda.is_available() and not on_gpus and spans_machines:
         raise UserError(f"this machine has {torch.cuda.device_count()} GPUs for {local_size} ranks")
-    store, rank, size = _rendezvous()
-    # The store outlives the group, whose old addresses would misdirect the next one.
-    store = dist.PrefixStore(fresh_prefix(), store)
+    store, rank, size = fresh_store()
     dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=size)
-
-
-def _rendezvous() -> tuple[dist.Store, int, int]:
-    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        return _torchruns_store()
-    return dist.HashStore(), 0, 1
-
-
-@cache
-def _torchruns_store() -> tuple[dist.Store, int, int]:
-    return next(dist.rendezvous("env://"))
 
 
 def _own_device() -> torch.device:

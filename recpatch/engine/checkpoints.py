@@ -1,53 +1,79 @@
-"""A run's saved weights: the newest, and the best."""
+"""A run's folder of checkpoints: which to go on from, and which to keep."""
 
 import json
-import shutil
+import re
+import sys
+import uuid
 from pathlib import Path
 
-import torch
-
-from recpatch.distributed.weights import load_weights, save_weights
-from recpatch.engine.run_folder import FORMAT_VERSION
-from recpatch.engine.sharded import ShardedModel
+from recpatch.distributed.checkpoint import folder as files
+from recpatch.distributed.checkpoint.entry import open_checkpoint
+from recpatch.distributed.strings import broadcast_string
+from recpatch.distributed.world import World
+from recpatch.engine.run_folder import steps_of_earlier_results, writing_to
+from recpatch.engine.saved_run import SavedRun
 from recpatch.errors import UserError
-
-DIVERGED = (
-    "any earlier checkpoint is kept. Lower the learning rates, set train.clip_grad_norm, or give "
-    "large numbers a transform"
-)
+from recpatch.text import printable
 
 
 class Checkpoints:
-    """Collective. A checkpoint is complete once its marker is written."""
+    """Collective."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        self._model, self._world = model, model.world
-        self._folder = Path(model.config.output_dir, "checkpoints")
-        self._newest: int | None = None
+    def __init__(self, run: Path, world: World) -> None:
+        self._run, self._folder, self._world = run, run / "checkpoints", world
 
-    def save(self, step: int, best_step: int | None) -> None:
-        if step == self._newest:
-            return
-        with self._world.failures.shared():
-            if not all(_is_finite(weight) for weight in self._model.module.parameters()):
-                raise UserError(f"the weights are no longer finite by step {step}; {DIVERGED}")
-        save_weights(self._path(step), self._model.module, self._world.control)
-        self._newest = step
-        with self._world.failures.shared():
-            if self._world.rank == 0:
-                marker = {"format_version": FORMAT_VERSION, "step": step}
-                (self._path(step) / "complete.json").write_text(json.dumps(marker))
-                kept = {self._path(step), self._path(best_step or step)}
-                for outdated in set(self._folder.glob("step-*")) - kept:
-                    shutil.rmtree(outdated)
-
-    def load(self, step: int) -> None:
-        load_weights(self._path(step), self._model.module, self._world.control)
-
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self._folder / f"step-{step:08}"
 
+    def open(self, step: int) -> SavedRun:
+        if saved := SavedRun.of(open_checkpoint(self.path(step), self._world.control)):
+            return saved
+        raise UserError(f"{self.path(step)} was not saved by the trainer")
 
-def _is_finite(weight: torch.Tensor) -> bool:
-    """By its sum, since a mask would take a quarter of the table's memory again."""
-    return bool(weight.data.sum().isfinite())
+    def newest(self) -> SavedRun | None:
+        """The newest that is whole, with a warning for each that is not."""
+        with self._world.failures.shared():
+            own = json.dumps(self._complete_steps() if self._world.rank == 0 else None)
+        problems = []
+        for step in reversed(json.loads(broadcast_string(own, group=self._world.control))):
+            try:
+                saved = self.open(step)
+            except files.DamagedCheckpoint as damage:
+                problems.append(str(damage))
+                continue
+            for problem in problems:
+                self.warn(f"{problem}; falling back to the checkpoint of step {step}")
+            return saved
+        if problems:
+            remedy = f"restore one, or remove {self._folder} to start afresh"
+            raise UserError(f"no checkpoint is whole: {'; '.join(problems)}; {remedy}")
+        return None
+
+    def warn(self, text: str) -> None:
+        if self._world.rank == 0:
+            print(printable(f"Warning: {text}."), file=sys.stderr, flush=True)
+
+    def tidy(self, step: int) -> None:
+        """Before going on from `step`. Later ones are damaged; they are set aside, not deleted."""
+        with self._world.failures.shared(), writing_to(self._folder):
+            for number, path in self._by_step().items() if self._world.rank == 0 else ():
+                if not files.is_complete(path):
+                    files.remove(path)
+                elif number > step:
+                    path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+
+    def prune(self, keep: int, improved_at: list[int]) -> None:
+        """Each that stays also keeps the best up to it, in case the run falls back to it."""
+        with self._world.failures.shared(), writing_to(self._folder):
+            if self._world.rank == 0:
+                steps = self._complete_steps()
+                best = (max((s for s in improved_at if s <= n), default=n) for n in steps[-keep:])
+                for step in set(steps[:-keep]) - {*best, *steps_of_earlier_results(self._run)}:
+                    files.remove(self.path(step))
+
+    def _by_step(self) -> dict[int, Path]:
+        ours = (path for path in self._folder.glob("*") if re.fullmatch(r"step-\d{8,}", path.name))
+        return {int(path.name.removeprefix("step-")): path for path in ours}
+
+    def _complete_steps(self) -> list[int]:
+        return sorted(step for step, path in self._by_step().items() if files.is_complete(path))

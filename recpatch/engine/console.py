@@ -6,17 +6,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from recpatch.engine.run_folder import scalars
+from recpatch.engine.run_log import scalars
 from recpatch.text import format_table, format_value, printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 5
 
 
 class Console:
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, first_step: int, total_steps: int) -> None:
         self._total_steps = total_steps
         self._last_line = -float("inf")
         self._bar = tqdm(
+            initial=first_step,
             total=total_steps,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),

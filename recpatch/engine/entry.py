@@ -5,8 +5,10 @@ config or the data should not wait for it.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,13 +17,17 @@ from recpatch import patches
 from recpatch.config.loading import ConfigSource, load_config
 from recpatch.config.schema import Config
 from recpatch.data.cache import Dataset, data_key, prepare_dataset
+from recpatch.data.inheriting import Inheritance
 from recpatch.data.reading.source import Source
-from recpatch.distributed.strings import broadcast_string
+from recpatch.distributed.strings import all_gather_json, broadcast_string
 from recpatch.distributed.world import World, join_world
+from recpatch.engine.checkpoints import Checkpoints
 from recpatch.engine.console import summarize
 from recpatch.engine.preflight import check_setup
 from recpatch.engine.quiet import quiet_libraries
-from recpatch.engine.run_folder import finished_result
+from recpatch.engine.resuming import check_config, standing_result
+from recpatch.engine.run_folder import claimed, result_of_the_same_run
+from recpatch.engine.warm_start import WarmStart
 from recpatch.install.requiring import require
 from recpatch.patches._registry import opted_in
 from recpatch.text import printable, slow_progress
@@ -60,18 +66,31 @@ def train_in(
     on_log: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     config = _shared_config(world, source, overrides)
-    earlier = _from_first_rank(world, lambda: json.dumps(finished_result(config, data_key(config))))
-    result = json.loads(earlier)
+    with claimed(config, world):
+        result = _finish_run(world, config, on_log)
+    if world.rank == 0:
+        print(summarize(result, config.output_dir), flush=True)
+    return result
+
+
+def _finish_run(
+    world: World, config: Config, on_log: Callable[[dict[str, Any]], object] | None
+) -> dict[str, Any]:
+    key = _from_rank(0, world, lambda: data_key(config))
+    result = _from_rank(0, world, lambda: result_of_the_same_run(config, key))
     if result is None:
-        dataset = _shared_dataset(world, config)
+        saved = Checkpoints(Path(config.output_dir), world).newest()
+        _from_rank(0, world, lambda: check_config(config, saved))
+        start = saved or (WarmStart(config, world) if config.train.warm_start else None)
+        dataset = _shared_dataset(world, config, key, start.inheritance if start else None)
+        result = saved and _from_rank(0, world, lambda: standing_result(config, dataset, saved))
+    if result is None:
         with _torchrec_ready(world, config):
             from recpatch.engine.trainer import Trainer
 
-            result = Trainer(config, dataset, world, on_log).run()
-    elif world.rank == 0:
-        print("This run has finished already. To train afresh, set a new output_dir.")
+            return Trainer(config, dataset, world, start, on_log).run()
     if world.rank == 0:
-        print(summarize(result, config.output_dir), flush=True)
+        print("This run has finished already. Raise train.epochs, or set a new output_dir.")
     return result
 
 
@@ -79,7 +98,7 @@ def verify_in(
     world: World, source: ConfigSource, overrides: Iterable[str], steps: int, stock: bool
 ) -> "Verification":
     config = _shared_config(world, source, overrides)
-    dataset = _shared_dataset(world, config)
+    dataset = _shared_dataset(world, config, _from_rank(0, world, lambda: data_key(config)))
     with _torchrec_ready(world, config):
         from recpatch.engine.verification import verify_config
 
@@ -89,18 +108,21 @@ def verify_in(
 
 
 def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
-    """The first rank reads and validates it, so the others need not have the file."""
+    """The first rank that has the file reads it. torchrun may give rank 0 to any machine."""
 
     def read() -> str:
         return Source(load_config(source, overrides)).completed_config().to_json()
 
-    config = Config.from_json(_from_first_rank(world, read))
+    has_it = all_gather_json(isinstance(source, Mapping) or os.path.exists(source), world.control)
+    config = Config.from_json(_from_rank(has_it.index(any(has_it)), world, read))
     with world.failures.shared():
         check_setup(config, world.device.type)
     return config
 
 
-def _shared_dataset(world: World, config: Config) -> Dataset:
+def _shared_dataset(
+    world: World, config: Config, key: str, inheritance: Inheritance | None = None
+) -> Dataset:
     show = slow_progress()
 
     def heartbeat(status: str) -> None:
@@ -111,16 +133,16 @@ def _shared_dataset(world: World, config: Config) -> Dataset:
     with world.failures.shared():
         for file in Source(config).first_files() if world.rank == 0 else ():
             print(printable(f"{file.name}: {file.describe()}"), flush=True)
-        dataset = prepare_dataset(config, heartbeat)
+        dataset = prepare_dataset(config, heartbeat, inheritance, key)
     for line in dataset.report.lines() if world.rank == 0 else ():
         print(printable(line), flush=True)
     return dataset
 
 
-def _from_first_rank(world: World, make: Callable[[], str]) -> str:
+def _from_rank(rank: int, world: World, make: Callable[[], Any]) -> Any:
     with world.failures.shared():
-        text = make() if world.rank == 0 else None
-    return broadcast_string(text, group=world.control)
+        text = json.dumps(make()) if world.rank == rank else None
+    return json.loads(broadcast_string(text, rank, world.control))
 
 
 @contextmanager

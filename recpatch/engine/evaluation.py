@@ -1,5 +1,6 @@
 """The metrics of a set of rows, over all ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from recpatch.tasks.retrieval import InBatchTask
 _SMALLEST_BATCH = 256
 
 
-def evaluate(model: ShardedModel, dataset: Dataset, name: str) -> dict[str, Any]:
+def evaluate(
+    model: ShardedModel, dataset: Dataset, name: str, after_batch: Callable[[], None]
+) -> dict[str, Any]:
     """`loss`, `rows` as counted on the ranks, and each task's metrics under its name."""
     batch_size = max(model.config.train.batch_size, _SMALLEST_BATCH)
     for task in model.tasks:
@@ -26,6 +29,7 @@ def evaluate(model: ShardedModel, dataset: Dataset, name: str) -> dict[str, Any]
             task.account(tallies[task.name], result.outputs[task.name], result.batch)
         sums[0] += result.loss_sum
         sums[1] += result.batch.real_rows
+        after_batch()
     loss, rows = sum_over_ranks(sums, model.world.control).tolist()
     metrics = {task: tally.merge(model.world.control) for task, tally in tallies.items()}
     return {"loss": loss / rows, "rows": int(rows), **metrics}

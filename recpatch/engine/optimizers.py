@@ -1,6 +1,8 @@
 """The dense optimizer, FBGEMM's fused one, and the schedule that both follow."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -68,6 +70,14 @@ class Optimizers:
     @property
     def learning_rate(self) -> float:
         return self.dense.param_groups[0]["lr"]
+
+    @contextmanager
+    def keeping_options(self) -> Iterator[None]:
+        """The config's options hold, whatever a checkpoint says."""
+        (group,) = self.dense.param_groups
+        options = dict(group)
+        yield
+        group.update(options)
 
     def zero_grad(self) -> None:
         factor = schedule_factor(self._config.schedule, self.steps, self._total_steps)

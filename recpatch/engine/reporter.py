@@ -3,28 +3,45 @@
 import copy
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from recpatch.config.schema import Config
-from recpatch.data.cache import data_key
 from recpatch.distributed.world import World
+from recpatch.engine import run_folder
 from recpatch.engine.console import Console
-from recpatch.engine.run_folder import RunFolder
+from recpatch.engine.progress import Progress
+from recpatch.engine.run_log import Record, RunLog
 
-OnLog = Callable[[dict[str, Any]], object]
+OnLog = Callable[[Record], object]
 
 
 class Reporter:
     """Every rank calls it and the first one writes. If that fails, all ranks raise."""
 
     def __init__(
-        self, config: Config, world: World, total_steps: int, on_log: OnLog | None
+        self,
+        config: Config,
+        data_key: str,
+        world: World,
+        start: Progress,
+        total_steps: int,
+        on_log: OnLog | None,
     ) -> None:
-        self._world, self._on_log, self._started = world, on_log, time.perf_counter()
-        self._outputs: tuple[RunFolder, Console] | None = None
-        with world.failures.shared():
+        self._world, self._on_log, self._folder = world, on_log, Path(config.output_dir)
+        self._started = time.perf_counter() - start.elapsed_s
+        self._outputs: tuple[RunLog, Console] | None = None
+        with world.failures.shared(), run_folder.writing_to(self._folder):
             if world.rank == 0:
-                self._outputs = RunFolder(config, data_key(config)), Console(total_steps)
+                run_folder.begin(config, data_key)
+                self._outputs = (
+                    RunLog(self._folder, start.includes),
+                    Console(start.step, total_steps),
+                )
+
+    @property
+    def elapsed_s(self) -> float:
+        return round(time.perf_counter() - self._started, 4)
 
     def say(self, text: str) -> None:
         if self._outputs:
@@ -34,21 +51,26 @@ class Reporter:
         if self._outputs:
             self._outputs[1].advance()
 
-    def log(self, step: int, split: str, values: dict[str, Any]) -> dict[str, Any]:
-        elapsed = round(time.perf_counter() - self._started, 4)
-        record = {"step": step, "split": split, "elapsed_s": elapsed, **values}
+    def log(self, step: int, split: str, values: dict[str, Any]) -> Record:
+        record = {"step": step, "split": split, "elapsed_s": self.elapsed_s, **values}
         with self._world.failures.shared():
             if self._outputs:
-                self._outputs[0].log(record)
+                with run_folder.writing_to(self._folder):
+                    self._outputs[0].add(record)
                 self._outputs[1].show(record)
                 if self._on_log:
                     self._on_log(copy.deepcopy(record))
         return record
 
-    def finish(self, result: dict[str, Any]) -> None:
-        with self._world.failures.shared():
+    def secure(self) -> None:
+        with self._world.failures.shared(), run_folder.writing_to(self._folder):
             if self._outputs:
-                self._outputs[0].finish(result)
+                self._outputs[0].secure()
+
+    def finish(self, result: dict[str, Any]) -> None:
+        with self._world.failures.shared(), run_folder.writing_to(self._folder):
+            if self._outputs:
+                run_folder.finish(self._folder, result)
 
     def close(self) -> None:
         for output in self._outputs or ():

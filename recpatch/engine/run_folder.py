@@ -1,97 +1,126 @@
-"""The files of a run. Only the first rank touches them."""
+"""Who may write in a run's folder, and its config and result. Only the first rank writes."""
 
 import fcntl
 import json
 import math
 import os
-import shutil
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
 from recpatch.config.loading import dump_config
 from recpatch.config.schema import Config
+from recpatch.disk import write_whole
+from recpatch.distributed.world import World
 from recpatch.errors import UserError
 
 FORMAT_VERSION = 1
-# Marks a folder as a run of ours, says which data it read, and is locked while the run lives.
+# Marks a folder as a run of ours, and says which files it read.
 _MARKER = "run.json"
-_OWN_FILES = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "tensorboard")
+_LOCK, _RESULT = ".lock", "result.json"
+_OWN_FILES = ("config.yaml", "metrics.jsonl", _RESULT, "checkpoints", "tensorboard")
+# NFS goes on believing for so long that a file is not there.
+_SHARED_STORAGE_LAG_S = 65
 
 
-def finished_result(config: Config, data_key: str) -> dict[str, Any] | None:
-    """The result of this very run, if its folder has one. Refuses to overwrite anything else."""
+@contextmanager
+def claimed(config: Config, world: World) -> Iterator[None]:
+    """Collective. No other run can use the folder meanwhile. The lock goes with its process."""
+    folder = Path(config.output_dir)
+    with ExitStack() as stack:
+        with world.failures.shared():
+            if world.rank == 0:
+                _check_free(config)
+                with writing_to(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    lock = stack.enter_context((folder / _LOCK).open("a"))
+                    try:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        problem = (
+                            f"another run is using {folder}; stop it, or set another output_dir"
+                        )
+                        raise UserError(problem) from None
+        with world.failures.shared():
+            deadline = time.monotonic() + _SHARED_STORAGE_LAG_S
+            while not (folder / _LOCK).exists():
+                if time.monotonic() > deadline:
+                    problem = f"rank {world.rank} cannot see {folder}; it must be on shared storage"
+                    raise config.mistake(("output_dir",), problem)
+                time.sleep(0.2)
+        yield
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror or error}") from None
+
+
+def is_run(folder: Path) -> bool:
+    if not (folder / _MARKER).is_file():
+        return False
+    if (version := _read(folder / _MARKER).get("format_version", 0)) > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {version}, which takes a newer recpatch")
+    return True
+
+
+def result_of(folder: Path) -> dict[str, Any] | None:
+    return _read(folder / _RESULT) if (folder / _RESULT).exists() else None
+
+
+def result_of_the_same_run(config: Config, data_key: str) -> dict[str, Any] | None:
+    folder = Path(config.output_dir)
+    if not (result := result_of(folder)) or not (folder / "config.yaml").exists():
+        return None
+    has_config = (folder / "config.yaml").read_text("utf-8") == dump_config(config)
+    return result if has_config and _read(folder / _MARKER).get("data") == data_key else None
+
+
+def steps_of_earlier_results(folder: Path) -> set[int]:
+    results = map(_read, folder.glob("result-step-*.json"))
+    return {result.get("best_step", result["steps"]) for result in results}
+
+
+def begin(config: Config, data_key: str) -> None:
+    """A finished run that is to go on keeps its result and its config under other names."""
+    folder = Path(config.output_dir)
+    if result := result_of(folder):
+        if (earlier := folder / "config.yaml").exists():
+            write_whole(folder / f"config-step-{result['steps']}.yaml", earlier.read_text("utf-8"))
+        os.replace(folder / _RESULT, folder / f"result-step-{result['steps']}.json")
+    marker = {"format_version": FORMAT_VERSION, "data": data_key}
+    write_whole(folder / _MARKER, json.dumps(marker) + "\n")
+    write_whole(folder / "config.yaml", dump_config(config))
+
+
+def finish(folder: Path, result: dict[str, Any]) -> None:
+    write_whole(folder / _RESULT, json.dumps(finite(result), indent=2) + "\n")
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _check_free(config: Config) -> None:
     folder = Path(config.output_dir)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise config.mistake(("output_dir",), f"cannot write inside {nearest}")
-    if not (folder / _MARKER).exists():
-        for name in filter(lambda name: (folder / name).exists(), _OWN_FILES):
+    for name in _OWN_FILES if not is_run(folder) else ():
+        if (folder / name).exists():
             raise UserError(f"a run would overwrite {folder / name}; set another output_dir")
-    if not (folder / "result.json").exists():
-        return None
-    if (folder / "config.yaml").read_text("utf-8") != dump_config(config):
-        raise UserError(f"{folder} holds a finished run of another config; set a new output_dir")
-    if json.loads((folder / _MARKER).read_text())["data"] != data_key:
-        raise UserError(f"the data has changed since {folder} finished; set a new output_dir")
-    return json.loads((folder / "result.json").read_text("utf-8"))
 
 
-class RunFolder:
-    def __init__(self, config: Config, data_key: str) -> None:
-        self.path = Path(config.output_dir)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._marker = (self.path / _MARKER).open("a")
-            fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._marker.truncate(0)
-            marker = {"format_version": FORMAT_VERSION, "data": data_key}
-            print(json.dumps(marker), file=self._marker, flush=True)
-            self._metrics = (self.path / "metrics.jsonl").open("w", encoding="utf-8")
-            _write_whole(self.path / "config.yaml", dump_config(config))
-        except BlockingIOError:
-            raise UserError(f"another run is using {self.path}; set another output_dir") from None
-        except OSError as error:
-            raise config.mistake(("output_dir",), f"cannot write there: {error}") from None
-        for unfinished in ("checkpoints", "tensorboard"):
-            shutil.rmtree(self.path / unfinished, ignore_errors=True)
-        self._board = SummaryWriter(str(self.path / "tensorboard"))
-
-    def log(self, record: dict[str, Any]) -> None:
-        self._metrics.write(json.dumps(_finite(record)) + "\n")
-        self._metrics.flush()
-        for name, value in scalars(record):
-            if name not in ("step", "elapsed_s"):
-                self._board.add_scalar(f"{record['split']}/{name}", value, record["step"])
-
-    def finish(self, result: dict[str, Any]) -> None:
-        _write_whole(self.path / "result.json", json.dumps(_finite(result), indent=2) + "\n")
-
-    def close(self) -> None:
-        self._metrics.close()
-        self._board.close()
-        self._marker.close()
-
-
-def scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in record.items():
-        if isinstance(value, dict | list):
-            parts = value if isinstance(value, dict) else {str(n): v for n, v in enumerate(value)}
-            yield from scalars(parts, f"{prefix}{key}/")
-        elif isinstance(value, int | float):
-            yield prefix + key, value
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _write_whole(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".{path.name}")
-    unfinished.write_text(text, "utf-8")
-    os.replace(unfinished, path)
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text("utf-8")))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged, or not of a run") from None

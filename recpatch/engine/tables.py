@@ -50,6 +50,13 @@ class Table:
         return "t_" + quote(self.feature, safe="").replace(".", "%2E")
 
     @property
+    def key(self) -> str:
+        """Of its weight in the network's state dict."""
+        inner = "._embedding_module" if self.config.zch else ""
+        kind = "embeddings" if self.has_sequences else "embedding_bags"
+        return f"tables.{self.collection}{inner}.{kind}.{self.name}.weight"
+
+    @property
     def padded_width(self) -> int:
         """FBGEMM wants multiples of 4. The padding starts at zero and stays there."""
         return -(-self.width // 4) * 4

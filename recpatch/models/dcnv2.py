@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from recpatch.models import axes
 from recpatch.models.contract import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs
 
@@ -23,6 +24,13 @@ class DCNv2(nn.Module):
         self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(width + self.deep.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
+        features = axes.feature_columns(spec)
+        for projection in self.cross:
+            layers = list(projection.children()) or [projection]
+            axes.label_linear(layers[0], features)
+            axes.label_linear(layers[-1], None if cross_rank else features, features)
+        deep = [(MLP, column) for column in self.deep.label(features)]
+        axes.label_linear(self.head, [*features, *deep], axes.task_rows(spec.tasks))
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         crossed = features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from recpatch.distributed.team import Team
+from recpatch.models.axes import Labels, columns, label, label_linear, task_rows
 from recpatch.models.contract import ModelSpec, TaskSpec
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -33,6 +34,13 @@ class MLP(nn.Sequential):
                 )
             self.extend([layer, nn.ReLU(), nn.Dropout(dropout)])
 
+    def label(self, inputs: Labels) -> Labels:
+        """Returns the labels of its outputs."""
+        if not len(self):
+            return inputs
+        label_linear(self[0], inputs)
+        return columns(MLP, self.width)
+
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         own_rows = len(values)
         for layer in self:
@@ -53,6 +61,8 @@ class Stacked(nn.Module):
             nn.Identity() if dim == self.width else nn.Linear(dim, self.width, bias=False)
             for dim in dims
         )
+        for name, projection in zip(spec.embedding_dims, self.projections, strict=True):
+            label_linear(projection, None, columns(name, self.width))
 
     def forward(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
         pairs = zip(self.projections, embeddings.values(), strict=True)
@@ -67,6 +77,8 @@ class TaskOutputs(nn.Module):
         self.names = list(tasks)
         shifts, scales = zip(*map(_shift_and_scale, tasks.values()), strict=True)
         self.shift, self.scale = nn.Buffer(torch.tensor(shifts)), nn.Buffer(torch.tensor(scales))
+        rows: dict[int, Labels] = {0: task_rows(tasks)}
+        label(self, shift=rows, scale=rows)
 
     def forward(self, scores: torch.Tensor) -> dict[str, torch.Tensor]:
         outputs = self.shift + self.scale * scores.float()

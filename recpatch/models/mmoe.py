@@ -1,10 +1,13 @@
 """MMoE (Ma et al., 2018): shared experts, of which each task's gate chooses a few for each row."""
 
+from typing import cast
+
 import torch
 from torch import nn
 
 from recpatch.distributed.team import Team
 from recpatch.errors import UserError
+from recpatch.models import axes
 from recpatch.models.contract import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs
 from recpatch.parallel import Experts
@@ -33,7 +36,16 @@ class MMoE(nn.Module):
         towers = [MLP([width, *hidden][-1], tower_hidden, dropout) for _ in spec.tasks]
         self.towers = nn.ModuleList(nn.Sequential(t, nn.Linear(t.width, 1)) for t in towers)
         self.outputs = TaskOutputs(spec.tasks)
-        self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64), persistent=False)
+        self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64))
+        features, tasks = axes.feature_columns(spec), axes.task_rows(spec.tasks)
+        for expert in self.experts.children():
+            cast(MLP, expert).label(features)
+        axes.label_linear(
+            self.gates, features, [c for t in tasks for c in axes.columns(t, experts)]
+        )
+        for task, tower in zip(tasks, self.towers, strict=True):
+            for layer in (m for m in tower.modules() if isinstance(m, nn.Linear)):
+                axes.label_linear(layer, None, axes.columns(task, layer.out_features))
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from recpatch.models import axes
 from recpatch.models.contract import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP
 
@@ -39,6 +40,7 @@ class _Tower(nn.Module):
         width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
         self.body = MLP(width, hidden, dropout)
         self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
+        axes.label_linear(self.head, self.body.label(axes.feature_columns(spec, features)))
 
     def forward(self, inputs: ModelInputs) -> torch.Tensor:
         parts = [*(inputs.embeddings[name] for name in self.ids), inputs.numbers[:, self.numbers]]

@@ -12,17 +12,18 @@ class ReplicaOptimizer(FusedOptimizer):
     """Like a fused optimizer: `step` only hands on the learning rate, and backward updates."""
 
     def __init__(self, table: str, key: str, weight: torch.Tensor, options: dict[str, Any]) -> None:
-        self._weight, self._rule, self._steps = weight, UpdateRule(options), 0
+        self._weight, self._rule = weight, UpdateRule(options)
+        self.kind, self.steps = self._rule.kind, torch.tensor(0, device="cpu")
         if not self._rule.is_known:
             raise ValueError(
                 f"data-parallel table {table!r} cannot follow its optimizer: only SGD, Adagrad, "
                 "row-wise Adagrad and Adam can be, without clipping or counters; shard the table"
             )
-        self._moments = self._rule.new_moments(weight)
+        self.moments = self._rule.new_moments(weight)
         names = [f"{table}.momentum1", f"{table}.exp_avg_sq"]  # As a sharded table's are called.
         super().__init__(
             {key: weight},
-            {weight: dict(zip(names, self._moments, strict=False))},
+            {weight: dict(zip(names, self.moments, strict=False))},
             [{"params": [weight], "lr": self._rule.learning_rate}],
         )
 
@@ -33,11 +34,11 @@ class ReplicaOptimizer(FusedOptimizer):
         self.step()
 
     def set_optimizer_step(self, step: int) -> None:
-        self._steps = step
+        self.steps.fill_(step)
 
     @torch.no_grad()
     def update(self, gradient: torch.Tensor) -> None:
-        self._steps += 1
+        self.steps += 1
         weight = self._weight.data
-        direction = self._rule.direction(weight, gradient.float(), self._moments, self._steps)
+        direction = self._rule.direction(weight, gradient.float(), self.moments, int(self.steps))
         weight.sub_(direction.to(weight.dtype), alpha=self._rule.learning_rate)

@@ -77,6 +77,12 @@ def table_modules(collection: Any) -> Any:
     return collection.embedding_bags if is_pooled else collection.embeddings
 
 
+def weight_key(path: str, collection: Any, table: str) -> str:
+    """In the state dict of a model that has `collection` at `path`."""
+    kind = "embedding_bags" if hasattr(collection, "_embedding_bag_configs") else "embeddings"
+    return f"{path}.{kind}.{table}.weight".lstrip(".")
+
+
 def holds_values(sharded: Any) -> bool:
     """False for a module that was sharded only to look at its structure."""
     group = sharded._env.process_group

@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 
 import recpatch
 import recpatch.engine.trainer  # Once, before the ranks fork.
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RankError, on_ranks
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -35,6 +36,15 @@ class Run:
     def losses(self):
         return [record["loss"] for record in self.records("train")]
 
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step-*"))
+
+    def history(self):
+        """Every record, without what depends on the clock."""
+        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return [{k: v for k, v in r.items() if k not in ("elapsed_s", "rows_per_s")} for r in lines]
+
     def weights(self):
         """The newest checkpoint's model, whole."""
         reader = dcp.FileSystemReader(max(self.folder.glob("checkpoints/step-*")))
@@ -54,6 +64,20 @@ def train(config, *overrides, ranks=1, name=None):
     # Only a hang may reach the deadline, not a whole run on a busy machine.
     on_ranks(ranks, recpatch.train, config, overrides, deadline_s=300)
     return Run(folder)
+
+
+def killed(config, *overrides, ranks=1, at, name=None):
+    """Train until step `at` is logged, and die there with SIGKILL."""
+    folder = Path(config["output_dir"])
+    config = {**config, "output_dir": str(folder.with_name(name) if name else folder)}
+
+    def die(record):
+        if record["step"] == at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RankError, match=r"it died|lost its connection"):
+        on_ranks(ranks, lambda: recpatch.train(config, overrides, on_log=die), deadline_s=300)
+    return Run(config["output_dir"])
 
 
 def mistake(function, *args, ranks=1):

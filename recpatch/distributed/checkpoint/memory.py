@@ -1,0 +1,98 @@
+"""What an optimizer remembers of one parameter, in one form whichever optimizer and plan."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from recpatch.distributed.checkpoint.pieces import Piece, Spread
+from recpatch.distributed.checkpoint.sources import Origins, Source
+from recpatch.distributed.checkpoint.trees import pack, unpack
+
+_ROWS_AT_A_TIME = 2**18
+
+
+@dataclass
+class Memory:
+    # Optimizers of one family can take over each other's state.
+    family: str
+    shape: tuple[int, ...]
+    tensors: dict[str, Spread]
+    # For a state with one value a row and column shard, the columns at which the shards meet.
+    bounds: dict[str, list[int]] = field(default_factory=dict)
+    # The entries of a torch optimizer, which has none before its first step, and how to add one.
+    entries: dict[str, Any] = field(default_factory=dict)
+    create: Callable[[str, tuple[int, ...] | None, torch.dtype], Spread] | None = None
+
+    def describe(self, key: str, tensors: dict[str, Spread]) -> dict[str, Any]:
+        """Its facts. Its tensors are added to `tensors`."""
+        tensors |= {f"optimizer.{key}.{name}": spread for name, spread in self.tensors.items()}
+        others = {name: value for name, value in self.entries.items() if name not in self.tensors}
+        return {
+            "family": self.family,
+            "shape": self.shape,
+            "tensors": list(self.tensors),
+            "bounds": self.bounds,
+            "others": pack(others, f"optimizer.{key}", tensors),
+        }
+
+    def restore(self, source: Source, key: str, origins: Origins) -> Iterator[str]:
+        """From what is saved for `key`. Yields how it was converted, if it had to be."""
+        saved = source.facts.get("optimizer", {}).get(key)
+        if saved is None or saved["family"] != self.family or not saved["tensors"]:
+            self._forget()
+            if saved and saved["tensors"] and saved["family"] != self.family:
+                yield f"is that of {saved['family']}, so {self.family} starts afresh"
+            if not saved or saved["family"] != self.family:
+                return
+        self.entries.update(unpack(saved["others"], source))
+        for name in saved["tensors"]:
+            stored = f"optimizer.{key}.{name}"
+            is_like_parameter = list(source.shapes[stored]) == saved["shape"]
+            by_row = is_like_parameter or name in saved["bounds"]
+            if name not in self.tensors and self.create:
+                shape = None if by_row else source.shapes[stored]
+                self.tensors[name] = self.create(name, shape, source.dtypes[stored])
+            if name not in self.tensors:
+                continue
+            old, new = saved["bounds"].get(name), self.bounds.get(name)
+            for piece in self.tensors[name].pieces:
+                if old == new:
+                    source.fill(stored, piece, origins if by_row else None)
+                else:
+                    every = list(range(self.shape[1] + 1))
+                    _average_columns(source, stored, piece, origins, old or every, new or every)
+            if old != new:
+                yield f"had {_sums(old)} and now has {_sums(new)}, averaged over the same columns"
+
+    def _forget(self) -> None:
+        for piece in (piece for spread in self.tensors.values() for piece in spread.pieces):
+            piece.values.zero_()
+
+
+def _average_columns(
+    source: Source, key: str, piece: Piece, origins: Origins, old: list[int], new: list[int]
+) -> None:
+    """Each new value is the mean, over its columns, of the old values that covered them."""
+    shares = torch.tensor(
+        [
+            [
+                max(0, min(end, stop) - max(begin, start)) / (stop - start)
+                for begin, end in pairwise(old)
+            ]
+            for start, stop in pairwise(new)
+        ]
+    )[piece.offsets[1] :][: piece.values.shape[1]]
+    for first in range(0, len(piece.values), _ROWS_AT_A_TIME):
+        rows = piece.values[first : first + _ROWS_AT_A_TIME]
+        saved = torch.zeros(len(rows), len(old) - 1)
+        source.fill(key, Piece((piece.offsets[0] + first, 0), saved), origins)
+        rows.copy_(saved @ shares.T)
+
+
+def _sums(bounds: list[int] | None) -> str:
+    if bounds is None:
+        return "a value for each weight"
+    return "one value a row" if len(bounds) == 2 else f"{len(bounds) - 1} values a row"

@@ -1,0 +1,51 @@
+"""Whether a config may go on with what its folder holds."""
+
+from pathlib import Path
+from typing import Any
+
+from recpatch.config.changes import describe_changes, effective_changes, forbidden_changes
+from recpatch.config.schema import Config
+from recpatch.data.cache import Dataset
+from recpatch.engine.early_stopping import should_stop
+from recpatch.engine.run_folder import result_of
+from recpatch.engine.saved_run import SavedRun
+from recpatch.errors import UserError
+
+_REMEDY = "set a new output_dir, and train.warm_start to begin from this run's weights"
+
+
+def check_config(config: Config, saved: SavedRun | None) -> None:
+    folder = Path(config.output_dir)
+    if saved is None and result_of(folder):
+        raise UserError(
+            f"{folder} holds a finished run of another config or data; set a new output_dir"
+        )
+    if saved and (changes := forbidden_changes(saved.config, config)):
+        raise UserError(
+            f"{folder} holds a run that cannot go on with this config: "
+            f"{describe_changes(changes)}. Undo that, or {_REMEDY}"
+        )
+
+
+def standing_result(config: Config, dataset: Dataset, saved: SavedRun) -> dict[str, Any] | None:
+    """The folder's result if the config asks for nothing more, or None if there is work to do."""
+    folder, done = Path(config.output_dir), saved.progress.step
+    if dataset.fingerprint != saved.fingerprint:
+        moved = " (data.root is another)" if config.data.root != saved.config.data.root else ""
+        raise UserError(f"the data has changed since {folder} began{moved}; {_REMEDY}")
+    total, result = config.train.total_steps(len(dataset.training_rows())), result_of(folder)
+    if result is None and total < done:
+        key = "max_steps" if config.train.max_steps else "epochs"
+        raise config.mistake(
+            ("train", key), f"that is {total:,} steps; {folder} has taken {done:,}"
+        )
+    is_over = should_stop(config, saved.progress.evaluations)
+    if result is None or (total > result["steps"] and not is_over):
+        return None
+    if changes := effective_changes(saved.config, config):
+        more = "train.early_stopping.patience" if is_over else "train.epochs or train.max_steps"
+        raise UserError(
+            f"{folder} holds a finished run of another config: {describe_changes(changes)}. "
+            f"Raise {more} to go on with it, or set a new output_dir"
+        )
+    return result

@@ -1,0 +1,112 @@
+"""`train.warm_start`: begin a run from an older one, or from a file of weights."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from recpatch.config.files import describe_missing
+from recpatch.config.schema import Config
+from recpatch.data.encoder import Encoder
+from recpatch.data.inheriting import Inheritance
+from recpatch.distributed.checkpoint.entry import open_checkpoint, sum_up
+from recpatch.distributed.checkpoint.folder import is_complete
+from recpatch.distributed.checkpoint.live import LiveState
+from recpatch.distributed.checkpoint.sources import Source, TensorSource
+from recpatch.distributed.world import World
+from recpatch.engine.checkpoints import Checkpoints
+from recpatch.engine.run_folder import is_run, result_of
+from recpatch.engine.saved_run import SavedRun
+from recpatch.errors import UserError
+from recpatch.text import format_table, printable
+
+if TYPE_CHECKING:
+    from recpatch.engine.sharded import ShardedModel
+
+
+class WarmStart:
+    """Collective."""
+
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self._world = config, world
+        self._path = Path(config.train.warm_start or "")
+        self._run: SavedRun | None = None
+        self._source = self._open()
+        self.inheritance = Inheritance.of(self._run.encoder) if self._run else None
+
+    def load_into(self, model: "ShardedModel", encoder: Encoder) -> list[str]:
+        """Returns the lines that say what was loaded."""
+        from recpatch.engine.matching import match_by_name, match_runs
+
+        with self._world.failures.shared():
+            live = LiveState(model.module, model.optimizers.dense)
+            if self._run:
+                found = match_runs(self._run.encoder, encoder)
+            else:
+                found = match_by_name(encoder, self._source)
+            if not found.matches:
+                problem = f"nothing in {self._path} fits the model: {found.hint}"
+                raise self._config.mistake(("train", "warm_start"), problem)
+            own = {key: found.matches[key] for key in live.keys if key in found.matches}
+            changes = live.restore(self._source, own)
+            model.restart_statistics({})
+        notes = [*found.notes, *sum_up(changes, self._world.control)[1]]
+        return [
+            printable(f"Warm start from {self._path}"),
+            format_table(["part", "loaded"], found.report) + "\n",
+            *(printable(f"Note: {note}.") for note in notes),
+        ]
+
+    def _open(self) -> Source:
+        path, world = self._path, self._world
+        with world.failures.shared():
+            if not path.exists():
+                raise self._config.mistake(("train", "warm_start"), describe_missing(path))
+            if path.is_file():
+                return TensorSource(self._read_weights())
+            if not is_complete(path) and not is_run(path):
+                problem = f"{path} is neither a run's folder nor a checkpoint"
+                raise self._config.mistake(("train", "warm_start"), problem)
+        if is_complete(path):
+            checkpoint = open_checkpoint(path, world.control)
+            self._run = SavedRun.of(checkpoint)
+            return checkpoint
+        self._run = open_run(path, world)
+        return self._run.checkpoint
+
+    def _read_weights(self) -> dict[str, torch.Tensor]:
+        try:
+            with self._path.open("rb") as file:
+                is_safetensors = file.read(9)[8:] == b"{"
+            if is_safetensors:
+                found: Any = load_file(self._path)
+            else:
+                can_map = zipfile.is_zipfile(self._path)
+                found = torch.load(self._path, "cpu", weights_only=True, mmap=can_map)
+        except (OSError, RuntimeError, EOFError, LookupError, SafetensorError, pickle.PickleError):
+            found = None
+        for wrapper in ("state_dict", "model_state_dict", "model"):
+            if isinstance(found, dict) and isinstance(found.get(wrapper), dict):
+                found = found[wrapper]
+        if not isinstance(found, dict):
+            problem = (
+                f"{self._path} is neither a safetensors file nor a state_dict of plain tensors"
+            )
+            raise self._config.mistake(("train", "warm_start"), problem)
+        return {f"model.{key}": value for key, value in found.items() if torch.is_tensor(value)}
+
+
+def open_run(folder: Path, world: World) -> SavedRun:
+    """The model that a finished run's result is about, or the newest of an unfinished one."""
+    if not is_run(folder):
+        raise UserError(f"{folder} is not a run's folder: it has no run.json")
+    checkpoints = Checkpoints(folder, world)
+    if result := result_of(folder):
+        return checkpoints.open(result.get("best_step", result["steps"]))
+    if saved := checkpoints.newest():
+        return saved
+    raise UserError(f"{folder} has no checkpoint yet")

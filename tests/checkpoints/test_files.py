@@ -1,0 +1,122 @@
+import itertools
+import json
+import os
+import resource
+import signal
+from contextlib import suppress
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import recpatch
+from tests.support.ranks import RankError, on_ranks
+from tests.support.runs import mistake
+
+
+def layer(value, outputs=2):
+    model = nn.Linear(3000, outputs)
+    nn.init.constant_(model.weight, value)
+    return model
+
+
+def save(path, value):
+    recpatch.save_checkpoint(path, layer(value), extra=value)
+
+
+def loaded_value(path):
+    model = layer(0)
+    assert recpatch.load_checkpoint(path, model).extra == model.weight.unique().item()
+    return model.weight.unique().item()
+
+
+def test_a_kill_at_any_rename_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    def save_until(fatal):
+        calls = itertools.count()
+        for name in ("replace", "rename", "rmdir"):
+            setattr(os, name, dying(getattr(os, name), lambda: next(calls) == fatal))
+        save(tmp_path, 2)
+
+    def dying(original, is_time):
+        return lambda *a, **k: (
+            os.kill(os.getpid(), signal.SIGKILL) if is_time() else original(*a, **k)
+        )
+
+    (tmp_path / "notes.txt").write_text("mine")
+    found = []
+    for fatal in range(20):
+        on_ranks(0, save, tmp_path, 1)
+        with suppress(RankError):
+            on_ranks(0, save_until, fatal)
+            break
+        found += on_ranks(0, loaded_value, tmp_path)
+    assert found == sorted(found)
+    assert set(found) == {1, 2}
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_write_raises_on_every_rank_and_keeps_the_old_one(tmp_path):
+    def save_without_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        save(tmp_path, 2)
+
+    on_ranks(2, save, tmp_path, 1)
+    before = sorted(tmp_path.iterdir())
+    assert f"cannot write the checkpoint {tmp_path}: on rank 0" in mistake(
+        save_without_room, ranks=2
+    )
+    assert (sorted(tmp_path.iterdir()), on_ranks(1, loaded_value, tmp_path)) == (before, [1])
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "complete.json"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "remove"])
+def test_damage_is_found_before_the_model_is_touched(tmp_path, name, harm):
+    on_ranks(0, save, tmp_path, 1)
+    data = bytearray((tmp_path / name).read_bytes())
+    data[-12] ^= 1
+    (tmp_path / name).write_bytes(data if harm == "flip" else data[: len(data) // 2])
+    if harm == "remove":
+        (tmp_path / name).unlink()
+
+    def load():
+        model = layer(0)
+        try:
+            recpatch.load_checkpoint(tmp_path, model)
+        finally:
+            assert not model.weight.any()
+
+    assert (name if (name, harm) != ("complete.json", "flip") else "checksum") in mistake(
+        load, ranks=2
+    )
+
+
+def test_clear_refusals(tmp_path):
+    def load(model, path=tmp_path / "saved"):
+        return mistake(lambda: recpatch.load_checkpoint(path, model))
+
+    on_ranks(0, save, tmp_path / "saved", 1)
+    assert "weight has the shape [2, 3000] there and [5, 3000] here" in load(layer(0, outputs=5))
+    assert "it lacks 0.bias; it lacks 0.weight; the model lacks weight" in load(
+        nn.Sequential(layer(0))
+    )
+    assert "holds no complete checkpoint" in load(layer(0), tmp_path)
+    assert "cannot save extra.0, a set" in mistake(
+        lambda: recpatch.save_checkpoint(tmp_path, layer(0), extra=[set()])
+    )
+    (tmp_path / "state.json").write_text("mine")
+    assert "would overwrite" in mistake(save, tmp_path, 1)
+    (tmp_path / "saved/complete.json").write_text(json.dumps({"format_version": 2}))
+    assert "newer recpatch" in load(layer(0))
+
+
+def test_ranks_that_do_not_share_the_folder_are_told_so(tmp_path):
+    def save_apart():
+        os.chdir(tmp_path / str(dist.get_rank()))
+        model = nn.ParameterDict({str(dist.get_rank()): nn.Parameter(torch.ones(2))})
+        recpatch.save_checkpoint("saved", model)
+
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    assert "must be on shared storage" in mistake(save_apart, ranks=2)
