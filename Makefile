@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test soak test-matrix lint docs
+.PHONY: setup demo test soak test-matrix test-install lint docs
 
 setup: $(INSTALLED)
 
@@ -28,11 +28,15 @@ soak: setup
 test-matrix:
 	PYTHON=$(PYTHON) scripts/test_matrix.sh $(MATRIX)
 
+test-install:
+	PYTHON=$(PYTHON) scripts/test_install.sh
+
 docs: setup
 	$(BIN)/python scripts/write_docs.py
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/hadolint docker/Dockerfile.*
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo

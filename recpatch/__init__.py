@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recpatch import parallel, patches
+    from recpatch.bundle.loading import load
     from recpatch.distributed.checkpoint.entry import load_checkpoint, save_checkpoint
     from recpatch.distributed.even_batches import even_batches
     from recpatch.distributed.metrics import gather_metrics
@@ -25,6 +26,7 @@ __all__ = [
     "even_batches",
     "gather_metrics",
     "gather_strings",
+    "load",
     "load_checkpoint",
     "parallel",
     "patches",
@@ -40,6 +42,7 @@ _HOMES = {
     "even_batches": "distributed.even_batches",
     "gather_metrics": "distributed.metrics",
     "gather_strings": "distributed.strings",
+    "load": "bundle.loading",
     "load_checkpoint": "distributed.checkpoint.entry",
     "save_checkpoint": "distributed.checkpoint.entry",
     "train": "engine.entry",

@@ -1,8 +1,12 @@
 """Write the pages that come from the code: `make docs`."""
 
+import json
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from recpatch.config.json_schema import json_schema
 from recpatch.patches._record import NEWEST, Patch
 from recpatch.patches._registry import catalogue
 
@@ -53,7 +57,54 @@ def scope(patch: Patch) -> str:
     return f"{opt_in}For TorchRec {versions}. Wraps {targets}.{requires}"
 
 
-PAGES = {"patches.md": patches_page}
+def config_page() -> str:
+    schema = json_schema()
+    lines = [NOTICE, "# Config reference", "", "[Config](config.md) says how to write one."]
+    pending, seen = [("The top level", "", schema)], set()
+    while pending:
+        title, path, part = pending.pop(0)
+        lines += ["", f"## {title}", "", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
+        below = []
+        for key, entry in part["properties"].items():
+            if "description" in entry:
+                default = f"`{json.dumps(entry['default'])}`" if "default" in entry else ""
+                cells = [f"`{key}`", takes(entry), default, entry["description"]]
+                lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+            for place, name in sections_of(entry, f"{path}{key}"):
+                inner = schema["$defs"][name]
+                kind = inner["properties"].get("type", {"anyOf": [{}]})["anyOf"][0].get("const")
+                of_type = (
+                    ", your own" if name == "OwnModelConfig" else f" of type `{kind}`" * bool(kind)
+                )
+                below += [(f"`{place}`{of_type}", f"{place}.", inner)] * (name not in seen)
+                seen.add(name)
+        pending = below + pending
+    return "\n".join(lines) + "\n"
+
+
+def sections_of(entry: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Where in a config each one goes, and its name in the schema."""
+    if "$ref" in entry:
+        yield place, entry["$ref"].rpartition("/")[2]
+    for choice in entry.get("anyOf", ()):
+        yield from sections_of(choice, place)
+    for key, suffix in (("items", ".N"), ("additionalProperties", ".NAME")):
+        if isinstance(entry.get(key), dict):
+            yield from sections_of(entry[key], place + suffix)
+
+
+def takes(entry: Any) -> str:
+    if "anyOf" in entry:
+        return ", ".join(dict.fromkeys(filter(None, map(takes, entry["anyOf"]))))
+    if "enum" in entry:
+        return ", ".join(f"`{value}`" for value in entry["enum"])
+    if isinstance(entry.get("additionalProperties"), dict):
+        return takes(entry["additionalProperties"])
+    kinds = {"string": "text", "integer": "whole number", "array": "list", "null": ""}
+    return "keys" if "$ref" in entry else kinds.get(entry["type"], entry["type"])
+
+
+PAGES = {"patches.md": patches_page, "config-reference.md": config_page}
 
 if __name__ == "__main__":
     for file, write in PAGES.items():

@@ -4,11 +4,20 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import sys
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(request, monkeypatch):
+    """Drawing them takes longer than most runs here do."""
+    reporter = sys.modules.get("recpatch.engine.reporter")
+    if reporter and request.module.__name__ != "tests.engine.test_report":
+        monkeypatch.setattr(reporter, "write_report", lambda folder, result: None)
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,26 @@ import argparse
 from pathlib import Path
 
 from recpatch import __version__
-from recpatch.cli import commands
+from recpatch.cli import commands, using
+
+_COMMANDS = vars(commands) | vars(using) | {"eval": using.evaluate}
+_DATA, _OUTPUT = "a file, a folder, a glob or a URL", "ends in .parquet or .csv"
+_EXAMPLES = """\
+examples:
+  recpatch init clicks.csv
+  recpatch train clicks.yaml --nproc 2 train.epochs=3
+  recpatch predict runs/clicks new.csv --output scores.csv
+  recpatch export runs/clicks bundles/clicks
+
+`recpatch COMMAND --help` has each command's options."""
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="recpatch",
         description="Train recommenders on TorchRec: the same answer on any number of ranks.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"recpatch {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -19,11 +32,11 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         added = subparsers.add_parser(
             name, help=job, description=job, epilog=f"example: recpatch {name} {example}"
         )
-        added.set_defaults(run=getattr(commands, name), argv=argv)
+        added.set_defaults(run=_COMMANDS[name], argv=argv)
         return added
 
     init = command("init", "write a starting config from a data file's columns", "clicks.csv")
-    init.add_argument("data", metavar="DATA", help="a file, a folder, a glob or a URL")
+    init.add_argument("data", metavar="DATA", help=_DATA)
     init.add_argument(
         "--output", type=Path, metavar="FILE", help="default: the data's name, with .yaml"
     )
@@ -60,6 +73,44 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     verify.add_argument("--steps", type=_count, default=3, help="default: %(default)s")
     verify.add_argument("--stock", action="store_true", help="run TorchRec without any patch")
 
+    evaluate = command("eval", "show a run's metrics, on its own sets or on new data", "runs/demo")
+    _add_run(evaluate)
+    evaluate.add_argument("data", metavar="DATA", nargs="?", help=_DATA)
+    evaluate.add_argument("--output", type=Path, metavar="FILE", help="also write them as JSON")
+    _add_nproc(evaluate)
+
+    predict = command(
+        "predict",
+        "write a row of predictions for each row of data",
+        "runs/demo new.csv --keep user,item --output scores.parquet",
+    )
+    _add_run(predict)
+    predict.add_argument("data", metavar="DATA", help=_DATA)
+    predict.add_argument("--output", type=Path, metavar="FILE", required=True, help=_OUTPUT)
+    predict.add_argument(
+        "--keep", action="append", default=[], metavar="A,B", help="input columns to carry along"
+    )
+    predict.add_argument(
+        "--k", type=_count, metavar="N", help="for retrieval: items to find; default: the task's k"
+    )
+    _add_nproc(predict)
+
+    export = command("export", "write a model that needs no TorchRec", "runs/demo bundles/demo")
+    _add_run(export)
+    export.add_argument("bundle", type=Path, metavar="BUNDLE", help="a new folder, or a bundle")
+    export.add_argument("--int8", action="store_true", help="make the tables a quarter the size")
+    export.add_argument("--onnx", action="store_true", help="add model.onnx, for a ranking model")
+
+    vectors = command(
+        "vectors", "write a table's or a tower's vectors", "runs/demo item --output items.parquet"
+    )
+    _add_run(vectors)
+    vectors.add_argument("feature", metavar="FEATURE", help="an id feature, or the users' column")
+    vectors.add_argument("--output", type=Path, metavar="FILE", required=True, help=_OUTPUT)
+    vectors.add_argument("--table", action="store_true", help="the table's rows, not the tower's")
+
+    command("schema", "print a JSON Schema of the config, for editors", "> recpatch.schema.json")
+
     doctor = command("doctor", "check the installation and list the patches", "--fix")
     doctor.add_argument("--fix", action="store_true", help="run the pip commands that mend it")
 
@@ -71,6 +122,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
     # Subcommands cannot take positional arguments on both sides of a flag by themselves.
     arguments, rest = parser.parse_known_args(argv)
+    if len(rest) == 1 and not rest[0].startswith("-") and getattr(arguments, "data", "") is None:
+        arguments.data = rest.pop()
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
@@ -81,6 +134,17 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="set a key of the config")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="such as data.root, if the data has moved",
+    )
 
 
 def _add_nproc(parser: argparse.ArgumentParser) -> None:

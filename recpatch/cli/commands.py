@@ -1,5 +1,6 @@
 """One function a command. Each imports what it needs, so that none waits for torch in vain."""
 
+import json
 import re
 import shlex
 from argparse import Namespace
@@ -48,6 +49,13 @@ def doctor(arguments: Namespace) -> int:
     from recpatch.cli.doctor import run_doctor
 
     return run_doctor(arguments.fix)
+
+
+def schema(arguments: Namespace) -> int:
+    from recpatch.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+    return 0
 
 
 def init(arguments: Namespace) -> int:

@@ -37,10 +37,14 @@ def on_ranks(arguments: Namespace, work: Work) -> int:
 
     import torch
 
-    # All ranks are on this machine, whose host name may not even resolve.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    stay_on_loopback()
     count = arguments.nproc or max(1, torch.cuda.device_count())
     return _be_rank(work) if count == 1 else _start_ranks(count, arguments.argv)
+
+
+def stay_on_loopback() -> None:
+    """For ranks that are all on this machine, whose host name may not even resolve."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def _be_rank(work: Work) -> int:

@@ -16,6 +16,7 @@ _WITHOUT_EFFECT = (
     "train.log_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
+    "train.profile",
     "train.threads",
     "train.timeout_s",
 )

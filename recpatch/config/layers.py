@@ -7,6 +7,7 @@ from typing import Any
 from recpatch.config.document import Document, expand_range, parse_document, read_document
 from recpatch.config.files import describe_missing
 from recpatch.config.section import KeyPath
+from recpatch.config.shipped import or_shipped
 from recpatch.errors import UserError
 
 _MAX_ANCESTORS = 32
@@ -21,7 +22,7 @@ def with_parents(document: Document, folder: Path, children: tuple[Path, ...] = 
         return document
     if not isinstance(name, str):
         raise document.mistake(("extends",), f"must name one file, not {name!r}")
-    path = folder / Path(name).expanduser()
+    path = or_shipped(folder / Path(name).expanduser(), Path(name))
     if not path.is_file():
         raise document.mistake(("extends",), describe_missing(path))
     if path.resolve() in children or len(children) >= _MAX_ANCESTORS:

@@ -18,6 +18,7 @@ from recpatch.config.models import OwnModelConfig
 from recpatch.config.origins import Origins
 from recpatch.config.schema import Config
 from recpatch.config.section import KeyPath
+from recpatch.config.shipped import or_shipped
 from recpatch.errors import UserError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -26,16 +27,27 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Raises a UserError that names the file, the line and the key. Paths come out absolute."""
     document, name = _read(source)
-    for assignment in [overrides] if isinstance(overrides, str) else overrides:
+    config = _validated(document, [overrides] if isinstance(overrides, str) else overrides, name)
+    _check_references(config, document)
+    return _with_absolute_paths(config).written_at(Origins(document.source, document.origins))
+
+
+def with_overrides(config: Config, overrides: Iterable[str], source: str) -> Config:
+    """For a config that was valid once. Its files need not be there any more."""
+    document = Document(config.model_dump(exclude_none=True), source, {})
+    changed = _validated(document, overrides, "")
+    return _with_absolute_paths(changed).written_at(Origins(source, document.origins))
+
+
+def _validated(document: Document, overrides: Iterable[str], name: str) -> Config:
+    for assignment in overrides:
         override(document, assignment)
     values = {"output_dir": f"runs/{name}", **without_nulls(document.values)}
     try:
-        config = Config.model_validate(values)
+        return Config.model_validate(values)
     except ValidationError as failure:
         mistake = first_mistake(failure, values)
         raise document.mistake(mistake.path, mistake.problem) from None
-    _check_references(config, document)
-    return _with_absolute_paths(config).written_at(Origins(document.source, document.origins))
 
 
 def dump_config(config: Config) -> str:
@@ -64,7 +76,7 @@ def _read(source: ConfigSource) -> tuple[Document, str]:
         except (TypeError, ValueError) as error:
             raise UserError(f"the config holds a value that YAML cannot: {error}") from None
         return with_parents(parse_document(text, "the config", numbered=False), Path()), "run"
-    path = Path(source)
+    path = or_shipped(Path(source), Path(source))
     if not path.exists():
         raise UserError(f"the config {describe_missing(path)}")
     return with_parents(read_document(path), path.parent, (path.resolve(),)), path.stem

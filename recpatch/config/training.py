@@ -103,6 +103,11 @@ class TrainConfig(Section):
     warm_start: Text | None = None
     timeout_s: Annotated[float, Field(gt=0, le=86_000)] = 1800.0
     threads: Count | None = None
+    profile: bool = False
+
+    @property
+    def eval_batch_size(self) -> int:
+        return max(self.batch_size, 256)
 
     def total_steps(self, rows: int) -> int:
         return self.max_steps or self.epochs * -(-rows // self.batch_size)

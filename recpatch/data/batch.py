@@ -65,15 +65,20 @@ def make_batch(
     """The share of `rank` in the global batch made of the `chosen` rows."""
     share = np.array_split(chosen, ranks)[rank]
     taken = rows.take(share if len(share) else chosen[:1])
+    return batch_of(config, taken, len(share), len(chosen), training)
 
+
+def batch_of(
+    config: Config, taken: Rows, real_rows: int, global_rows: int, training: bool
+) -> Batch:
     single = np.ascontiguousarray(taken.matrices["ids"].T)
-    present = (single != MISSING) & (len(share) > 0)
+    present = (single != MISSING) & (real_rows > 0)
     lengths, ids = [present.ravel()], [single[present]]
     ids_per_key = present.sum(axis=1).tolist()
     weights: list[np.ndarray | None] = [None]
     bags_by_key = taken.bags | _histories(config, taken)
     for bags in bags_by_key.values():
-        present = (bags.values != MISSING) & (len(share) > 0)
+        present = (bags.values != MISSING) & (real_rows > 0)
         lengths.append(np.diff(np.concatenate([[0], np.cumsum(present)])[bags.offsets]))
         ids.append(bags.values[present])
         ids_per_key.append(len(ids[-1]))
@@ -87,9 +92,9 @@ def make_batch(
         numbers=torch.from_numpy(taken.matrices["numbers"]),
         labels=torch.from_numpy(taken.matrices["labels"]),
         groups=torch.from_numpy(taken.matrices["groups"]),
-        real_rows=len(share),
-        global_rows=len(chosen),
-        seen_pairs=None if training else _seen_pairs(config, taken, len(share)),
+        real_rows=real_rows,
+        global_rows=global_rows,
+        seen_pairs=None if training else _seen_pairs(config, taken, real_rows),
         id_weights=_all_weights(ids, weights),
         sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
     )
@@ -106,13 +111,16 @@ def _all_weights(ids: list[np.ndarray], weights: list[np.ndarray | None]) -> tor
 
 def _histories(config: Config, rows: Rows) -> dict[str, Bags]:
     return {
-        name: _earlier(rows, feature.of, feature.max_length)
+        name: _earlier(rows, feature.of, feature.max_length, name)
         for name, feature in config.sequence_features.items()
         if isinstance(feature, HistoryFeature)
     }
 
 
-def _earlier(rows: Rows, feature: str, last: int | None) -> Bags:
+def _earlier(rows: Rows, feature: str, last: int | None, history: str | None) -> Bags:
+    """New rows may bring a history of their own, under that feature's name."""
+    if given := rows.bags.get(history or ""):
+        return Bags.between(given.values, given.offsets[:-1], given.offsets[1:], last)
     spans = rows.matrices["spans"]
     return Bags.between(rows.timelines[feature], spans[:, 0], spans[:, 1], last)
 
@@ -121,6 +129,9 @@ def _seen_pairs(config: Config, rows: Rows, real_rows: int) -> torch.Tensor | No
     task = config.retrieval
     if not (task and task.mask_seen):
         return None
-    seen = _earlier(rows, task.item, None)
+    of_item = (
+        n for n, f in config.sequence_features.items() if f.type == "history" and f.of == task.item
+    )
+    seen = _earlier(rows, task.item, None, next(of_item, None))
     pairs = np.stack([np.repeat(np.arange(len(rows)), seen.lengths), seen.values])
     return torch.from_numpy(pairs[:, (pairs[0] < real_rows) & (pairs[1] != MISSING)])

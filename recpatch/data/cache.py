@@ -12,7 +12,10 @@ from xxhash import xxh3_64_hexdigest
 from recpatch.config.features import HistoryFeature
 from recpatch.config.files import find_files
 from recpatch.config.schema import Config
-from recpatch.data.catalogue import make_catalogue
+from recpatch.data import context
+from recpatch.data.arrays import save_arrays
+from recpatch.data.catalogue import join_rowless_items, make_catalogue
+from recpatch.data.context import Histories
 from recpatch.data.cooperation import do_together
 from recpatch.data.encoder import Encoder
 from recpatch.data.fingerprint import Fingerprint
@@ -21,6 +24,7 @@ from recpatch.data.negatives import with_negatives
 from recpatch.data.parts import Heartbeat, PartsWriter, ReadingReport
 from recpatch.data.pretrained import read_pretrained
 from recpatch.data.raw import RawData
+from recpatch.data.raw_ids import fit_spellings
 from recpatch.data.reading.source import Source
 from recpatch.data.rows import Rows, map_rows, write_rows
 from recpatch.data.split import SETS
@@ -28,7 +32,7 @@ from recpatch.data.timeline import window_ends
 from recpatch.errors import UserError
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _NOT_IN_THE_CACHE = {
     "data": {"cache"},
     "features": {
@@ -49,6 +53,7 @@ class Dataset:
     key: str
     fingerprint: str
     inherited: str | None
+    context_file: Path
 
     @classmethod
     def open(cls, config: Config, folder: Path, key: str, inherited: str | None) -> "Dataset":
@@ -67,6 +72,7 @@ class Dataset:
             key,
             (folder / "fingerprint").read_text(),
             inherited,
+            folder / context.FILE,
         )
 
     def training_rows(self) -> Rows:
@@ -129,6 +135,7 @@ def _encode(
     encoder = Encoder.fit(config, raw.rows("train"))
     if inheritance:
         inheritance.hand_to(encoder)
+    fit_spellings(encoder, parts["train"], inheritance.encoder if inheritance else None)
     for name, task in config.labelled_tasks.items():
         if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:
             problem = f"no training row has this value in column {task.column!r}"
@@ -137,15 +144,19 @@ def _encode(
     for name in raw.set_names:
         write_rows(folder / name, map(encoder.encode, fingerprint.passing(name, raw.rows(name))))
     (folder / "fingerprint").write_text(str(fingerprint))
+    histories, catalogue = None, None
     if features := _features_with_timelines(config):
         timelines = {name: encoder.look_up(name, raw.in_time_order(name)) for name in features}
         write_rows(folder / "timelines", [Rows(timelines, {})])
+        histories = Histories.of(*raw.events(), timelines)
     if needs_items := config.retrieval or config.data.negatives:
         column, size = (
             config.single_id_features.index(needs_items.item),
             encoder.table_rows(needs_items.item),
         )
         catalogue = make_catalogue(map_rows(folder / "train"), column, size)
+        if config.model.type == "two_tower":
+            raw.report.notes += join_rowless_items(catalogue, encoder)
         encoder.fitted["item_counts"] = catalogue.matrices["counts"]
         write_rows(folder / "catalogue", [catalogue])
         if config.data.negatives:
@@ -153,15 +164,22 @@ def _encode(
     for index, name in enumerate(config.pretrained_files):
         write_rows(folder / f"pretrained-{index}", [read_pretrained(config, name, encoder)])
     encoder.save(folder / "fitted.safetensors")
+    if catalogue and "spans" in catalogue.matrices:  # They point into the timelines above.
+        catalogue.matrices["spans"][:] = 0
+    save_arrays(folder / context.FILE, context.Context(histories, catalogue).arrays())
     raw.report.save(folder)
 
 
 def _add_negatives(config: Config, encoder: Encoder, catalogue: Rows, sets: list[Path]) -> None:
+    assert config.data.negatives is not None
     if np.count_nonzero(catalogue.matrices["counts"]) < 2:
         raise config.mistake(("data", "negatives"), "the training rows hold only one item")
     for salt, folder in enumerate(sets):
         clicks = folder.rename(folder.with_name("clicks"))
-        write_rows(folder, with_negatives(config, map_rows(clicks), catalogue, salt))
+        slices = map_rows(clicks).slices(growth=config.data.negatives.count + 1)
+        write_rows(
+            folder, (with_negatives(config, rows, catalogue, salt, at) for at, rows in slices)
+        )
         shutil.rmtree(clicks)
     encoder.fitted["mean/labels"] = (
         map_rows(sets[0]).matrices["labels"].mean(axis=0, dtype=np.float64)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
 from recpatch.config.features import BucketFeature
 from recpatch.config.schema import Config
+from recpatch.data.arrays import map_arrays, save_arrays
 from recpatch.data.ids import MISSING, scramble
 from recpatch.data.rows import Rows
 from recpatch.data.statistics import IdCounts, Moments, Quantiles
@@ -54,10 +54,10 @@ class Encoder:
 
     @classmethod
     def load(cls, config: Config, path: Path) -> "Encoder":
-        return cls(config, load_file(path))
+        return cls(config, map_arrays(path))
 
     def save(self, path: Path) -> None:
-        save_file(self.fitted, path)
+        save_arrays(path, self.fitted)
 
     def table_rows(self, name: str) -> int:
         name = self.config.table_of(name)

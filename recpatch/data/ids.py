@@ -46,6 +46,10 @@ def id_codes(column: pa.Array) -> np.ndarray:
     return np.append(_text_codes(encoded.dictionary), MISSING)[rows]
 
 
+def is_hashed(codes: np.ndarray) -> np.ndarray:
+    return codes >= _FIRST_HASH
+
+
 def crossed(codes: list[np.ndarray]) -> np.ndarray:
     """One code for each combination; MISSING where any part is."""
     mixed = np.zeros(len(codes[0]), np.uint64)

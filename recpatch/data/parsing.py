@@ -18,58 +18,72 @@ from recpatch.data.bad_value import refuse_where
 from recpatch.data.ids import MISSING, crossed, id_codes
 from recpatch.data.lists import read_lists
 from recpatch.data.numbers import read_binary_labels, read_numbers, read_vectors
+from recpatch.data.raw_ids import Spellings
 from recpatch.data.reading.chunk import Chunk
 from recpatch.data.rows import Bags, Rows
 from recpatch.data.times import read_times
 
 
-def parse(config: Config, chunk: Chunk) -> Rows:
-    data, count = config.data, len(chunk)
-
-    def matrix(columns: list[np.ndarray], dtype: type) -> np.ndarray:
-        return np.column_stack([np.empty((count, 0), dtype), *columns]).astype(dtype, copy=False)
+def parse(config: Config, chunk: Chunk, spellings: Spellings) -> Rows:
+    data, rows = config.data, parse_features(config, chunk, spellings)
 
     def times(column: str | None) -> np.ndarray:
         read = partial(_required_times, data.day_first)
-        return (chunk.read(column, read) if column else np.zeros(count))[:, None]
+        return (chunk.read(column, read) if column else np.zeros(len(chunk)))[:, None]
 
-    tasks = config.labelled_tasks.values()
-    labels = [
-        np.ones(count) if data.negatives else chunk.read(t.column, partial(_labels, t))
-        for t in tasks
-    ]
-    matrices = {
-        "ids": matrix(
-            [_single_ids(config, name, chunk) for name in config.single_id_features], np.int64
-        ),
-        "numbers": matrix(
-            [chunk.read(f.column, partial(_numbers, f)) for f in config.number_features.values()],
-            np.float64,
-        ),
-        "labels": matrix(labels, np.float32),
-        "groups": matrix(
-            [chunk.read(c, id_codes) for c in config.grouped_tasks.values()], np.int64
-        ),
-    }
-    if data.sample_weight:
-        matrices["sample_weights"] = chunk.read(data.sample_weight, _sample_weights)
+    rows.matrices.update(parse_labels(config, chunk))
     if data.history:
-        matrices |= {
-            "users": chunk.read(data.history.user, id_codes)[:, None],
-            "times": times(data.history.time),
-        }
+        rows.matrices["users"] = chunk.read(data.history.user, id_codes)[:, None]
+        rows.matrices["times"] = times(data.history.time)
     if data.split.column:
-        matrices["split_times"] = times(data.split.column)
+        rows.matrices["split_times"] = times(data.split.column)
+    return rows
+
+
+def parse_features(config: Config, chunk: Chunk, spellings: Spellings | None = None) -> Rows:
+    ids = [_single_ids(config, name, chunk, spellings) for name in config.single_id_features]
+    numbers = [chunk.read(f.column, partial(_numbers, f)) for f in config.number_features.values()]
     bags = {
-        name: _bags(config, name, feature, chunk)
+        name: _bags(config, name, feature, chunk, spellings)
         for name, feature in config.features.items()
         if isinstance(feature, SequenceFeature)
         or (isinstance(feature, IdFeature) and feature.has_bags)
     }
-    return Rows(matrices, bags)
+    count = len(chunk)
+    return Rows(
+        {"ids": _matrix(count, ids, np.int64), "numbers": _matrix(count, numbers, np.float64)}, bags
+    )
 
 
-def _single_ids(config: Config, name: str, chunk: Chunk) -> np.ndarray:
+def parse_labels(config: Config, chunk: Chunk) -> dict[str, np.ndarray]:
+    """With whatever else only losses and metrics read."""
+    data, count = config.data, len(chunk)
+    labels = [
+        np.ones(count) if data.negatives else chunk.read(t.column, partial(_labels, t))
+        for t in config.labelled_tasks.values()
+    ]
+    groups = [chunk.read(column, id_codes) for column in config.grouped_tasks.values()]
+    found = {
+        "labels": _matrix(count, labels, np.float32),
+        "groups": _matrix(count, groups, np.int64),
+    }
+    if data.sample_weight:
+        found["sample_weights"] = chunk.read(data.sample_weight, _sample_weights)
+    return found
+
+
+def no_labels(config: Config, count: int) -> dict[str, np.ndarray]:
+    return {
+        "labels": np.zeros((count, len(config.labelled_tasks)), np.float32),
+        "groups": np.zeros((count, len(config.grouped_tasks)), np.int64),
+    }
+
+
+def _matrix(count: int, columns: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.column_stack([np.empty((count, 0), dtype), *columns]).astype(dtype, copy=False)
+
+
+def _single_ids(config: Config, name: str, chunk: Chunk, spellings: Spellings | None) -> np.ndarray:
     feature = config.id_features[name]
     if isinstance(feature, BucketFeature):
         # The number's bits, until the buckets are known. Adding 0 keeps -0.0 from being MISSING.
@@ -83,20 +97,28 @@ def _single_ids(config: Config, name: str, chunk: Chunk) -> np.ndarray:
         return np.where(np.isnan(seconds), MISSING, parts)
     if feature.cross:
         return crossed([chunk.read(column, id_codes) for column in feature.cross])
-    return chunk.read(feature.column, partial(_codes, config, name))
+    return chunk.read(feature.column, partial(_codes, config, name, spellings))
 
 
-def _codes(config: Config, name: str, column: pa.Array) -> np.ndarray:
-    codes, size = id_codes(column), getattr(config.id_features[config.table_of(name)], "size", None)
-    if size:
+def _codes(config: Config, name: str, spellings: Spellings | None, column: pa.Array) -> np.ndarray:
+    codes, table = id_codes(column), config.features[config.table_of(name)]
+    if spellings and getattr(table, "has_vocabulary", False):
+        spellings.note(config.table_of(name), codes, column)
+    if size := getattr(table, "size", None):
         problem = f"is not a row number from 0 to {size - 1}"
         refuse_where((codes != MISSING) & ((codes < 0) | (codes >= size)), column, problem)
     return codes
 
 
-def _bags(config: Config, name: str, feature: IdFeature | SequenceFeature, chunk: Chunk) -> Bags:
+def _bags(
+    config: Config,
+    name: str,
+    feature: IdFeature | SequenceFeature,
+    chunk: Chunk,
+    spellings: Spellings | None,
+) -> Bags:
     read_ids = partial(
-        read_lists, separator=feature.separator, convert=partial(_codes, config, name)
+        read_lists, separator=feature.separator, convert=partial(_codes, config, name, spellings)
     )
     if isinstance(feature, SequenceFeature):
         whole = Bags.from_lengths(*chunk.read(feature.column, read_ids))
@@ -104,7 +126,7 @@ def _bags(config: Config, name: str, feature: IdFeature | SequenceFeature, chunk
     if feature.separator or feature.is_list:
         lengths, codes = chunk.read(feature.column, read_ids)
     else:
-        lengths, codes = np.ones(len(chunk), np.int64), _single_ids(config, name, chunk)
+        lengths, codes = np.ones(len(chunk), np.int64), _single_ids(config, name, chunk, spellings)
     weights = (
         chunk.read(feature.weights, partial(_id_weights, feature, lengths, codes))
         if feature.weights

@@ -11,6 +11,7 @@ import numpy as np
 from recpatch.config.files import FoundFile
 from recpatch.data.cooperation import do_together
 from recpatch.data.parsing import parse
+from recpatch.data.raw_ids import Spellings
 from recpatch.data.reading import data_file
 from recpatch.data.reading.chunk import BadRows, Chunk
 from recpatch.data.reading.data_file import Block, Misaligned, Piece
@@ -106,12 +107,13 @@ class PartsWriter:
         return [list(of_file) for of_file in by_file]
 
     def _parse(self, found: FoundFile, piece: Piece, status: str, scratch: Path) -> None:
-        report = ReadingReport()
+        report, spellings = ReadingReport(), Spellings()
 
         def rows() -> Iterator[Rows]:
             for block in self._source.blocks(found, piece):
                 self._heartbeat(f"{status}, {found.name}")
-                yield from self._parse_block(block, report)
+                yield from self._parse_block(block, report, spellings)
+                spellings.flush(scratch)
 
         try:
             write_rows(scratch, rows())
@@ -119,7 +121,9 @@ class PartsWriter:
             (scratch / "misaligned").touch()
         report.save(scratch)
 
-    def _parse_block(self, block: Block, report: ReadingReport) -> Iterator[Rows]:
+    def _parse_block(
+        self, block: Block, report: ReadingReport, spellings: Spellings
+    ) -> Iterator[Rows]:
         def refuse(count: int, describe: Callable[[], str]) -> None:
             if self._source.config.data.on_bad_row == "error":
                 raise UserError(describe())
@@ -132,7 +136,7 @@ class PartsWriter:
         chunk = Chunk.of(block)
         while len(chunk):
             try:
-                parsed = parse(self._source.config, self._source.joined(chunk))
+                parsed = parse(self._source.config, self._source.joined(chunk), spellings)
             except BadRows as bad:
                 rows, describe = bad.rows, bad.describe
             else:
@@ -149,7 +153,7 @@ class PartsWriter:
         try:
             if row:
                 above = chunk.without(np.arange(row, len(chunk)))
-                parse(self._source.config, self._source.joined(above))
+                parse(self._source.config, self._source.joined(above), Spellings())
         except BadRows as bad:
             return self._earliest(chunk, bad.rows[0], bad.describe)
         return describe

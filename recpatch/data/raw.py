@@ -76,6 +76,13 @@ class RawData:
         column = self._config.single_id_features.index(feature)
         return self._column("ids", column)[self._timeline.order]
 
+    def events(self) -> tuple[np.ndarray, np.ndarray]:
+        """The users and the times, in the same order."""
+        assert self._timeline is not None
+        return self._column("users")[self._timeline.order], self._column("times")[
+            self._timeline.order
+        ]
+
     def _mapped(self) -> Iterator[tuple[str, Rows]]:
         """One at a time, since each holds some files open."""
         for name, folder in self._parts:

@@ -44,6 +44,17 @@ class Bags:
         weights = None if self.weights is None else self.weights[taken]
         return Bags.from_lengths(stops - starts, self.values[taken], weights)
 
+    def or_else(self, other: "Bags", takes_other: np.ndarray) -> "Bags":
+        weights = None
+        if self.weights is not None and other.weights is not None:
+            weights = np.append(self.weights, other.weights)
+        lengths, values = (
+            np.append(self.lengths, other.lengths),
+            np.append(self.values, other.values),
+        )
+        rows = np.arange(len(takes_other)) + len(takes_other) * takes_other
+        return Bags.from_lengths(lengths, values, weights).take(rows)
+
 
 def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     lengths = stops - starts

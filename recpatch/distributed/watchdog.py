@@ -41,12 +41,12 @@ class Watchdog:
     @contextmanager
     def limit(self, seconds: float, setting: str) -> Iterator[None]:
         """The longest wait for a tick. `setting` is what the user would change."""
-        self.tick()
-        self._limit = seconds, setting
+        self._ticks, self._last_tick = 0, time.monotonic()
+        outer, self._limit = self._limit, (seconds, setting)
         try:
             yield
         finally:
-            self._limit = None
+            self._limit = outer
 
     def close(self) -> None:
         self._done.set()

@@ -1,1 +1,1 @@
-"""Tables and their plan, optimizers, the training loop and evaluation."""
+"""Tables and their plan, optimizers, the training loop, evaluation, prediction and export."""

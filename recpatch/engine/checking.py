@@ -18,11 +18,11 @@ from recpatch.data.reading.source import Source
 from recpatch.distributed.team import Team
 from recpatch.engine.memory import GIB, dense_bytes, machine_memory
 from recpatch.engine.network import Network
-from recpatch.engine.objective import Objective
 from recpatch.engine.planning import bytes_by_rank, make_plan, make_sharders, placements
 from recpatch.engine.quiet import quiet_libraries
-from recpatch.engine.tables import describe_tables
+from recpatch.models.tables import describe_tables
 from recpatch.patches._registry import apply_unless_reverted
+from recpatch.tasks.objective import Objective
 from recpatch.text import format_table
 
 _GPUS_PER_MACHINE = 8

@@ -6,11 +6,13 @@ import sys
 import uuid
 from pathlib import Path
 
+from recpatch.config.files import describe_missing
+from recpatch.disk import writing_to
 from recpatch.distributed.checkpoint import folder as files
 from recpatch.distributed.checkpoint.entry import open_checkpoint
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.world import World
-from recpatch.engine.run_folder import steps_of_earlier_results, writing_to
+from recpatch.engine.run_folder import is_run, result_of, steps_of_earlier_results
 from recpatch.engine.saved_run import SavedRun
 from recpatch.errors import UserError
 from recpatch.text import printable
@@ -57,7 +59,7 @@ class Checkpoints:
         """Before going on from `step`. Later ones are damaged; they are set aside, not deleted."""
         with self._world.failures.shared(), writing_to(self._folder):
             for number, path in self._by_step().items() if self._world.rank == 0 else ():
-                if not files.is_complete(path):
+                if not files.was_saved(path):
                     files.remove(path)
                 elif number > step:
                     path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
@@ -76,4 +78,21 @@ class Checkpoints:
         return {int(path.name.removeprefix("step-")): path for path in ours}
 
     def _complete_steps(self) -> list[int]:
-        return sorted(step for step, path in self._by_step().items() if files.is_complete(path))
+        return sorted(step for step, path in self._by_step().items() if files.was_saved(path))
+
+
+def open_run(folder: Path, world: World) -> SavedRun:
+    """The model that a finished run's result is about, or the newest of an unfinished one."""
+    if not is_run(folder):
+        missing = "it has no run.json" if folder.exists() else describe_missing(folder)
+        raise UserError(f"{folder} is not a run's folder: {missing}")
+    checkpoints = Checkpoints(folder, world)
+    if result := result_of(folder):
+        try:
+            return checkpoints.open(result.get("best_step", result["steps"]))
+        except files.DamagedCheckpoint as damage:
+            hint = "train.warm_start also takes the folder of another of its checkpoints"
+            raise UserError(f"{damage}. That is the run's final model; {hint}") from None
+    if saved := checkpoints.newest():
+        return saved
+    raise UserError(f"{folder} has no checkpoint yet")

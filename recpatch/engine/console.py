@@ -52,14 +52,16 @@ class Console:
         self._bar.close()
 
 
+def metrics_table(sets: dict[str, dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+    """The header and the rows, with a column for each set."""
+    columns = [dict(scalars(metrics)) for metrics in sets.values()]
+    names = dict.fromkeys(name for column in columns for name in column)
+    return ["metric", *sets], [[name, *(column.get(name) for column in columns)] for name in names]
+
+
 def summarize(result: dict[str, Any], folder: str) -> str:
     sets = {name: result[name] for name in ("eval", "test") if result.get(name)}
-    blocks = []
-    if sets:
-        columns = [dict(scalars(metrics)) for metrics in sets.values()]
-        names = dict.fromkeys(name for column in columns for name in column)
-        rows = ([name, *(column.get(name) for column in columns)] for name in names)
-        blocks.append(format_table(["metric", *sets], rows))
+    blocks = [format_table(*metrics_table(sets))] if sets else []
     ranks = (
         [r["rank"], r["host"], r["rows"], r["rows_per_s"], r["data_wait_s"], r["peak_memory_mb"]]
         for r in result["ranks"]

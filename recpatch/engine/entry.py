@@ -23,10 +23,12 @@ from recpatch.distributed.strings import all_gather_json, broadcast_string
 from recpatch.distributed.world import World, join_world
 from recpatch.engine.checkpoints import Checkpoints
 from recpatch.engine.console import summarize
+from recpatch.engine.new_data import NewData
 from recpatch.engine.preflight import check_setup
 from recpatch.engine.quiet import quiet_libraries
 from recpatch.engine.resuming import check_config, standing_result
 from recpatch.engine.run_folder import claimed, result_of_the_same_run
+from recpatch.engine.trained import TrainedRun
 from recpatch.engine.warm_start import WarmStart
 from recpatch.install.requiring import require
 from recpatch.patches._registry import opted_in
@@ -35,6 +37,8 @@ from recpatch.text import printable, slow_progress
 if TYPE_CHECKING:
     from recpatch.distributed.verification.report import Verification
 
+# Importing TorchRec and building the tables take longer than any step.
+_LEAST_START_UP_TIMEOUT_S = 300
 _OPT_IN_PATCHES = (
     "data_parallel_optimizer",
     "id_range_check",
@@ -66,7 +70,8 @@ def train_in(
     on_log: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     config = _shared_config(world, source, overrides)
-    with claimed(config, world):
+    patience = max(config.train.timeout_s, _LEAST_START_UP_TIMEOUT_S)
+    with claimed(config, world), world.timeout(patience, "train.timeout_s"):
         result = _finish_run(world, config, on_log)
     if world.rank == 0:
         print(summarize(result, config.output_dir), flush=True)
@@ -90,7 +95,7 @@ def _finish_run(
 
             return Trainer(config, dataset, world, start, on_log).run()
     if world.rank == 0:
-        print("This run has finished already. Raise train.epochs, or set a new output_dir.")
+        print("This run has finished already. Ask for more steps, or set a new output_dir.")
     return result
 
 
@@ -105,6 +110,40 @@ def verify_in(
         if stock:
             patches.revert()
         return verify_config(config, dataset, world, steps)
+
+
+def evaluate_in(
+    world: World, folder: Path, path: str | None, overrides: list[str]
+) -> dict[str, Any]:
+    run = TrainedRun(folder, overrides, world)
+    data = NewData(run, path, world, labelled=True, keep=[]) if path else None
+    with _torchrec_ready(world, run.config):
+        from recpatch.engine.prediction import evaluate_run
+
+        return {
+            "step": run.step,
+            **evaluate_run(run, data, world),
+            "skipped_rows": data.skipped if data else 0,
+        }
+
+
+def predict_in(
+    world: World,
+    folder: Path,
+    path: str,
+    overrides: list[str],
+    output: Path,
+    keep: list[str],
+    k: int | None,
+) -> tuple[int, int]:
+    """Returns the number of rows, and of those that were passed over."""
+    run = TrainedRun(folder, overrides, world)
+    data = NewData(run, path, world, labelled=False, keep=keep)
+    with _torchrec_ready(world, run.config):
+        from recpatch.engine.prediction import predict
+
+        predict(run, data, output, k, world)
+    return data.rows_read, data.skipped
 
 
 def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
@@ -127,6 +166,7 @@ def _shared_dataset(
 
     def heartbeat(status: str) -> None:
         world.failures.check()
+        world.watchdog.tick()
         if world.rank == 0:
             show(status)
 

@@ -1,46 +1,32 @@
 """The metrics of a set of rows, over all ranks."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from recpatch.data.cache import Dataset
-from recpatch.data.order import BatchOrder, ByRankOrder
 from recpatch.distributed.exchange import sum_over_ranks
-from recpatch.engine.sharded import ShardedModel
-from recpatch.tasks.retrieval import InBatchTask
+from recpatch.distributed.groups import Group
+from recpatch.errors import UserError
+from recpatch.tasks.objective import StepResult
 
-_SMALLEST_BATCH = 256
+# No task can have this name, as none is empty.
+CURVES = ""
 
 
-def evaluate(
-    model: ShardedModel, dataset: Dataset, name: str, after_batch: Callable[[], None]
-) -> dict[str, Any]:
-    """`loss`, `rows` as counted on the ranks, and each task's metrics under its name."""
-    batch_size = max(model.config.train.batch_size, _SMALLEST_BATCH)
-    for task in model.tasks:
-        if isinstance(task, InBatchTask):
-            _compute_item_vectors(model, task, dataset, batch_size)
-    tallies = {task.name: task.new_tally() for task in model.tasks}
-    sums = torch.zeros(2, dtype=torch.float64, device=model.world.device)
-    for result in model.score(dataset.sets[name], BatchOrder(len(dataset.sets[name]), batch_size)):
-        for task in model.tasks:
+def evaluate(tasks: Any, results: Iterable[StepResult], group: Group) -> dict[str, Any]:
+    """`loss`, `rows` as counted on the ranks, each task's metrics under its name, and CURVES."""
+    tallies = {task.name: task.new_tally() for task in tasks}
+    loss_sum: Any = 0.0
+    own_rows = 0
+    for result in results:
+        for task in tasks:
             task.account(tallies[task.name], result.outputs[task.name], result.batch)
-        sums[0] += result.loss_sum
-        sums[1] += result.batch.real_rows
-        after_batch()
-    loss, rows = sum_over_ranks(sums, model.world.control).tolist()
-    metrics = {task: tally.merge(model.world.control) for task, tally in tallies.items()}
-    return {"loss": loss / rows, "rows": int(rows), **metrics}
-
-
-def _compute_item_vectors(
-    model: ShardedModel, task: InBatchTask, dataset: Dataset, batch_size: int
-) -> None:
-    assert dataset.catalogue is not None
-    task.item_vectors = None
-    order = ByRankOrder(len(dataset.catalogue), batch_size, model.world.size)
-    task.item_vectors = torch.cat(
-        [step.outputs[task.name] for step in model.score(dataset.catalogue, order)]
-    )
+        loss_sum, own_rows = loss_sum + result.loss_sum.double(), own_rows + result.batch.real_rows
+    sums = torch.tensor([float(loss_sum), own_rows], dtype=torch.float64)
+    loss, rows = sum_over_ranks(sums, group).tolist()
+    if not rows:
+        raise UserError("there are no rows to evaluate")
+    metrics = {task: tally.merge(group) for task, tally in tallies.items()}
+    curves = {task: curve for task, tally in tallies.items() if (curve := tally.calibration(group))}
+    return {"loss": loss / rows, "rows": int(rows), **metrics, CURVES: curves}

@@ -12,9 +12,9 @@ from recpatch.distributed.checkpoint.live import Match
 from recpatch.distributed.checkpoint.sources import Origin, Source
 from recpatch.distributed.checkpoint.zch import IDS, id_map_prefix
 from recpatch.distributed.team import Team
-from recpatch.engine.objective import Objective
-from recpatch.engine.tables import Table, describe_tables
 from recpatch.models.axes import labelled_axes
+from recpatch.models.tables import Table, describe_tables
+from recpatch.tasks.objective import Objective
 
 _DENSE = "objective."
 
@@ -53,7 +53,8 @@ class _Outline:
 
 
 def match_runs(old: Encoder, new: Encoder) -> Matching:
-    before, now, found = _Outline(old), _Outline(new), Matching()
+    now, found = _Outline(new), Matching()
+    before = _Outline(_without_changed_numbers(old, new, found))
     for name, table in now.tables.items():
         earlier = before.tables.get(name)
         if earlier and earlier.width != table.width:
@@ -114,6 +115,24 @@ def match_by_name(encoder: Encoder, source: Source) -> Matching:
         f"it has {', '.join(list(shapes)[:5]) or 'no tensors'}, and the model has {examples}"
     )
     return found
+
+
+def _without_changed_numbers(old: Encoder, new: Encoder, found: Matching) -> Encoder:
+    """One that is scaled in another way gets another name, and so matches nothing."""
+    names = {name: name for name in old.config.features}
+    for name, now in new.config.number_features.items():
+        was = old.config.number_features.get(name)
+        if was is None or (was.transform, was.length) != (now.transform, now.length):
+            names[name] = f"\0{name}" if was else name
+            found.report.append(
+                (name, "nothing; it is new" if was is None else "nothing; it has another form")
+            )
+    config = old.config
+    changes: dict[str, Any] = {"features": {names[n]: f for n, f in config.features.items()}}
+    if of_item := getattr(config.model, "item_features", None):
+        renamed = {"item_features": [names.get(name, name) for name in of_item]}
+        changes["model"] = config.model.model_copy(update=renamed)
+    return Encoder(config.model_copy(update=changes), old.fitted)
 
 
 def _rows(old: Encoder, new: Encoder, name: str) -> tuple[dict[int, Origin] | None, str]:

@@ -7,7 +7,7 @@ from torchrec.distributed.planner import Topology
 
 from recpatch.config.schema import Config
 from recpatch.distributed.parallel_module import ParallelModule
-from recpatch.engine.tables import Table
+from recpatch.models.tables import Table
 
 GIB = 2**30
 _FLOAT = 4

@@ -7,9 +7,10 @@ from torchrec.streamable import Pipelineable
 
 from recpatch.config.schema import Config
 from recpatch.data.batch import Batch
-from recpatch.engine.objective import Objective, StepResult
 from recpatch.engine.optimizers import attach_sparse_optimizer
-from recpatch.engine.tables import Table, build_collections
+from recpatch.engine.tables import build_collections
+from recpatch.models.tables import Table
+from recpatch.tasks.objective import Objective, StepResult
 
 
 class PipelinedBatch(Pipelineable):

@@ -12,7 +12,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recpatch.config.training import Schedule, TrainConfig
 from recpatch.distributed.table_access import set_fused_params
-from recpatch.engine.tables import Table
+from recpatch.models.tables import Table
 from recpatch.parallel import clip_grad_norm_
 
 _DENSE = {

@@ -18,8 +18,8 @@ from torchrec.distributed.types import ShardingPlan
 from recpatch.config.schema import Config
 from recpatch.distributed.world import World
 from recpatch.engine.memory import GIB, machine_memory, rank_memory, table_bytes
-from recpatch.engine.tables import Table
 from recpatch.errors import UserError
+from recpatch.models.tables import Table
 
 
 class _BagSharder(EmbeddingBagCollectionSharder):
@@ -90,6 +90,21 @@ def make_plan(
 def placements(plan: ShardingPlan, tables: list[Table]) -> list[Any]:
     placed = {name: entry for module in plan.plan.values() for name, entry in module.items()}
     return [placed[table.name] for table in tables]
+
+
+def describe_shards(table: Table, placed: Any) -> list[dict[str, Any]]:
+    """Each one's rank, and its first and last row and column, the last not included."""
+    shards = placed.sharding_spec.shards if placed.sharding_spec else []
+    boxes = [(*s.shard_offsets, *s.shard_sizes) for s in shards]
+    boxes = boxes or [(0, 0, table.rows, table.width)] * len(placed.ranks)
+    return [
+        {
+            "rank": rank,
+            "rows": [row, row + rows],
+            "columns": [column, min(column + columns, table.width)],
+        }
+        for rank, (row, column, rows, columns) in zip(placed.ranks, boxes, strict=True)
+    ]
 
 
 def bytes_by_rank(config: Config, tables: list[Table], plan: ShardingPlan, ranks: int) -> list[int]:

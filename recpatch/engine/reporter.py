@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from recpatch.config.schema import Config
+from recpatch.data.cache import Dataset
+from recpatch.disk import writing_to
 from recpatch.distributed.world import World
 from recpatch.engine import run_folder
 from recpatch.engine.console import Console
 from recpatch.engine.progress import Progress
+from recpatch.engine.report.page import write_report
 from recpatch.engine.run_log import Record, RunLog
 
 OnLog = Callable[[Record], object]
@@ -22,7 +25,7 @@ class Reporter:
     def __init__(
         self,
         config: Config,
-        data_key: str,
+        dataset: Dataset,
         world: World,
         start: Progress,
         total_steps: int,
@@ -31,9 +34,9 @@ class Reporter:
         self._world, self._on_log, self._folder = world, on_log, Path(config.output_dir)
         self._started = time.perf_counter() - start.elapsed_s
         self._outputs: tuple[RunLog, Console] | None = None
-        with world.failures.shared(), run_folder.writing_to(self._folder):
+        with world.failures.shared(), writing_to(self._folder):
             if world.rank == 0:
-                run_folder.begin(config, data_key)
+                run_folder.begin(config, dataset)
                 self._outputs = (
                     RunLog(self._folder, start.includes),
                     Console(start.step, total_steps),
@@ -55,7 +58,7 @@ class Reporter:
         record = {"step": step, "split": split, "elapsed_s": self.elapsed_s, **values}
         with self._world.failures.shared():
             if self._outputs:
-                with run_folder.writing_to(self._folder):
+                with writing_to(self._folder):
                     self._outputs[0].add(record)
                 self._outputs[1].show(record)
                 if self._on_log:
@@ -63,13 +66,14 @@ class Reporter:
         return record
 
     def secure(self) -> None:
-        with self._world.failures.shared(), run_folder.writing_to(self._folder):
+        with self._world.failures.shared(), writing_to(self._folder):
             if self._outputs:
                 self._outputs[0].secure()
 
     def finish(self, result: dict[str, Any]) -> None:
-        with self._world.failures.shared(), run_folder.writing_to(self._folder):
+        with self._world.failures.shared(), writing_to(self._folder):
             if self._outputs:
+                write_report(self._folder, run_folder.finite(result))
                 run_folder.finish(self._folder, result)
 
     def close(self) -> None:

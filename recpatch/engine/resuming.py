@@ -43,7 +43,8 @@ def standing_result(config: Config, dataset: Dataset, saved: SavedRun) -> dict[s
     if result is None or (total > result["steps"] and not is_over):
         return None
     if changes := effective_changes(saved.config, config):
-        more = "train.early_stopping.patience" if is_over else "train.epochs or train.max_steps"
+        length = "max_steps, which overrides epochs," if config.train.max_steps else "epochs"
+        more = f"train.{'early_stopping.patience' if is_over else length}"
         raise UserError(
             f"{folder} holds a finished run of another config: {describe_changes(changes)}. "
             f"Raise {more} to go on with it, or set a new output_dir"

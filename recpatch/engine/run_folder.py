@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,9 @@ from typing import Any
 
 from recpatch.config.loading import dump_config
 from recpatch.config.schema import Config
-from recpatch.disk import write_whole
+from recpatch.data import context
+from recpatch.data.cache import Dataset
+from recpatch.disk import replacing, write_whole, writing_to
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 
@@ -20,7 +23,16 @@ FORMAT_VERSION = 1
 # Marks a folder as a run of ours, and says which files it read.
 _MARKER = "run.json"
 _LOCK, _RESULT = ".lock", "result.json"
-_OWN_FILES = ("config.yaml", "metrics.jsonl", _RESULT, "checkpoints", "tensorboard")
+_OWN_FILES = (
+    "config.yaml",
+    "metrics.jsonl",
+    _RESULT,
+    "checkpoints",
+    "tensorboard",
+    "report.html",
+    "profile",
+    context.FILE,
+)
 # NFS goes on believing for so long that a file is not there.
 _SHARED_STORAGE_LAG_S = 65
 
@@ -53,14 +65,6 @@ def claimed(config: Config, world: World) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror or error}") from None
-
-
 def is_run(folder: Path) -> bool:
     if not (folder / _MARKER).is_file():
         return False
@@ -86,15 +90,19 @@ def steps_of_earlier_results(folder: Path) -> set[int]:
     return {result.get("best_step", result["steps"]) for result in results}
 
 
-def begin(config: Config, data_key: str) -> None:
+def begin(config: Config, dataset: Dataset) -> None:
     """A finished run that is to go on keeps its result and its config under other names."""
     folder = Path(config.output_dir)
     if result := result_of(folder):
-        if (earlier := folder / "config.yaml").exists():
-            write_whole(folder / f"config-step-{result['steps']}.yaml", earlier.read_text("utf-8"))
-        os.replace(folder / _RESULT, folder / f"result-step-{result['steps']}.json")
-    marker = {"format_version": FORMAT_VERSION, "data": data_key}
+        for path in (folder / "config.yaml", folder / _RESULT):
+            kept = path.with_stem(f"{path.stem}-step-{result['steps']}")
+            if path.exists() and not kept.exists():
+                write_whole(kept, path.read_text("utf-8"))
+        (folder / _RESULT).unlink()
+    marker = {"format_version": FORMAT_VERSION, "data": dataset.key}
     write_whole(folder / _MARKER, json.dumps(marker) + "\n")
+    with replacing(folder / context.FILE) as copy:
+        shutil.copyfile(dataset.context_file, copy)
     write_whole(folder / "config.yaml", dump_config(config))
 
 

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from recpatch.config.schema import Config
-from recpatch.data.batch import make_batch
-from recpatch.data.cache import Dataset
-from recpatch.data.order import BatchOrder
+from recpatch.data.batch import Batch, make_batch
+from recpatch.data.encoder import Encoder
+from recpatch.data.order import BatchOrder, ByRankOrder
 from recpatch.data.rows import Rows
 from recpatch.distributed.checkpoint.entry import (
     CheckpointWarning,
@@ -28,11 +28,18 @@ from recpatch.distributed.team import Team
 from recpatch.distributed.world import World
 from recpatch.engine.memory import dense_bytes
 from recpatch.engine.network import Network, PipelinedBatch
-from recpatch.engine.objective import Objective, StepResult
 from recpatch.engine.optimizers import Optimizers
-from recpatch.engine.planning import make_plan, make_sharders, placements, topology_of
+from recpatch.engine.planning import (
+    describe_shards,
+    make_plan,
+    make_sharders,
+    placements,
+    topology_of,
+)
 from recpatch.engine.saved_run import SavedRun
-from recpatch.engine.tables import describe_tables
+from recpatch.models.tables import describe_tables
+from recpatch.tasks.objective import Objective, StepResult
+from recpatch.tasks.retrieval import InBatchTask
 
 
 class _PlainSteps:
@@ -57,13 +64,13 @@ class ShardedModel:
     def __init__(
         self,
         config: Config,
-        dataset: Dataset,
+        encoder: Encoder,
         world: World,
         total_steps: int,
         before_sharding: Callable[[Network], None] = lambda network: None,
     ) -> None:
         self.config, self.world = config, world
-        encoder, plans = dataset.encoder, [None]
+        plans = [None]
         with world.failures.shared():
             with torch.device("meta"):
                 dense_bytes(
@@ -87,15 +94,10 @@ class ShardedModel:
         round_steadily(self.module)
         self._seed_ranks_apart(step=0)
         objective.register_forward_hook(lambda *_: world.watchdog.tick())
-        self.tasks, self._dense = objective.tasks, objective.model
-        placed = zip(self.tables, placements(plans[0], self.tables), strict=True)
+        self.objective, self.tasks = objective, objective.tasks
+        placed = list(zip(self.tables, placements(plans[0], self.tables), strict=True))
         self.sharding = {table.feature: entry.sharding_type for table, entry in placed}
-        for table in (table for table in self.tables if table.feature in dataset.pretrained):
-            for _, part in dataset.pretrained[table.feature].slices():
-                rows, vectors = (
-                    torch.from_numpy(part.matrices[key]) for key in ("rows", "vectors")
-                )
-                write_table_rows(network.tables[table.collection], table.name, rows, vectors)
+        self.shards = {table.feature: describe_shards(table, entry) for table, entry in placed}
         features = {table.name: table.feature for table in self.tables}
         self._zch_meters = {features[name]: ZchMeter(id_map) for name, id_map in id_maps(network)}
         self.optimizers = Optimizers(config.train, self.module, total_steps)
@@ -104,19 +106,39 @@ class ShardedModel:
             self.module, self.optimizers, world.device
         )
 
-    def train(self, rows: Rows, order: BatchOrder, steps: range) -> Iterator[StepResult]:
-        self.module.train()
-        return self._run(rows, order, steps, training=True)
+    def write_pretrained(self, pretrained: dict[str, Rows]) -> None:
+        for table in (table for table in self.tables if table.feature in pretrained):
+            for _, part in pretrained[table.feature].slices():
+                rows, vectors = (
+                    torch.from_numpy(part.matrices[key]) for key in ("rows", "vectors")
+                )
+                write_table_rows(
+                    self.module.module.tables[table.collection], table.name, rows, vectors
+                )
 
-    def score(self, rows: Rows, order: BatchOrder) -> Iterator[StepResult]:
-        """One epoch of `order`, without learning from it."""
-        self.module.eval()
-        return self._run(rows, order, range(order.steps_per_epoch), training=False)
+    def train(self, rows: Rows, order: BatchOrder, steps: range) -> Iterator[StepResult]:
+        return self._run_steps(rows, order, steps, training=True)
+
+    def score(self, rows: Rows) -> Iterator[StepResult]:
+        """Each row once, without learning from it."""
+        order = BatchOrder(len(rows), self.config.train.eval_batch_size)
+        return self._run_steps(rows, order, range(order.steps_per_epoch), training=False)
+
+    def compute_item_vectors(self, catalogue: Rows | None) -> None:
+        """Two towers need them before they can score."""
+        for task in (task for task in self.tasks if isinstance(task, InBatchTask)):
+            assert catalogue is not None
+            task.item_vectors = None
+            order = ByRankOrder(len(catalogue), self.config.train.eval_batch_size, self.world.size)
+            steps = self._run_steps(catalogue, order, range(order.steps_per_epoch), training=False)
+            task.item_vectors = torch.cat([step.outputs[task.name] for step in steps])
 
     def take_statistics(self) -> dict[str, Any]:
         """Collective: what the model and its tables add to a line of the log."""
         zch = {name: meter.take(self.world.control) for name, meter in self._zch_meters.items()}
-        return getattr(self._dense, "take_statistics", dict)() | ({"zch": zch} if zch else {})
+        return getattr(self.objective.model, "take_statistics", dict)() | (
+            {"zch": zch} if zch else {}
+        )
 
     def take_data_wait(self) -> float:
         seconds, self._data_wait_s = self._data_wait_s, 0.0
@@ -172,24 +194,26 @@ class ShardedModel:
         """Or they would all drop the same units out."""
         torch.manual_seed((self.config.seed + 1 + self.world.rank + (step << 24)) % 2**63)
 
-    def _run(
-        self, rows: Rows, order: BatchOrder, steps: range, *, training: bool
-    ) -> Iterator[StepResult]:
-        """The pipeline reads ahead, so the caller must take every result."""
-        batches = self._batches(rows, order, steps, training)
-        for _ in steps:
+    def run(self, batches: Iterator[Batch], count: int, *, training: bool) -> Iterator[StepResult]:
+        """The pipeline reads ahead, so a caller who wants to go on must take every result."""
+        self.module.train(training)
+        pipelined = map(PipelinedBatch, batches)
+        for _ in range(count):
             with torch.set_grad_enabled(training):
-                result = self._pipeline.progress(batches)
+                result = self._pipeline.progress(pipelined)
             self.world.watchdog.tick()
             yield result
 
-    def _batches(
-        self, rows: Rows, order: BatchOrder, steps: Iterable[int], training: bool
-    ) -> Iterator[PipelinedBatch]:
-        for step in steps:
-            started = time.perf_counter()
-            batch = make_batch(
-                self.config, rows, order.rows(step), self.world.rank, self.world.size, training
-            )
-            self._data_wait_s += training * (time.perf_counter() - started)
-            yield PipelinedBatch(batch)
+    def _run_steps(
+        self, rows: Rows, order: BatchOrder, steps: range, *, training: bool
+    ) -> Iterator[StepResult]:
+        def batches() -> Iterator[Batch]:
+            for step in steps:
+                started = time.perf_counter()
+                batch = make_batch(
+                    self.config, rows, order.rows(step), self.world.rank, self.world.size, training
+                )
+                self._data_wait_s += training * (time.perf_counter() - started)
+                yield batch
+
+        return self.run(batches(), len(steps), training=training)

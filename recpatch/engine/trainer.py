@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from recpatch.distributed.world import World
 from recpatch.engine.checkpoints import Checkpoints
 from recpatch.engine.doubts import doubt_about_overfitting, doubts_before
 from recpatch.engine.early_stopping import improvements, should_stop
-from recpatch.engine.evaluation import evaluate
+from recpatch.engine.evaluation import CURVES, evaluate
 from recpatch.engine.meters import Meter
+from recpatch.engine.profiling import profiled
 from recpatch.engine.progress import Progress
 from recpatch.engine.reporter import OnLog, Reporter
 from recpatch.engine.run_folder import FORMAT_VERSION
@@ -25,6 +27,7 @@ from recpatch.engine.saved_run import SavedRun, describe_run
 from recpatch.engine.sharded import ShardedModel
 from recpatch.engine.warm_start import WarmStart
 from recpatch.errors import UserError
+from recpatch.tasks.objective import StepResult
 from recpatch.text import format_table
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
@@ -49,19 +52,18 @@ class Trainer:
         self.order = BatchOrder(len(self.rows), train.batch_size, seed)
         self.total_steps = train.total_steps(len(self.rows))
         self.eval_every = train.eval_every or self.order.steps_per_epoch
-        self.model = ShardedModel(config, dataset, world, self.total_steps)
+        self.model = ShardedModel(config, dataset.encoder, world, self.total_steps)
+        self.model.write_pretrained(dataset.pretrained)
         self.meter, self.wishes = Meter(world), Wishes(world.control)
         self.checkpoints = Checkpoints(Path(config.output_dir), world)
         self.progress, self._opening = Progress(), []
         if isinstance(start, SavedRun):
             self._opening = self._resume(start)
         elif start:
-            self._opening = start.load_into(self.model, dataset.encoder)
+            self._opening = start.load_into(self.model, dataset)
         self._note_saved()
         self.checkpoints.tidy(self.step)
-        self.reporter = Reporter(
-            config, dataset.key, world, self.progress, self.total_steps, on_log
-        )
+        self.reporter = Reporter(config, dataset, world, self.progress, self.total_steps, on_log)
 
     @property
     def step(self) -> int:
@@ -71,7 +73,8 @@ class Trainer:
         timeout = self.world.timeout(self.config.train.timeout_s, "train.timeout_s")
         with closing(self.reporter), self.wishes.listening(), timeout:
             self._introduce()
-            self._fit()
+            with profiled(self.config, self.world, self.total_steps - self.step) as after_step:
+                self._fit(after_step)
             best = self._load_best()
             test = self._evaluate("test", best["step"] if best else self.step)
             result = {
@@ -82,7 +85,9 @@ class Trainer:
                 "eval": self._metrics_of(best or self.progress.evaluation),
                 "test": self._metrics_of(test),
                 "skipped_rows": self.dataset.report.skipped_rows,
+                "calibration": (test or best or self.progress.evaluation or {}).get(CURVES, {}),
                 "sharding": self.model.sharding,
+                "shards": self.model.shards,
                 "ranks": self.meter.ranks(),
             }
             self.reporter.finish(result)
@@ -109,12 +114,12 @@ class Trainer:
         for doubt in doubts_before(self.config, self.dataset.encoder, self.world):
             self.reporter.say(f"Note: {doubt}.")
 
-    def _fit(self) -> None:
+    def _fit(self, after_step: Callable[[], None]) -> None:
         """Train to the end, or until early stopping says so."""
         checkpoint_every = self.config.train.checkpoint_every or self.eval_every
         while not (self.step and self._pause(checkpoint_every)):
             pauses = [(self.step // n + 1) * n for n in (self.eval_every, checkpoint_every)]
-            self._train_until(min(*pauses, self.total_steps))
+            self._train_until(min(*pauses, self.total_steps), after_step)
 
     def _pause(self, checkpoint_every: int) -> bool:
         """Evaluate and save, if that is due and not done. Returns whether training is over."""
@@ -126,7 +131,7 @@ class Trainer:
             self._save()
         return is_over
 
-    def _train_until(self, stop: int) -> None:
+    def _train_until(self, stop: int, after_step: Callable[[], None]) -> None:
         self.meter.resume()
         for result in self.model.train(self.rows, self.order, range(self.step, stop)):
             self.progress.step += 1
@@ -135,6 +140,7 @@ class Trainer:
             if self.step % self.config.train.log_every == 0 or self.step == self.total_steps:
                 values = {**self.meter.take(), "lr": self.model.optimizers.learning_rate}
                 self._log(self.step, "train", values | self.model.take_statistics())
+            after_step()
             self._heed_wishes()
 
     def _heed_wishes(self) -> None:
@@ -192,7 +198,16 @@ class Trainer:
     def _evaluate(self, name: str, step: int) -> Record | None:
         if name not in self.dataset.sets:
             return None
-        return self._log(step, name, evaluate(self.model, self.dataset, name, self._heed_wishes))
+
+        def results() -> Iterator[StepResult]:
+            for result in self.model.score(self.dataset.sets[name]):
+                yield result
+                self._heed_wishes()
+
+        self.model.compute_item_vectors(self.dataset.catalogue)
+        values = evaluate(self.model.tasks, results(), self.world.control)
+        curves = values.pop(CURVES)
+        return {**self._log(step, name, values), CURVES: curves}
 
     def _log(self, step: int, split: str, values: dict[str, Any]) -> Record:
         if not math.isfinite(values["loss"]):

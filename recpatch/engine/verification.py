@@ -17,10 +17,10 @@ from recpatch.distributed.verification.checker import TableChecker
 from recpatch.distributed.verification.report import Differs, Judge, Verification, magnitude
 from recpatch.distributed.world import World
 from recpatch.engine.network import Network
-from recpatch.engine.objective import Objective
 from recpatch.engine.sharded import ShardedModel
 from recpatch.models.inputs import make_inputs
 from recpatch.parallel import full_state_dict
+from recpatch.tasks.objective import Objective
 
 _TOLERANCE = 1e-4
 # Rounding can tip one row over a ReLU's edge, which moves a gradient by that row's whole share.
@@ -38,7 +38,8 @@ def verify_config(config: Config, dataset: Dataset, world: World, steps: int) ->
         dense = _DenseChecker(network.objective, twin, judge)
         checkers.extend([TableChecker(network, judge, _TOLERANCE), dense])
 
-    model = ShardedModel(config, dataset, world, steps, before_sharding=note)
+    model = ShardedModel(config, dataset.encoder, world, steps, before_sharding=note)
+    model.write_pretrained(dataset.pretrained)
     (tables, dense), difference = checkers, None
     tables.watch(model.module.module)
     dense.whole_batch = lambda: make_batch(config, rows, order.rows(judge.step - 1), 0, 1)

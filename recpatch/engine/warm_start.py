@@ -11,17 +11,17 @@ from safetensors.torch import load_file
 
 from recpatch.config.files import describe_missing
 from recpatch.config.schema import Config
-from recpatch.data.encoder import Encoder
+from recpatch.data.cache import Dataset
 from recpatch.data.inheriting import Inheritance
 from recpatch.distributed.checkpoint.entry import open_checkpoint, sum_up
 from recpatch.distributed.checkpoint.folder import is_complete
 from recpatch.distributed.checkpoint.live import LiveState
 from recpatch.distributed.checkpoint.sources import Source, TensorSource
 from recpatch.distributed.world import World
-from recpatch.engine.checkpoints import Checkpoints
-from recpatch.engine.run_folder import is_run, result_of
+from recpatch.engine.checkpoints import open_run
+from recpatch.engine.matching import match_by_name, match_runs
+from recpatch.engine.run_folder import is_run
 from recpatch.engine.saved_run import SavedRun
-from recpatch.errors import UserError
 from recpatch.text import format_table, printable
 
 if TYPE_CHECKING:
@@ -38,10 +38,9 @@ class WarmStart:
         self._source = self._open()
         self.inheritance = Inheritance.of(self._run.encoder) if self._run else None
 
-    def load_into(self, model: "ShardedModel", encoder: Encoder) -> list[str]:
+    def load_into(self, model: "ShardedModel", dataset: Dataset) -> list[str]:
         """Returns the lines that say what was loaded."""
-        from recpatch.engine.matching import match_by_name, match_runs
-
+        encoder = dataset.encoder
         with self._world.failures.shared():
             live = LiveState(model.module, model.optimizers.dense)
             if self._run:
@@ -54,12 +53,20 @@ class WarmStart:
             own = {key: found.matches[key] for key in live.keys if key in found.matches}
             changes = live.restore(self._source, own)
             model.restart_statistics({})
+            for name in filter(self._has_newer_vectors, dataset.pretrained):
+                model.write_pretrained({name: dataset.pretrained[name]})
+                found.notes.append(f"{name} takes the vectors of its pretrained file over the old")
         notes = [*found.notes, *sum_up(changes, self._world.control)[1]]
         return [
             printable(f"Warm start from {self._path}"),
             format_table(["part", "loaded"], found.report) + "\n",
             *(printable(f"Note: {note}.") for note in notes),
         ]
+
+    def _has_newer_vectors(self, name: str) -> bool:
+        """Otherwise the old run has learned on from the same file."""
+        now, was = self._config.id_features[name], self._run and self._run.config.features.get(name)
+        return now.frozen or now.pretrained != getattr(was, "pretrained", None)
 
     def _open(self) -> Source:
         path, world = self._path, self._world
@@ -98,15 +105,3 @@ class WarmStart:
             )
             raise self._config.mistake(("train", "warm_start"), problem)
         return {f"model.{key}": value for key, value in found.items() if torch.is_tensor(value)}
-
-
-def open_run(folder: Path, world: World) -> SavedRun:
-    """The model that a finished run's result is about, or the newest of an unfinished one."""
-    if not is_run(folder):
-        raise UserError(f"{folder} is not a run's folder: it has no run.json")
-    checkpoints = Checkpoints(folder, world)
-    if result := result_of(folder):
-        return checkpoints.open(result.get("best_step", result["steps"]))
-    if saved := checkpoints.newest():
-        return saved
-    raise UserError(f"{folder} has no checkpoint yet")

@@ -10,4 +10,9 @@ if __name__ == "__main__":
     sets = {matched.torchrec: matched for matched in MATCHED_SETS}
     parser = argparse.ArgumentParser(description="Install torch, TorchRec and FBGEMM as a set.")
     parser.add_argument("torchrec", nargs="?", choices=sets, default=PINNED.torchrec)
-    sys.exit(run_pip(pip_steps(sets[parser.parse_args().torchrec], has_nvidia_driver())))
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda if there is a driver"
+    )
+    arguments = parser.parse_args()
+    cuda = arguments.device == "cuda" if arguments.device else has_nvidia_driver()
+    sys.exit(run_pip(pip_steps(sets[arguments.torchrec], cuda)))

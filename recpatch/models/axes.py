@@ -29,6 +29,12 @@ def labelled_axes(root: nn.Module, prefix: str) -> dict[str, dict[int, Labels]]:
     }
 
 
+def own_tables(model: nn.Module) -> dict[str, str]:
+    """By key, the feature whose table a model holds itself."""
+    labelled = labelled_axes(model, "").items()
+    return {key: rows for key, axes in labelled if isinstance(rows := axes.get(0), str)}
+
+
 def columns(name: Hashable, width: int) -> list[Hashable]:
     return [(name, width, index) for index in range(width)]
 

@@ -42,7 +42,7 @@ class MLP(nn.Sequential):
         return columns(MLP, self.width)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        own_rows = len(values)
+        own_rows = values.shape[0]  # `len` would fix the batch size of an exported graph.
         for layer in self:
             values = (
                 layer(values, own_rows) if isinstance(layer, RowParallelLinear) else layer(values)

@@ -53,7 +53,8 @@ class MMoE(nn.Module):
         weights, chosen = shares.topk(self.top_k, dim=2)
         if self.top_k > 1:  # A lone weight of 1 would leave the gate without a gradient.
             weights = weights / weights.sum(dim=2, keepdim=True)
-        mixed = self.experts(features, chosen, weights).unbind(dim=1)
+        mix = self._mix_all if torch.onnx.is_in_onnx_export() else self.experts
+        mixed = mix(features, chosen, weights).unbind(dim=1)
         scores = [tower(mix) for tower, mix in zip(self.towers, mixed, strict=True)]
         outputs = self.outputs(torch.cat(scores, dim=1))
         if self.training:
@@ -65,6 +66,14 @@ class MMoE(nn.Module):
         load = (self.choices / self.choices.sum()).tolist()
         self.choices.zero_()
         return {"expert_load": [round(share, 6) for share in load]}
+
+    def _mix_all(
+        self, features: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Every expert sees every row, since an exported graph cannot route them."""
+        outputs = torch.stack([expert(features) for expert in self.experts.children()], dim=1)
+        is_chosen = chosen[..., None] == torch.arange(outputs.shape[1])
+        return (weights[..., None] * is_chosen).sum(dim=2) @ outputs
 
     def _balance_loss(self, shares: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """For each row. Its mean is the Switch Transformer's, and `balance_weight` when even."""

@@ -1,22 +1,28 @@
 """Yes or no. The model's output is a logit."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from recpatch.data.batch import Batch
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.tasks.auc import auc, grouped_auc
 from recpatch.tasks.labelled import LabelledTask
 from recpatch.tasks.task import Metrics, Tally
 
+_GROUPS = 10
 _NO_KEY = torch.iinfo(torch.int64).min
 
 
 class BinaryTask(LabelledTask):
     def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
+        return super().predict(outputs, batch, k).sigmoid()
 
     def new_tally(self) -> Tally:
         return BinaryTally(self._key_column is not None)
@@ -32,6 +38,17 @@ class BinaryTally(Tally):
         self._labels.append(labels.bool().cpu())
         if self._keys is not None and keys is not None:
             self._keys.append(keys.to("cpu", copy=True))
+
+    def calibration(self, group: Group) -> list[dict[str, float]]:
+        logits, labels = torch.cat(self._logits).double(), torch.cat(self._labels).double()
+        # Fine steps of the logit, which ranks can add up, are merged into about equal groups.
+        steps = torch.bucketize(logits, torch.linspace(-16, 16, 2047, dtype=torch.float64))
+        parts = torch.stack([torch.ones_like(labels), logits.sigmoid(), labels], dim=1)
+        fine = sum_over_ranks(parts.new_zeros(2048, 3).index_add(0, steps, parts), group)
+        before = fine[:, 0].cumsum(0) - fine[:, 0]
+        groups = (before * _GROUPS / fine[:, 0].sum().clamp(min=1)).long()
+        sums = fine.new_zeros(_GROUPS + 1, 3).index_add(0, groups, fine).tolist()
+        return [{"rows": int(n), "predicted": p / n, "actual": a / n} for n, p, a in sums if n]
 
     def merge(self, group: Group) -> Metrics:
         logits, labels = torch.cat(self._logits).double(), torch.cat(self._labels).double()

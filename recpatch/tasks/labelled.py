@@ -48,6 +48,9 @@ class LabelledTask(Task):
             losses = losses * batch.sample_weights
         return self.weight * losses[: batch.real_rows].sum(), found.detach()[: batch.real_rows]
 
+    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
+        return checked_output(outputs, self.name, len(batch.labels))[: batch.real_rows, None]
+
     def account(self, tally: Any, found: torch.Tensor, batch: Batch) -> None:
         (rows,) = torch.where(~batch.labels[: batch.real_rows, self._column].isnan())
         keys = None if self._key_column is None else batch.groups[rows, self._key_column]

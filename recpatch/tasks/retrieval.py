@@ -14,7 +14,7 @@ from recpatch.distributed.groups import Group
 from recpatch.distributed.team import Team
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
-from recpatch.parallel.ranking import places_of_targets
+from recpatch.parallel.ranking import places_of_targets, vocab_parallel_topk
 from recpatch.tasks.task import Metrics, Tally, Task
 
 
@@ -63,6 +63,13 @@ class RetrievalTask(Task):
             return queries.new_zeros(()), outputs["items"][: batch.real_rows]
         places = places_of_targets(queries, items, targets, self.team, batch.seen())
         return self.softmax_loss(queries, items, targets, batch), places
+
+    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
+        queries, items = self.queries(outputs, batch), self.catalogue(outputs)
+        assert items is not None
+        options: dict[str, Any] = {"group": self.team, "per_rank_batch": True}
+        best = vocab_parallel_topk(queries, items, k, exclude=batch.seen(), **options)
+        return torch.cat([part.double() for part in best], dim=1)
 
     def softmax_loss(
         self, queries: torch.Tensor, items: torch.Tensor, targets: torch.Tensor, batch: Batch

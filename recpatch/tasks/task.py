@@ -19,6 +19,10 @@ class Tally(ABC):
     def merge(self, group: Group) -> Metrics:
         """Collective: the metrics over all ranks' rows. One that is undefined is None."""
 
+    def calibration(self, group: Group) -> list[dict[str, float]]:
+        """Collective: for groups of rows by score, their `rows`, `predicted` and `actual` rate."""
+        return []
+
 
 class Task(nn.Module, ABC):
     """A module, so that a loss of the user's is trained, moved and saved with the model."""
@@ -33,6 +37,10 @@ class Task(nn.Module, ABC):
 
         All ranks' sums over the global number of rows are the step's loss.
         """
+
+    @abstractmethod
+    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
+        """Some columns for each real row."""
 
     @abstractmethod
     def new_tally(self) -> Tally: ...

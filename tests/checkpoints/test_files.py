@@ -4,7 +4,9 @@ import os
 import resource
 import signal
 from contextlib import suppress
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -105,6 +107,9 @@ def test_clear_refusals(tmp_path):
     assert "cannot save extra.0, a set" in mistake(
         lambda: recpatch.save_checkpoint(tmp_path, layer(0), extra=[set()])
     )
+    for extra in (torch.eye(2).to_sparse(), np.array(["text"])):
+        saving = partial(recpatch.save_checkpoint, tmp_path, layer(0), extra=extra)
+        assert "cannot" in mistake(saving, ranks=2)
     (tmp_path / "state.json").write_text("mine")
     assert "would overwrite" in mistake(save, tmp_path, 1)
     (tmp_path / "saved/complete.json").write_text(json.dumps({"format_version": 2}))

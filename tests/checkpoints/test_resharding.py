@@ -11,12 +11,14 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import recpatch
 from recpatch import parallel
 from recpatch.distributed.checkpoint import pieces, storage
 from tests.support.ranks import on_ranks
+from tests.support.runs import mistake
 from tests.support.tables import CPU, RATE, Lookup, Table, collection, jagged, plan_for, whole
 
 ROWS, DIM, BATCH = 13, 8, 6
@@ -224,3 +226,56 @@ def test_plain_optimizers_get_their_state_and_options_and_the_extra_comes_back(t
             assert restored["param_groups"] == saved["param_groups"]
 
     on_ranks(0, run)
+
+
+def test_a_sharded_model_inside_another_module(tmp_path):
+    def run(load, sharding):
+        model, optimizer = build(sharding)
+        outer = nn.ModuleDict({"inner": model, "beside": nn.Linear(2, 2)})
+        if load:
+            assert not recpatch.load_checkpoint(tmp_path, outer, optimizer).notes
+        take_steps(model, optimizer, range(3 * load, 3 * load + 3))
+        recpatch.save_checkpoint(tmp_path, outer, optimizer)
+        return whole(model, "t.weight")
+
+    on_ranks(2, run, False, "table_wise")
+    torch.testing.assert_close(on_ranks(3, run, True, "row_wise")[0], plain(6)[0])
+
+
+def test_state_by_row_is_cut_like_its_parallel_layer_and_other_shapes_are_refused(tmp_path):
+    def run(kind, steps):
+        torch.manual_seed(0)
+        layer = parallel.VocabParallelEmbedding(ROWS, DIM)
+        optimizer = kind(layer.parameters(), lr=RATE)
+        if steps.start:
+            recpatch.load_checkpoint(tmp_path, layer, optimizer)
+        for step in steps:
+            optimizer.zero_grad()
+            layer(batch(step)).square().sum().backward()
+            optimizer.step()
+        recpatch.save_checkpoint(tmp_path, layer, optimizer)
+        return parallel.full_state_dict(layer)
+
+    expected = on_ranks(1, run, RowWiseAdagrad, range(6))[0]
+    on_ranks(2, run, RowWiseAdagrad, range(3))
+    torch.testing.assert_close(on_ranks(3, run, RowWiseAdagrad, range(3, 6))[0], expected)
+    assert "depends on how it is split" in mistake(run, torch.optim.Adafactor, range(1), ranks=2)
+
+
+def test_what_is_not_loaded_as_it_was_is_noted(tmp_path):
+    def run():
+        warnings.simplefilter("ignore")
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 0.1}, {"params": [model.bias], "lr": 0.2}]
+        recpatch.save_checkpoint(tmp_path / "bare", nn.parallel.DistributedDataParallel(model))
+        recpatch.save_checkpoint(tmp_path / "groups", model, torch.optim.Adagrad(groups))
+        optimizer = torch.optim.Adagrad(model.half().parameters(), 0.3, initial_accumulator_value=1)
+        notes = recpatch.load_checkpoint(tmp_path / "bare", model, optimizer).notes
+        assert optimizer.state[model.bias]["sum"].tolist() == [1, 1]
+        notes += recpatch.load_checkpoint(tmp_path / "groups", model, optimizer).notes
+        assert optimizer.param_groups[0]["lr"] == 0.3
+        return " ".join(notes)
+
+    (notes,) = on_ranks(1, run)
+    for part in ("bias, weight was not saved", "torch.float32 to torch.float16", "several sets"):
+        assert part in notes

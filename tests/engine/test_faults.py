@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -11,7 +12,8 @@ import torch.distributed as dist
 
 import recpatch
 from recpatch.distributed import watchdog
-from recpatch.distributed.checkpoint import storage
+from recpatch.distributed.checkpoint import folder, storage
+from recpatch.engine import entry
 from tests.support.processes import free_port, started, wait_until
 from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import BIN, ROOT, Run, train, write_config
@@ -166,14 +168,14 @@ def test_two_machines_lose_one_and_finish_on_the_other(shop, tmp_path):
             stack.enter_context(
                 started(
                     *words,
-                    f"--rdzv-conf={meeting},is_host={int(folder == first)}",
+                    f"--rdzv-conf={meeting},is_host={int(place == first)}",
                     ROOT / "train.py",
                     "shop.yaml",
-                    cwd=folder,
+                    cwd=place,
                     SECONDS_A_STEP="0.1",
                 )
             )
-            for folder in (first, second)
+            for place in (first, second)
         )
         wait_until(lambda: "on 2 ranks" in staying.output + lost.output and logged_steps(shop) > 9)
         lost.kill_all()
@@ -181,3 +183,12 @@ def test_two_machines_lose_one_and_finish_on_the_other(shop, tmp_path):
         assert "Resuming from step" in staying.output
     assert Run(shop["output_dir"]).result["world_size"] == 1
     assert_as_if_uninterrupted(shop)
+
+
+def test_a_rank_that_stalls_while_it_loads_is_timed_out_too(shop, monkeypatch, capfd):
+    train(shop, "train.max_steps=4")
+    monkeypatch.setattr(entry, "_LEAST_START_UP_TIMEOUT_S", 5)
+    monkeypatch.setattr(folder, "verify", lambda *_: time.sleep(600 * dist.get_rank()))
+    with pytest.raises(RankError, match="it died"):
+        train(shop, "train.timeout_s=5", ranks=2)
+    assert re.search(r"rank 1 is stuck at \S+test_faults.py", capfd.readouterr().err)

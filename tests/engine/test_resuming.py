@@ -186,3 +186,19 @@ def test_by_default_each_epoch_is_saved_and_long_ones_on_the_way(shop, monkeypat
     often = train(shop, *overrides, ranks=2, name="often")
     assert len(often.checkpoints) >= 8
     assert often.history() == plain.history()
+
+
+def test_a_checkpoint_without_its_marker_is_damaged_and_not_deleted(shop):
+    overrides = [*LONGER, "train.keep_checkpoints=1"]
+    saved = killed(shop, *overrides, at=7).folder / "checkpoints/step-00000005"
+    (saved / "complete.json").unlink()
+    assert "no checkpoint is whole" in mistake(recpatch.train, shop, overrides)
+    assert (saved / "__0_0.distcp").exists()
+
+
+def test_a_run_that_has_lost_its_best_checkpoint_still_finishes(shop, capfd):
+    overrides = [*LONGER, "train.eval_every=2", "train.early_stopping.patience=99"]
+    overrides += ["train.dense_optimizer.lr=0", "train.sparse_optimizer.lr=0"]
+    shutil.rmtree(killed(shop, *overrides, at=12).folder / "checkpoints/step-00000002")
+    assert "best_step" not in train(shop, *overrides).result
+    assert "the last model, not the best" in capfd.readouterr().err

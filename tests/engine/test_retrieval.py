@@ -15,8 +15,8 @@ from recpatch.config.loading import load_config
 from recpatch.data.batch import make_batch
 from recpatch.data.cache import prepare_dataset
 from recpatch.distributed.team import Team
-from recpatch.engine.objective import Objective
 from recpatch.models.inputs import make_inputs
+from recpatch.tasks.objective import Objective
 from tests.engine.test_parallel_models import MODELS
 from tests.support.runs import ROOT, train
 

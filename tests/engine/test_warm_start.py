@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -137,3 +138,24 @@ def test_what_is_no_start_is_refused_and_runs_no_code(shop, tmp_path):
     assert "fits the model: it has other" in refusal(tmp_path / "other.pt")
     assert "train.warm_start" in refusal(tmp_path / "absent")
     assert "neither a run's folder nor a checkpoint" in refusal(tmp_path)
+
+
+TWO_TOWERS = ["tasks={next: {type: retrieval, item: item}}", "model={type: two_tower}"]
+
+
+def test_items_without_a_row_today_keep_their_joined_features(shop, days):
+    overrides = [*TWO_TOWERS, "features.item={type: id}", "data.test=day1.csv", "data.split={}"]
+    old = train(shop, *overrides)
+    (Path(shop["data"]["root"]) / "few.csv").write_text("user,item\nu1,7\nu2,8\n")
+    new = train(shop, *overrides, *days, "data.train=few.csv", *STILL, name="new")
+    assert new.result["test"] == old.result["test"]
+
+
+def test_frozen_pretrained_vectors_win_and_a_rescaled_number_starts_fresh(shop, days, tmp_path):
+    old = train(shop, "features.item={type: id, dim: 2}").weights()
+    (tmp_path / "v.csv").write_text("item,a,b\n" + "".join(f"{n},2,2\n" for n in range(40)))
+    item = "features.item={type: id, dim: 2, frozen: true, pretrained: {path: v.csv, key: item}}"
+    new = train(shop, item, "features.price.transform=none", *days, *STILL, name="new").weights()
+    assert new["tables.plain.embedding_bags.t_item.weight"][:, :2].unique().tolist() == [2]
+    same = old["objective.model.deep.0.weight"] == new["objective.model.deep.0.weight"]
+    assert same.all(dim=0).tolist() == [True] * 18 + [False]

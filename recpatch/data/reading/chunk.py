@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpatch.data.bad_value import BadValue
-from recpatch.data.reading.data_file import Block, Locator
+from recpatch.data.reading.data_file import Block, Locator, plain
 from recpatch.errors import UserError
 
 T = TypeVar("T")
@@ -36,6 +36,11 @@ class Chunk:
     def of(cls, block: Block) -> "Chunk":
         return cls(dict(block.columns), dict.fromkeys(block.columns, block.locate))
 
+    @classmethod
+    def in_memory(cls, name: str, table: pa.Table) -> "Chunk":
+        columns = {key: plain(table[key].combine_chunks()) for key in table.column_names}
+        return cls(columns, dict.fromkeys(columns, lambda row: f"{name}, row {row + 1}"))
+
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
@@ -52,8 +57,9 @@ class Chunk:
             ) from None
 
     def without(self, rows: np.ndarray) -> "Chunk":
-        kept = np.delete(np.arange(len(self)), rows)
+        return self.take(np.delete(np.arange(len(self)), rows))
 
+    def take(self, kept: np.ndarray) -> "Chunk":
         def moved(locate: Locator) -> Locator:
             return lambda row: locate(int(kept[row]))
 

@@ -45,6 +45,15 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
+def plain(column: pa.Array) -> pa.Array:
+    """In a type that Arrow's functions take."""
+    if isinstance(column.type, pa.BaseExtensionType):
+        if column.type.extension_name == "arrow.uuid":
+            return pa.array([uuid and str(uuid) for uuid in column.to_pylist()], pa.string())
+        return column.storage
+    return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column
+
+
 class DataFile(ABC):
     # Set once another file of the same set has shown that the wanted columns exist.
     may_lack_columns = False

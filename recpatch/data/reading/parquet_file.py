@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from recpatch.data.lists import is_list
 from recpatch.data.reading import data_file
-from recpatch.data.reading.data_file import Block, DataFile, Piece
+from recpatch.data.reading.data_file import Block, DataFile, Piece, plain
 from recpatch.errors import UserError
 
 _BLOCK_ROWS = 2**16
@@ -40,7 +40,7 @@ class ParquetFile(DataFile):
                 _BLOCK_ROWS, range(first, last), stored, use_threads=False
             ):
                 yield Block(
-                    {name: _plain(batch[match]) for name, match in names.items()},
+                    {name: plain(batch[match]) for name, match in names.items()},
                     partial(self._locate, start),
                 )
                 start += len(batch)
@@ -62,12 +62,3 @@ class ParquetFile(DataFile):
                 yield pyarrow.parquet.ParquetFile(raw, buffer_size=2**20)
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{self.name}: not a whole Parquet file: {error}") from None
-
-
-def _plain(column: pa.Array) -> pa.Array:
-    """In a type that Arrow's functions take."""
-    if isinstance(column.type, pa.BaseExtensionType):
-        if column.type.extension_name == "arrow.uuid":
-            return pa.array([uuid and str(uuid) for uuid in column.to_pylist()], pa.string())
-        return column.storage
-    return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column

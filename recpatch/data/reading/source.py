@@ -15,7 +15,7 @@ from recpatch.data.reading.opening import open_file, require_columns
 from recpatch.errors import UserError
 
 
-def _uses(config: Config) -> Iterator[tuple[str | None, KeyPath, bool]]:
+def columns_used(config: Config) -> Iterator[tuple[str | None, KeyPath, bool]]:
     """Each column that training reads, the key that asks for it, and whether it is one number."""
     for name, feature in config.features.items():
         if isinstance(feature, IdFeature):
@@ -48,25 +48,31 @@ def _uses(config: Config) -> Iterator[tuple[str | None, KeyPath, bool]]:
         yield join.key, ("data", "join", index, "key"), False
 
 
+def wanted_columns(config: Config) -> Wanted:
+    uses = [(column, is_number) for column, _, is_number in columns_used(config) if column]
+    return Wanted(list(dict(uses)), frozenset(column for column, is_number in uses if is_number))
+
+
+def open_side_tables(config: Config) -> list[KeyedTable]:
+    wanted, joined_by = wanted_columns(config), set()
+    sides = [
+        KeyedTable(config, join, ("data", "join", n), wanted)
+        for n, join in enumerate(config.data.join)
+    ]
+    # A later join's key may come from an earlier side table, but never the other way round.
+    for side in sides:
+        joined_by.add(side.key)
+        side.columns = [name for name in side.columns if name not in joined_by]
+    return sides
+
+
 class Source:
     def __init__(self, config: Config) -> None:
-        self.config, data = config, config.data
-        uses = [(column, key, is_number) for column, key, is_number in _uses(config) if column]
-        keys = {column: key for column, key, _ in reversed(uses)}
-        wanted = Wanted(
-            list(keys)[::-1], frozenset(column for column, _, is_number in uses if is_number)
-        )
+        self.config, data, wanted = config, config.data, wanted_columns(config)
+        keys = {column: key for column, key, _ in reversed(list(columns_used(config)))}
         self.files = {name: find_files(data.root, path) for name, path in data.paths().items()}
         self.open = cache(lambda found: open_file(found, data, wanted))
-        self.side_tables = [
-            KeyedTable(config, join, ("data", "join", n), wanted)
-            for n, join in enumerate(data.join)
-        ]
-        # A later join's key may come from an earlier side table, but never the other way round.
-        joined_by: set[str] = set()
-        for side in self.side_tables:
-            joined_by.add(side.key)
-            side.columns = [name for name in side.columns if name not in joined_by]
+        self.side_tables = open_side_tables(config)
         joined = {name for side in self.side_tables for name in side.columns}
         self._own_columns = {name: keys[name] for name in wanted.names if name not in joined}
 

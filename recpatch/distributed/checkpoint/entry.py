@@ -99,7 +99,7 @@ def load_checkpoint(
             raise UserError(f"{path} is of another model: {'; '.join(problems[:5])}{more}")
     with agreed(group), _naming_disk_errors(f"read the checkpoint {path}"):
         changes = live.restore(saved, {key: Match(key) for key in live.keys})
-        live.optimizers.restore_options(saved)
+        changes.converted += live.optimizers.restore_options(saved)
         extra = unpack(saved.facts["extra"], saved)
     dropped, notes = sum_up(changes, group)
     for note in notes if global_rank() == members(group)[0] else ():
@@ -127,7 +127,7 @@ def sum_up(own: Changes, group: Group) -> tuple[dict[str, int], list[str]]:
     converted: dict[str, set[str]] = {}
     for changes in all_gather_json(asdict(own), group):
         dropped += changes["dropped_ids"]
-        for key, how in changes["converted"].items():
+        for how, key in changes["converted"]:
             converted.setdefault(how, set()).add(key)
     remedy = "enlarge the table"
     if group_size(group) > 1 and dropped and not is_in_force("zch_even_routing"):
@@ -138,7 +138,7 @@ def sum_up(own: Changes, group: Group) -> tuple[dict[str, int], list[str]]:
     ]
     for how, keys in converted.items():
         more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-        notes.append(f"the optimizer state of {', '.join(sorted(keys)[:3])}{more} {how}")
+        notes.append(how.replace("{}", ", ".join(sorted(keys)[:3]) + more))
     return dict(dropped), notes
 
 

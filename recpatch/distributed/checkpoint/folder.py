@@ -27,6 +27,11 @@ def is_complete(folder: Path) -> bool:
     return (folder / MARKER).exists() or (folder / _STAGING / MARKER).exists()
 
 
+def was_saved(folder: Path) -> bool:
+    """Even if it has lost its marker since. An unfinished save has all its files further down."""
+    return is_complete(folder) or any(folder.glob(_SHARDS)) or (folder / FACTS).exists()
+
+
 def staging_of(folder: Path) -> Path:
     return folder / _STAGING
 
@@ -73,14 +78,15 @@ def publish(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """The marker goes first, so that a kill leaves nothing that looks damaged."""
-    (folder / MARKER).unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    """Under another name, so that a kill leaves nothing that looks damaged."""
+    doomed = folder.with_name(".removing")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed), ignore_errors=True)
 
 
 def listed_files(folder: Path) -> dict[str, str]:
     if not (folder / MARKER).is_file():
-        raise UserError(f"{folder} holds no complete checkpoint: there is no {MARKER}")
+        raise DamagedCheckpoint(f"{folder} holds no complete checkpoint: there is no {MARKER}")
     try:
         marker = json.loads((folder / MARKER).read_bytes())
         if (version := marker["format_version"]) > FORMAT_VERSION:

@@ -27,12 +27,14 @@ class Match:
 class Changes:
     """What one rank could not load as it was saved, by key."""
 
-    converted: dict[str, str] = field(default_factory=dict)
+    # A note with {} for the key, and the key.
+    converted: list[tuple[str, str]] = field(default_factory=list)
     dropped_ids: dict[str, int] = field(default_factory=dict)
 
 
 class LiveState:
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self._model, self._state = model, model.state_dict()
         self.optimizers = Optimizers(model, optimizer)
         self._memories = dict(self.optimizers.memories()) | dict(table_memories(model))
@@ -85,12 +87,26 @@ class LiveState:
             if key in self.tensors:
                 for piece in self.tensors[key].pieces:
                     source.fill(f"model.{match.key}", piece, origins)
+                    old, new = source.dtypes[f"model.{match.key}"], piece.values.dtype
+                    if torch.promote_types(old, new) != new:
+                        changes.converted.append((f"{{}} went from {old} to {new}", key))
             elif key in self._state:
                 self._state[key] = unpack(source.facts["others"][match.key], source)
             if key in self._memories:
                 for how in self._memories[key].restore(source, match.key, origins):
-                    changes.converted[key] = how
+                    changes.converted.append((f"the optimizer state of {{}} {how}", key))
         # For modules whose state dict holds copies, and for the caches of kernels.
-        self._model.load_state_dict(self._state)
+        _load(self._model, self._state)
         count_steps_anew(self._model)
         return changes
+
+
+def _load(module: nn.Module, state: dict[str, Any]) -> None:
+    """A module cannot load a DistributedModelParallel inside of it, which must load itself."""
+    is_wrapper = [hasattr(inner, "_dmp_wrapped_module") for inner in module.modules()]
+    if is_wrapper[0] or not any(is_wrapper):
+        module.load_state_dict(state)
+        return
+    for name, child in module.named_children():
+        keys = (key for key in state if key.startswith(f"{name}."))
+        _load(child, {key.removeprefix(f"{name}."): state[key] for key in keys})

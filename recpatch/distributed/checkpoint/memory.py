@@ -41,12 +41,14 @@ class Memory:
     def restore(self, source: Source, key: str, origins: Origins) -> Iterator[str]:
         """From what is saved for `key`. Yields how it was converted, if it had to be."""
         saved = source.facts.get("optimizer", {}).get(key)
-        if saved is None or saved["family"] != self.family or not saved["tensors"]:
-            self._forget()
-            if saved and saved["tensors"] and saved["family"] != self.family:
+        if saved is None or saved["family"] != self.family:
+            if saved is None and "optimizer" in source.facts and self.family != "sgd":
+                yield "was not saved, and so is not loaded"
+            elif saved:
                 yield f"is that of {saved['family']}, so {self.family} starts afresh"
-            if not saved or saved["family"] != self.family:
-                return
+            return
+        if not saved["tensors"]:  # It had not taken a step yet.
+            self._forget()
         self.entries.update(unpack(saved["others"], source))
         for name in saved["tensors"]:
             stored = f"optimizer.{key}.{name}"

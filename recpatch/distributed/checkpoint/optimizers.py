@@ -1,6 +1,7 @@
 """The state and the options of torch's optimizers, by the key of each parameter."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class Optimizers:
         listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
         for wrong in (o for o in listed if not isinstance(o, torch.optim.Optimizer)):
             raise UserError(f"optimizer must be an optimizer or a list of them, not {wrong!r:.60}")
+        if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in listed):
+            raise UserError("a checkpoint cannot hold the state of a ZeroRedundancyOptimizer")
         self._given = [node for optimizer in listed for node in _tree(optimizer)]
         self._layouts = split_parameters(model)
         named = [pair for node in self._given[::-1] for pair in getattr(node, "params", {}).items()]
@@ -60,25 +63,33 @@ class Optimizers:
     def describe_options(self, tensors: dict[str, Spread]) -> dict[str, Any]:
         return {
             key: [kind, pack(_options(group), f"options.{key}", tensors)]
-            for key, kind, group in self._groups()
+            for keys, kind, group in self._groups()
+            for key in keys
         }
 
-    def restore_options(self, source: Source) -> None:
-        for key, kind, group in self._groups():
-            saved_kind, options = source.facts["options"].get(key, (None, None))
-            if saved_kind == kind:
-                group.update(unpack(options, source))
+    def restore_options(self, source: Source) -> Iterator[tuple[str, str]]:
+        """Yields a note, and the key that it is about, for what could not be restored."""
+        for keys, kind, group in self._groups():
+            saved = [source.facts["options"].get(key, (None, None)) for key in keys]
+            options = [unpack(packed, source) for saved_kind, packed in saved if saved_kind == kind]
+            if len(set(map(repr, options))) > 1:
+                yield (
+                    "the group of {} was saved with several sets of options, and keeps its own",
+                    keys[0],
+                )
+            elif options:
+                group.update(options[0])
         for node in self._given:
             getattr(node, "post_load_state_dict", lambda: None)()
         for node in self._given:
             if hasattr(node, "params") and not _inner(node):
                 node.step()  # All that a fused optimizer does here is to hand on its rate.
 
-    def _groups(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    def _groups(self) -> Iterator[tuple[list[str], str, dict[str, Any]]]:
         for node in (node for node in self._given if not _inner(node)):
             kind = "fused" if hasattr(node, "params") else type(node).__name__
             for group in node.param_groups:
-                yield from ((self._key(parameter), kind, group) for parameter in group["params"])
+                yield list(map(self._key, group["params"])), kind, group
 
     def _key(self, parameter: Any) -> str:
         if id(parameter) not in self._keys:
@@ -91,8 +102,19 @@ class Optimizers:
         layout = self._layouts.get(id(parameter))
 
         def spread(value: torch.Tensor) -> Spread:
-            is_cut = layout is not None and value.shape == parameter.shape
-            return Spread.cut(value, *layout) if layout and is_cut else Spread.of(value)
+            if layout is None or not value.dim():
+                return Spread.of(value)
+            whole, rank = layout
+            if kind == "rowwiseadagrad" and whole.dim == 0:
+                return Spread.cut(
+                    value, replace(whole, shape=(whole.shape[0], *value.shape[1:])), rank
+                )
+            if value.shape != parameter.shape:
+                problem = (
+                    f"{type(optimizer).__name__} keeps a state that depends on how it is split"
+                )
+                raise UserError(f"cannot save {self._key(parameter)}: {problem}")
+            return Spread.cut(value, whole, rank)
 
         def create(name: str, shape: tuple[int, ...] | None, dtype: torch.dtype) -> Spread:
             if shape is None:

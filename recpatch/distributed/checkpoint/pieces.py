@@ -9,6 +9,7 @@ import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from recpatch.distributed.parallel_module import Layout
+from recpatch.errors import UserError
 
 # A reader takes a stored block whole, so this bounds what it needs beyond its own shards.
 BLOCK_BYTES = 2**23
@@ -39,8 +40,13 @@ class Spread:
     def of(cls, value: Any) -> "Spread":
         """A plain tensor, a ShardedTensor or a DTensor."""
         if hasattr(value, "local_shards"):
-            shards = [(s.metadata.shard_offsets, s.tensor) for s in value.local_shards()]
-        elif hasattr(value, "__create_chunk_list__"):
+            pieces = [
+                Piece(tuple(s.metadata.shard_offsets), s.tensor.data) for s in value.local_shards()
+            ]
+            return cls(tuple(value.metadata().size), pieces)
+        if value.layout != torch.strided:
+            raise UserError("a checkpoint cannot hold a sparse tensor, such as a sparse momentum")
+        if hasattr(value, "__create_chunk_list__"):
             shards = [
                 (chunk.offsets, value.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index)))
                 for index, chunk in enumerate(value.__create_chunk_list__())

@@ -12,21 +12,24 @@ from recpatch.errors import UserError
 
 def pack(value: Any, key: str, tensors: dict[str, Spread]) -> Any:
     """Anything but a number, a text or None becomes a pair of its kind and its contents."""
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.number | np.bool_):
+        return pack(value.item(), key, tensors)
     if value is None or isinstance(value, int | float | str):
         return value
-    if isinstance(value, torch.Tensor | np.ndarray):
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    if is_array or type(value) in (torch.Tensor, torch.nn.Parameter):
         name = key if key not in tensors else f"{key}#{len(tensors)}"
-        tensors[name] = Spread.of(torch.as_tensor(value))
-        return ["tensor" if isinstance(value, torch.Tensor) else "array", name]
+        tensors[name] = Spread.of(
+            torch.from_numpy(np.require(value, None, ["C", "W"])) if is_array else value
+        )
+        return ["array" if is_array else "tensor", name]
     if isinstance(value, dict):
         pairs = [[pack(k, key, tensors), pack(v, f"{key}.{k}", tensors)] for k, v in value.items()]
         return ["dict", pairs]
     if isinstance(value, list | tuple):
         items = [pack(item, f"{key}.{index}", tensors) for index, item in enumerate(value)]
         return ["list" if isinstance(value, list) else "tuple", items]
-    problem = "a checkpoint takes tensors, arrays, numbers, text, lists and dicts"
+    problem = "it takes unsharded tensors, arrays of numbers, numbers, text, lists and dicts"
     raise UserError(f"cannot save {key}, a {type(value).__name__}: {problem}")
 
 

@@ -23,6 +23,8 @@ class StepResult:
     # Both cover this rank's real rows.
     loss_sum: torch.Tensor
     outputs: dict[str, torch.Tensor]
+    # In place of those two, while the objective is `predicting`.
+    predictions: Any = None
 
 
 class Objective(nn.Module):
@@ -32,6 +34,8 @@ class Objective(nn.Module):
             describe_inputs(config, encoder, team),
             config.train.precision == "bf16",
         )
+        # The `k` of `predict`, to have `forward` predict.
+        self.predicting: int | None = None
         self.model = build_model(config, self.spec)
         self.tasks: Any = nn.ModuleList(
             build_task(config, name, encoder, team) for name in config.tasks
@@ -44,11 +48,22 @@ class Objective(nn.Module):
             looked_up |= (
                 {key: jt.values() for key, jt in found.items()} if is_jagged else found.to_dict()
             )
-        loss_sum, outputs = self.score(make_inputs(self.spec, batch, looked_up), batch)
+        inputs = make_inputs(self.spec, batch, looked_up)
+        if self.predicting is not None:
+            nothing = batch.numbers.new_zeros(())
+            return nothing, StepResult(
+                batch, {}, nothing, {}, self.predict(inputs, batch, self.predicting)
+            )
+        loss_sum, outputs = self.score(inputs, batch)
         detached = {name: vectors.detach() for name, vectors in looked_up.items()}
         # TorchRec and DDP average gradients over the ranks, which this factor undoes.
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
         return loss, StepResult(batch, detached, loss_sum.detach(), outputs)
+
+    def predict(self, inputs: ModelInputs, batch: Batch, k: int) -> torch.Tensor:
+        """[real rows, tasks], or for retrieval the best `k` scores and then their items' rows."""
+        outputs = self.model(inputs)
+        return torch.cat([task.predict(outputs, batch, k).double() for task in self.tasks], dim=1)
 
     def score(
         self, inputs: ModelInputs, batch: Batch

@@ -1,0 +1,1 @@
+"""An exported model, which needs neither TorchRec nor FBGEMM."""

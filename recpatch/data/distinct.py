@@ -1,0 +1,89 @@
+"""One pass over a config's files for each distinct id of a column."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from recpatch.config.schema import Config
+from recpatch.data.ids import MISSING, id_codes, is_hashed
+from recpatch.data.lists import read_lists
+from recpatch.data.parsing import parse
+from recpatch.data.raw_ids import Spellings, spelled, spelled_ids
+from recpatch.data.reading.chunk import BadRows, Chunk
+from recpatch.data.reading.side_table import concatenated
+from recpatch.data.reading.source import Source
+
+# Codes, and beside them columns.
+_Entries = tuple[np.ndarray, list[pa.Array]]
+
+
+def distinct_ids(config: Config, table: str) -> tuple[np.ndarray, pa.Array]:
+    """The codes of all features that read a table, in order, and the text of the hashed ones."""
+
+    def entries() -> Iterator[_Entries]:
+        for chunk in _chunks(config):
+            for name, feature in config.features.items():
+                if config.table_of(name) == table and hasattr(feature, "column"):
+                    found: list[pa.Array] = []
+                    chunk.read(feature.column, partial(_flatten, feature, found))
+                    yield id_codes(found[0]), [spelled(found[0])]
+
+    codes, (texts,) = _last_of_each(entries())
+    return codes, texts.filter(is_hashed(codes))
+
+
+def last_rows(config: Config, key: str, columns: list[str]) -> tuple[pa.Array, Chunk]:
+    """Each raw id of the column `key`, and the last row that has it."""
+    names = list(dict.fromkeys([key, *columns]))
+    codes, found = _last_of_each(
+        (chunk.read(key, id_codes), [chunk.read(name, lambda column: column) for name in names])
+        for chunk in _chunks(config)
+    )
+    ids = spelled_ids(codes, spelled(found[0].filter(is_hashed(codes))))
+    return ids, Chunk.in_memory("the data", pa.table(found, names=names))
+
+
+def _flatten(feature: object, found: list[pa.Array], column: pa.Array) -> None:
+    def note(values: pa.Array) -> np.ndarray:
+        found.append(values)
+        return np.empty(0)
+
+    if getattr(feature, "separator", None) or getattr(feature, "is_list", False):
+        read_lists(column, getattr(feature, "separator", None), note)
+    else:
+        note(column)
+
+
+def _chunks(config: Config) -> Iterator[Chunk]:
+    """Joined, and without the rows that training skips."""
+    source = Source(config)
+    for found in (found for files in source.files.values() for found in files):
+        for chunk in map(Chunk.of, source.blocks(found, None)):
+            while len(chunk) and config.data.on_bad_row == "skip":
+                try:
+                    parse(config, source.joined(chunk), Spellings())
+                    break
+                except BadRows as bad:
+                    chunk = chunk.without(bad.rows)
+            if len(chunk):
+                yield source.joined(chunk)
+
+
+def _last_of_each(entries: Iterable[_Entries]) -> _Entries:
+    parts: list[_Entries] = []
+    for entry in entries:
+        parts.append(_merged([entry]))
+        # Merging only once the new parts outweigh the old keeps the whole pass near linear.
+        if sum(len(codes) for codes, _ in parts[1:]) > len(parts[0][0]):
+            parts = [_merged(parts)]
+    return _merged(parts)
+
+
+def _merged(parts: list[_Entries]) -> _Entries:
+    codes = np.concatenate([codes for codes, _ in parts])
+    distinct, from_the_end = np.unique(codes[::-1], return_index=True)
+    rows = (len(codes) - 1 - from_the_end)[distinct != MISSING]
+    columns = zip(*(columns for _, columns in parts), strict=True)
+    return codes[rows], [concatenated(list(column)).take(rows) for column in columns]

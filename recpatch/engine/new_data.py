@@ -1,0 +1,125 @@
+"""Stream files through a sharded model. Every rank reads them, and encodes its own rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from recpatch.config.files import find_files
+from recpatch.data.batch import Batch, batch_of
+from recpatch.data.negatives import with_negatives
+from recpatch.data.new_rows import NewRows
+from recpatch.data.reading.chunk import BadRows, Chunk
+from recpatch.data.reading.csv_file import CsvFile
+from recpatch.data.reading.data_file import DataFile, Wanted
+from recpatch.data.reading.opening import open_file
+from recpatch.data.reading.source import wanted_columns
+from recpatch.data.rows import Rows
+from recpatch.data.split import SETS
+from recpatch.distributed.failures import agreed
+from recpatch.distributed.strings import all_gather_json
+from recpatch.distributed.world import World
+from recpatch.engine.trained import TrainedRun
+from recpatch.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some consecutive rows of one file."""
+
+    file: DataFile
+    chunk: Chunk
+    # The rows that are in this rank's batches, in their order.
+    own: np.ndarray
+    batches: list[Batch]
+
+
+class NewData:
+    """Collective."""
+
+    def __init__(
+        self, run: TrainedRun, path: str, world: World, labelled: bool, keep: list[str]
+    ) -> None:
+        self._run, self._world, self._labelled, self.keep = run, world, labelled, keep
+        self.rows_read, self.skipped, self._rows_used = 0, 0, 0
+        with agreed(world.control):
+            self._rows = NewRows(
+                run.encoder, list(run.side_tables()), run.context.histories, labelled
+            )
+            self.found = find_files(".", path)
+            self._filler = self._rows.filler()
+
+    def stretches(self) -> Iterator[Stretch]:
+        config, wanted = self._run.config, wanted_columns(self._run.config)
+        wanted = Wanted(list(dict.fromkeys([*wanted.names, *self.keep])), wanted.numeric)
+        for file in (open_file(found, config.data, wanted) for found in self.found):
+            if not file.column_names():
+                continue
+            for block in file.read(self._columns(file)):
+                for describe in block.bad_rows:
+                    if not self._labelled:  # Nothing could stand for such a row in the output.
+                        raise UserError(describe())
+                    self._refuse(describe)
+                self.skipped += len(block.bad_rows)
+                self.rows_read += len(block)
+                if len(block):
+                    yield self._stretch(file, Chunk.of(block))
+
+    def overlaps(self, output: Path) -> bool:
+        return output.exists() and any(
+            Path(f.name).exists() and output.samefile(f.name) for f in self.found
+        )
+
+    def _columns(self, file: DataFile) -> list[str]:
+        read, lacking = self._rows.columns(lambda column: bool(file.matches(column)))
+        for column in (*lacking, *(name for name in self.keep if not file.matches(name))):
+            hint = suggest(column, file.column_names())
+            if isinstance(file, CsvFile) and not read:
+                hint += ". If it has no header, add --set data.columns=[...]"
+            raise UserError(f"{file.name} has no column {column!r}; {hint}")
+        for column in (name for name in (*read, *self.keep) if len(file.matches(name)) > 1):
+            raise UserError(f"{file.name} has more than one column {column!r}")
+        return list(dict.fromkeys([*read, *self.keep]))
+
+    def _stretch(self, file: DataFile, chunk: Chunk) -> Stretch:
+        config, world = self._run.config, self._world
+        size = config.train.eval_batch_size
+        starts = range(0, len(chunk), size)
+        steps = (np.arange(start, min(start + size, len(chunk))) for start in starts)
+        own = np.concatenate([np.array_split(step, world.size)[world.rank] for step in steps])
+        with agreed(world.control):
+            own, rows = self._encode(chunk, own)
+        bounds = np.searchsorted(own, [*starts, len(chunk)])
+        counts = np.array(all_gather_json(np.diff(bounds).tolist(), world.control))
+        self.skipped += len(chunk) - int(counts.sum())
+        batches = []
+        for first, last, of_ranks in zip(bounds, bounds[1:], counts.T, strict=False):
+            taken = rows.take(np.arange(first, last))
+            batches += [self._batch(taken, of_ranks)] if of_ranks.any() else []
+        return Stretch(file, chunk, own, batches)
+
+    def _batch(self, rows: Rows, counts: np.ndarray) -> Batch:
+        config, each = self._run.config, 1
+        if self._labelled and config.data.negatives and (catalogue := self._run.context.catalogue):
+            each, first = (
+                config.data.negatives.count + 1,
+                self._rows_used + counts[: self._world.rank].sum(),
+            )
+            rows = with_negatives(config, rows, catalogue, len(SETS), int(first))
+        self._rows_used += int(counts.sum())
+        taken = rows if len(rows) else self._filler
+        return batch_of(config, taken, len(rows), each * int(counts.sum()), training=False)
+
+    def _encode(self, chunk: Chunk, own: np.ndarray) -> tuple[np.ndarray, Rows]:
+        while len(own):
+            try:
+                return own, self._rows.encode(chunk.take(own))
+            except BadRows as bad:
+                self._refuse(bad.describe)
+                own = np.delete(own, bad.rows)
+        return own, self._filler
+
+    def _refuse(self, describe: Callable[[], str]) -> None:
+        if self._run.config.data.on_bad_row == "error":
+            raise UserError(f"{describe()}. To pass over such rows, add --set data.on_bad_row=skip")

@@ -1,0 +1,73 @@
+"""A run, opened to use its model."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from recpatch.config.loading import with_overrides
+from recpatch.config.schema import Config
+from recpatch.data import context
+from recpatch.data.arrays import map_arrays
+from recpatch.data.cache import Dataset, prepare_dataset
+from recpatch.data.encoder import Encoder
+from recpatch.data.parts import Heartbeat
+from recpatch.data.reading.keyed_table import KeyedTable
+from recpatch.data.reading.source import open_side_tables
+from recpatch.distributed.world import World
+from recpatch.engine.checkpoints import open_run
+from recpatch.engine.run_folder import result_of
+from recpatch.errors import UserError
+
+_SETTABLE = (
+    *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
+    *(f"data.{key}" for key in ("columns", "format", "on_bad_row")),
+    *("train.batch_size", "train.threads", "train.timeout_s", "sharding"),
+    *("model.tensor_parallel", "model.expert_parallel"),
+)
+
+
+class TrainedRun:
+    def __init__(self, folder: Path, overrides: Iterable[str], world: World) -> None:
+        """Collective."""
+        self.folder, self.saved = folder, open_run(folder, world)
+        self.step = self.saved.progress.step
+        with world.failures.shared():
+            for key in (override.partition("=")[0] for override in overrides):
+                if not f"{key}.".startswith(tuple(f"{settable}." for settable in _SETTABLE)):
+                    raise UserError(
+                        f"cannot set {key} of a trained run, but {', '.join(_SETTABLE)}"
+                    )
+            here = self.saved.config.model_copy(update={"output_dir": str(folder)})
+            self.config: Config = with_overrides(here, overrides, str(folder / "config.yaml"))
+        self.encoder = Encoder(self.config, self.saved.encoder.fitted)
+        if world.rank == 0 and not result_of(folder):
+            print(
+                f"Note: the run is unfinished; this is its model of step {self.step:,}.", flush=True
+            )
+
+    @cached_property
+    def context(self) -> context.Context:
+        if not (self.folder / context.FILE).exists():
+            raise UserError(f"{self.folder} lacks its {context.FILE}")
+        return context.Context.from_arrays(map_arrays(self.folder / context.FILE))
+
+    def side_tables(self) -> list[KeyedTable]:
+        with self.reading_data():
+            return open_side_tables(self.config)
+
+    @contextmanager
+    def reading_data(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            hint = "; if the data has moved, add --set data.root=FOLDER"
+            raise UserError(f"{error}{hint * ('does not exist' in str(error))}") from None
+
+    def dataset(self, heartbeat: Heartbeat = lambda status: None) -> Dataset:
+        """The rows that it was trained and evaluated on."""
+        with self.reading_data():
+            found = prepare_dataset(self.config, heartbeat, self.saved.inheritance)
+        if found.fingerprint != self.saved.fingerprint:
+            raise UserError(f"the data has changed since {self.folder} was trained")
+        return found

@@ -1,0 +1,60 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.support.runs import train
+
+NASTY = "</svg><script>alert(1)</script>$\\x$"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_the_report_is_one_offline_page_in_which_names_stay_text(shop):
+    shop["features"][NASTY] = {"type": "id", "column": "user", "zch": 60}
+    shop["tasks"][NASTY] = {"type": "binary", "column": "clicked"}
+    run = train(shop, "sharding.item=row_wise", ranks=2, name="<b>run")
+    page = Page((run.folder / "report.html").read_text())
+    tags = [tag for tag, _ in page.tags]
+    assert not {"script", "b", "link", "img"} & set(tags)
+    links = [v for _, given in page.tags for k, v in given.items() if k.endswith(("href", "src"))]
+    assert all(link.startswith("#") for link in links)
+    for text in (
+        "<b>run",
+        "loss",
+        "clicked/auc",
+        "actual rate",
+        "occupancy",
+        "seconds waiting for data",
+    ):
+        assert text in page.texts
+    assert page.texts.count(NASTY) >= 5  # Calibration, placement and three ZCH charts.
+    assert f"{run.result['test']['clicked']['auc']:.5g}" in page.texts
+    assert (run.folder / "config.yaml").read_text().strip() in page.texts
+    hints = [given["title"] for _, given in page.tags if "title" in given]
+    assert {"rows 0 to 18, columns 0 to 6", "rows 19 to 36, columns 0 to 6"} <= set(hints)
+
+    groups, test = run.result["calibration"]["clicked"], run.result["test"]
+    predicted, actual = (sum(g[key] * g["rows"] for g in groups) for key in ("predicted", "actual"))
+    assert (len(groups), sum(group["rows"] for group in groups)) == (10, test["rows"])
+    assert predicted / actual == pytest.approx(test["clicked"]["calibration"])
+    assert sorted(groups, key=lambda group: group["predicted"]) == groups
+
+
+def test_a_profile_for_each_rank_and_a_report_without_held_out_rows(shop):
+    run = train(shop, "train.profile=true", "data.split={}", ranks=2)
+    for rank in (0, 1):
+        events = json.loads((run.folder / f"profile/rank-{rank}.json").read_text())["traceEvents"]
+        assert any(event["name"] == "aten::addmm" for event in events)
+    assert "Throughput" in Page((run.folder / "report.html").read_text()).texts
