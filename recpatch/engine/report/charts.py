@@ -103,7 +103,7 @@ def _lines(title: str, series: Series, from_zero: bool = False) -> str:
             marker = "o" if len(steps) < 30 else None
             drawn += axes.plot(steps, values, marker=marker, markersize=4, color=_COLOURS.get(name))
         if list(series) != ["train"] and len(series) <= _MOST_NAMED_LINES:
-            axes.legend(drawn, list(map(_short, series)), frameon=False)
+            axes.legend(drawn, list(map(_short, series)))
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.set_ylim(
