@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+ROUNDS ?= 5
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test soak test-matrix test-install lint docs
+.PHONY: setup demo test soak test-matrix test-install bench lint docs
 
 setup: $(INSTALLED)
 
@@ -30,6 +31,16 @@ test-matrix:
 
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh
+
+# The peer gets the same torch, in an environment of its own.
+.peer/installed: $(INSTALLED)
+	$(PYTHON) -m venv --clear .peer
+	.peer/bin/python -m pip install --quiet deepctr-torch==0.3.0 pandas \
+		$$($(BIN)/python -c 'from recpatch.install.matched_sets import PINNED; print("torch==" + PINNED.torch)')
+	touch $@
+
+bench: .peer/installed
+	$(BIN)/python -m benchmarks.speed --peer .peer/bin/python --rounds $(ROUNDS)
 
 docs: setup
 	$(BIN)/python scripts/write_docs.py

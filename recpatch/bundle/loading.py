@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from safetensors import SafetensorError
 
-from recpatch.bundle.given import as_chunk
+from recpatch.bundle.given import Given
 from recpatch.bundle.graph import feeds
 from recpatch.bundle.manifest import Manifest
 from recpatch.bundle.scorer import Scorer
@@ -40,6 +40,7 @@ class Bundle:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer, self._columns = scorer, PredictionColumns(scorer.encoder)
+        self._given = Given(scorer.config, scorer.new_rows)
 
     @property
     def columns(self) -> list[str]:
@@ -64,5 +65,7 @@ class Bundle:
         return feeds(self._scorer, batch_of(self._scorer.config, rows, len(rows), len(rows), False))
 
     def _encode(self, table: Any) -> Rows:
-        new_rows = self._scorer.new_rows
-        return new_rows.encode(as_chunk(table, new_rows))
+        try:
+            return self._scorer.new_rows.encode_clean(self._given.as_chunk(table))
+        except (pa.ArrowException, UnicodeError) as error:
+            raise UserError(f"the table holds a value that cannot be read: {error}") from None

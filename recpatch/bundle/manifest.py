@@ -70,11 +70,12 @@ def portable(config: Config) -> Config:
             "train": True,
             "sharding": True,
             "data": {"root", "eval", "test", "join", "cache", "columns", "format", "on_bad_row"},
-            "features": {"__all__": {"pretrained"}},
+            "features": {"__all__": {"pretrained", "dtype", "host_cache"}},
             "tasks": {"__all__": {"loss"}},
         },
     )
     if ":" not in config.model.type:
         values["model"] = {k: v for k, v in values["model"].items() if not k.endswith("_parallel")}
     values["data"] |= {"train": "-", "format": {"day_first": config.data.day_first}}
+    values["data"]["format"]["decimal"] = config.data.format.decimal
     return Config.model_validate({**values, "output_dir": "-"})

@@ -41,6 +41,8 @@ class Scorer:
         ]
         self.new_rows = NewRows(self.encoder, sides, self.context.histories, labelled=False)
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            # As in training, for whatever a model draws and does not save.
+            torch.default_generator.manual_seed(config.seed)
             self.objective = Objective(config, self.encoder, Team(alone=True)).eval()
         self.tables = {
             table.feature: StoredTable(folder / files.table_file(config, table.feature))
@@ -58,7 +60,7 @@ class Scorer:
 
     def batches(self, rows: Rows) -> Iterator[Batch]:
         for start in range(0, len(rows), BATCH_ROWS):
-            is_all = len(rows) <= BATCH_ROWS
+            is_all = len(rows) <= BATCH_ROWS and rows.matrices["numbers"].flags.writeable
             part = (
                 rows if is_all else rows.take(np.arange(start, min(start + BATCH_ROWS, len(rows))))
             )

@@ -23,7 +23,9 @@ def evaluate(arguments: Namespace) -> int:
         from recpatch.engine.entry import evaluate_in
         from recpatch.engine.run_folder import finite
 
-        found = evaluate_in(world, arguments.folder, arguments.data, arguments.set)
+        found = evaluate_in(
+            world, arguments.folder, arguments.data, arguments.set, arguments.output
+        )
         if world.rank == 0:
             sets = {name: values for name, values in found.items() if isinstance(values, dict)}
             print(format_table(*metrics_table(sets)))

@@ -27,6 +27,7 @@ _FROM_NOW_ON = (
     "train.schedule",
     "train.clip_grad_norm",
     "train.precision",
+    "train.all_to_all",
     "train.eval_every",
     "train.early_stopping.patience",
     *(f"train.{part}_optimizer.{option}" for part in ("dense", "sparse") for option in _OPTIONS),
@@ -35,7 +36,9 @@ _FROM_NOW_ON = (
 
 def effective_changes(old: Config, new: Config) -> dict[str, str]:
     """Each key that would change the result, and how it differs."""
-    changes = dict(_differences(old.model_dump(), new.model_dump(), ""))
+    placing: Any = {"features": {"__all__": {"host_cache"}}}
+    before, now = (config.model_dump(exclude=placing) for config in (old, new))
+    changes = dict(_differences(before, now, ""))
     return _without(changes, _WITHOUT_EFFECT)
 
 

@@ -8,7 +8,18 @@ from recpatch.config.data import Files
 from recpatch.config.section import ConfigMistake, Count, Section, Text
 
 MAX_LIST_LENGTH = 100_000
-_OF_THE_TABLE = ("hash", "zch", "size", "min_count", "dim", "init", "frozen", "pretrained")
+_OF_THE_TABLE = (
+    "hash",
+    "zch",
+    "size",
+    "min_count",
+    "dim",
+    "init",
+    "frozen",
+    "pretrained",
+    "dtype",
+    "host_cache",
+)
 
 
 class Pretrained(Files):
@@ -24,6 +35,8 @@ class _WithTable(Section):
     dim: Count | None = Field(None, le=4096)
     init: Literal["uniform", "normal", "xavier_uniform", "xavier_normal", "zeros"] | None = None
     frozen: bool = False
+    dtype: Literal["fp32", "fp16"] | None = None
+    host_cache: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class IdFeature(_WithTable):
@@ -63,6 +76,7 @@ class IdFeature(_WithTable):
             "hash": ("zch", "size", "min_count", "pretrained"),
             "zch": ("size", "min_count", "pretrained", "frozen"),
             "size": ("min_count", "cross"),
+            "host_cache": ("frozen", "zch"),
             "table": _OF_THE_TABLE,
             "cross": ("separator", "is_list", "pretrained"),
         }

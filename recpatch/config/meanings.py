@@ -58,6 +58,8 @@ MEANINGS: dict[str, dict[str, str]] = {
         "dim": "the table's width; by default `model.embedding_dim`",
         "init": "by default uniform within ±0.05; `normal` has a spread of 0.05",
         "frozen": "never train the table",
+        "dtype": "of the table's weights; by default `fp32`",
+        "host_cache": "on GPUs: keep the table in host memory, with this share of it cached",
     },
     "IdFeature": {
         "hash": "the number of rows, found by a hash in place of a vocabulary",
@@ -152,6 +154,7 @@ MEANINGS: dict[str, dict[str, str]] = {
         "schedule": "a factor on both learning rates",
         "clip_grad_norm": "the largest norm of the dense part's gradient",
         "precision": "`bf16` runs the dense model under autocast",
+        "all_to_all": "the precision in which vectors and their gradients travel between ranks",
         "eval_every": "in steps; by default an epoch. The last step is always evaluated",
         "early_stopping": "stop when evaluations no longer improve, and keep the best",
         "log_every": "in steps",

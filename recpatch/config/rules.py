@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from recpatch.config.schema import Config
 
 # A task's metrics sit beside these in a record of metrics.jsonl.
-_RECORD_KEYS = ("step", "split", "loss", "elapsed_s", "epoch", "rows")
+RECORD_KEYS = ("step", "split", "loss", "elapsed_s", "epoch", "rows")
 _NEEDS_HISTORY = "needs data.history, which names the user's column and the time's"
 
 
 def check_rules(config: "Config") -> None:
     if not config.id_features:
         raise ConfigMistake(("features",), "at least one feature must have type id")
-    for name in set(config.tasks) & set(_RECORD_KEYS):
+    for name in set(config.tasks) & set(RECORD_KEYS):
         problem = f"the metrics use this name; rename the task, and set column: {name}"
         raise ConfigMistake(("tasks", name), problem)
     for check in (
@@ -48,6 +48,11 @@ def _check_sharding(config: "Config") -> None:
             )
         if config.id_features[name].zch and kind != "row_wise":
             raise ConfigMistake(("sharding", name), "a zch table can only be row_wise")
+        feature = config.id_features[name]
+        if kind == "data_parallel" and (feature.host_cache or feature.dtype == "fp16"):
+            raise ConfigMistake(("sharding", name), "fp16 and host_cache are for sharded tables")
+        if kind == "table_row_wise" and name in map(config.table_of, config.sequence_features):
+            raise ConfigMistake(("sharding", name), "TorchRec has no table_row_wise for sequences")
 
 
 def _check_sequences(config: "Config") -> None:
@@ -100,7 +105,7 @@ def _check_sasrec(config: "Config", item: str) -> None:
     if config.data.split.by == "row" and (config.data.split.eval or config.data.split.test):
         problem = "sasrec would train on held-out rows through the histories; use {by: last}"
         raise ConfigMistake(("data", "split"), problem)
-    for key in ("dim", "init", "frozen", "pretrained"):
+    for key in ("dim", "init", "frozen", "pretrained", "dtype", "host_cache"):
         if getattr(config.features[item], key):
             raise ConfigMistake(("features", item, key), "sasrec makes its own item table")
     if config.sharding:

@@ -28,7 +28,7 @@ from recpatch.config.tasks import (
 from recpatch.config.training import TrainConfig
 from recpatch.errors import UserError
 
-ShardingType = Literal["table_wise", "row_wise", "column_wise", "data_parallel"]
+ShardingType = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "data_parallel"]
 
 _WITHOUT_COLUMN = ("history", "retrieval")
 

@@ -95,6 +95,7 @@ class TrainConfig(Section):
     schedule: Schedule = Schedule()
     clip_grad_norm: Positive | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
+    all_to_all: Literal["fp32", "fp16", "bf16"] = "fp32"
     eval_every: Count | None = None
     early_stopping: EarlyStopping | None = None
     log_every: Count = 10

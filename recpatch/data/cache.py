@@ -32,11 +32,12 @@ from recpatch.data.timeline import window_ends
 from recpatch.errors import UserError
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 _NOT_IN_THE_CACHE = {
     "data": {"cache"},
     "features": {
         "__all__": {"pooling", "dim", "init", "frozen", "eviction", "evict_every", "admit_after"}
+        | {"dtype", "host_cache"}
     },
     "tasks": {"__all__": {"weight", "loss", "k"}},
 }
@@ -135,6 +136,7 @@ def _encode(
     encoder = Encoder.fit(config, raw.rows("train"))
     if inheritance:
         inheritance.hand_to(encoder)
+    encoder.missing_words = Source(config).missing_words()
     fit_spellings(encoder, parts["train"], inheritance.encoder if inheritance else None)
     for name, task in config.labelled_tasks.items():
         if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:

@@ -14,9 +14,10 @@ from recpatch.data.raw_ids import Spellings, spelled, spelled_ids
 from recpatch.data.reading.chunk import BadRows, Chunk
 from recpatch.data.reading.side_table import concatenated
 from recpatch.data.reading.source import Source
+from recpatch.data.times import read_times
 
-# Codes, and beside them columns.
-_Entries = tuple[np.ndarray, list[pa.Array]]
+# Codes, and beside them times and columns.
+_Entries = tuple[np.ndarray, np.ndarray, list[pa.Array]]
 
 
 def distinct_ids(config: Config, table: str) -> tuple[np.ndarray, pa.Array]:
@@ -28,19 +29,29 @@ def distinct_ids(config: Config, table: str) -> tuple[np.ndarray, pa.Array]:
                 if config.table_of(name) == table and hasattr(feature, "column"):
                     found: list[pa.Array] = []
                     chunk.read(feature.column, partial(_flatten, feature, found))
-                    yield id_codes(found[0]), [spelled(found[0])]
+                    yield id_codes(found[0]), np.zeros(len(found[0])), [spelled(found[0])]
 
-    codes, (texts,) = _last_of_each(entries())
+    codes, _, (texts,) = _last_of_each(entries())
     return codes, texts.filter(is_hashed(codes))
 
 
 def last_rows(config: Config, key: str, columns: list[str]) -> tuple[pa.Array, Chunk]:
-    """Each raw id of the column `key`, and the last row that has it."""
-    names = list(dict.fromkeys([key, *columns]))
-    codes, found = _last_of_each(
-        (chunk.read(key, id_codes), [chunk.read(name, lambda column: column) for name in names])
-        for chunk in _chunks(config)
+    """Each raw id of the column `key`, and its last row, by the time if there is one."""
+    names, time = (
+        list(dict.fromkeys([key, *columns])),
+        config.data.history and config.data.history.time,
     )
+
+    def entry(chunk: Chunk) -> _Entries:
+        read = partial(read_times, day_first=config.data.day_first)
+        times = chunk.read(time, read) if time else np.zeros(len(chunk))
+        return (
+            chunk.read(key, id_codes),
+            times,
+            [chunk.read(n, lambda column: column) for n in names],
+        )
+
+    codes, _, found = _last_of_each(map(entry, _chunks(config)))
     ids = spelled_ids(codes, spelled(found[0].filter(is_hashed(codes))))
     return ids, Chunk.in_memory("the data", pa.table(found, names=names))
 
@@ -76,14 +87,14 @@ def _last_of_each(entries: Iterable[_Entries]) -> _Entries:
     for entry in entries:
         parts.append(_merged([entry]))
         # Merging only once the new parts outweigh the old keeps the whole pass near linear.
-        if sum(len(codes) for codes, _ in parts[1:]) > len(parts[0][0]):
+        if sum(len(part[0]) for part in parts[1:]) > len(parts[0][0]):
             parts = [_merged(parts)]
     return _merged(parts)
 
 
 def _merged(parts: list[_Entries]) -> _Entries:
-    codes = np.concatenate([codes for codes, _ in parts])
-    distinct, from_the_end = np.unique(codes[::-1], return_index=True)
-    rows = (len(codes) - 1 - from_the_end)[distinct != MISSING]
-    columns = zip(*(columns for _, columns in parts), strict=True)
-    return codes[rows], [concatenated(list(column)).take(rows) for column in columns]
+    codes, times = np.concatenate([p[0] for p in parts]), np.concatenate([p[1] for p in parts])
+    order = np.lexsort([times, codes])
+    rows = order[(codes[order] != np.append(codes[order][1:], MISSING)) & (codes[order] != MISSING)]
+    columns = zip(*(part[2] for part in parts), strict=True)
+    return codes[rows], times[rows], [concatenated(list(column)).take(rows) for column in columns]

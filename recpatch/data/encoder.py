@@ -1,5 +1,6 @@
 """What is fitted on the training rows, and how it turns raw rows into a model's input."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +59,15 @@ class Encoder:
 
     def save(self, path: Path) -> None:
         save_arrays(path, self.fitted)
+
+    @property
+    def missing_words(self) -> dict[str, list[str]]:
+        """By column, the words that training took for a missing value."""
+        return json.loads(self.fitted["missing_words"].tobytes())
+
+    @missing_words.setter
+    def missing_words(self, words: dict[str, list[str]]) -> None:
+        self.fitted["missing_words"] = np.frombuffer(json.dumps(words).encode(), np.uint8)
 
     def table_rows(self, name: str) -> int:
         name = self.config.table_of(name)

@@ -9,15 +9,17 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recpatch.config.features import HistoryFeature
-from recpatch.data.bad_value import mask
+from recpatch.data.bad_value import is_text, mask
 from recpatch.data.context import Histories
 from recpatch.data.encoder import Encoder
 from recpatch.data.ids import MISSING, id_codes
 from recpatch.data.lists import read_lists
 from recpatch.data.parsing import no_labels, parse_features, parse_labels
 from recpatch.data.reading.chunk import Chunk
+from recpatch.data.reading.csv_file import MISSING_WORDS
 from recpatch.data.reading.side_table import SideTable
 from recpatch.data.reading.source import columns_used
 from recpatch.data.rows import Bags, Rows
@@ -30,7 +32,7 @@ class NewRows:
     ) -> None:
         config = encoder.config
         self._encoder, self._sides, self._histories = encoder, sides, histories
-        self._labelled = labelled
+        self._labelled, self._missing_words = labelled, encoder.missing_words
         sections = (
             {("features",), ("tasks",), ("data", "sample_weight")} if labelled else {("features",)}
         )
@@ -38,7 +40,9 @@ class NewRows:
         self._parsed = list(dict.fromkeys(column for column, _ in uses))
         # To find items takes no item.
         task = None if labelled else config.retrieval
-        unused = {task.item, *getattr(config.model, "item_features", ())} if task else set()
+        self.unused_features = unused = (
+            {task.item, *getattr(config.model, "item_features", ())} if task else set()
+        )
         self._needed = list(dict.fromkeys(column for column, key in uses if key[1] not in unused))
         self._history_features = {
             name: f for name, f in config.sequence_features.items() if isinstance(f, HistoryFeature)
@@ -72,8 +76,18 @@ class NewRows:
                 ask(column, False)
         return list(read), list(lacking)
 
-    def encode(self, chunk: Chunk) -> Rows:
+    def missing_words(self, column: str, is_csv: bool = False) -> frozenset[str]:
+        """Training's choice holds, so that no row's meaning is guessed from its neighbours."""
+        usual = MISSING_WORDS if is_csv or column in self._history_features else ()
+        return frozenset(["", *self._missing_words.get(column, usual)])
+
+    def encode(self, chunk: Chunk, is_csv: bool = False) -> Rows:
         """Raises BadRows. `chunk` is left as it is."""
+        columns = {n: nulled(c, self.missing_words(n, is_csv)) for n, c in chunk.columns.items()}
+        return self.encode_clean(Chunk(columns, chunk.locators))
+
+    def encode_clean(self, chunk: Chunk) -> Rows:
+        """Its missing values are nulls already."""
         return self._encode(chunk, self._labelled)
 
     def filler(self) -> Rows:
@@ -117,3 +131,11 @@ class NewRows:
         if size := getattr(config.id_features[config.table_of(feature)], "size", None):
             return np.where((rows >= 0) & (rows < size), rows, MISSING)
         return rows
+
+
+def nulled(column: pa.Array, words: frozenset[str]) -> pa.Array:
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if not is_text(column):
+        return column
+    is_missing = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
+    return pc.if_else(is_missing, None, column)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from recpatch.config.data import Files
 from recpatch.config.files import find_files
+from recpatch.config.rules import RECORD_KEYS
 from recpatch.data.bad_value import BadValue, is_text
 from recpatch.data.ids import MISSING, id_codes
 from recpatch.data.lists import is_list
@@ -47,6 +48,7 @@ def starting_config(path: str, name: str, label: str | None) -> str:
         features = [
             re.sub(r"type: number(, transform: log1p)?\}", "type: bucket}", f) for f in features
         ]
+    task = "target" if label in RECORD_KEYS else _quoted(label)
     lines = [
         "# Guessed from the first rows. `recpatch check` shows what is in all of them.",
         f"output_dir: {_quoted(f'runs/{name}')}",
@@ -57,7 +59,7 @@ def starting_config(path: str, name: str, label: str | None) -> str:
         "features:",
         *(f"  {line}" for line in features),
         "tasks:",
-        f"  target: {{{_task(label, columns[label])}}}  # --label chooses another column",
+        f"  {task}: {{{_task(label, columns[label])}}}  # --label chooses another column",
         "model: {type: deepfm, embedding_dim: 16, hidden: [256, 128]}  # or dlrm, dcnv2",
         "train:",
         "  batch_size: 1024  # over all ranks together",

@@ -1,6 +1,7 @@
 """Write tables to Parquet or CSV, a block at a time."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,23 +27,17 @@ def table_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
     if path.is_dir() or not (is_csv or path.suffix.lower() in (".parquet", ".pq")):
         raise UserError(f"{path} must be a file that ends in .parquet or .csv")
     writer: Any = None
-    schema: Any = None
 
     def write(table: pa.Table) -> None:
-        nonlocal writer, schema
-        table = _for_spreadsheets(table) if is_csv else table
+        nonlocal writer
         with writing_to(path):
-            if writer is None:
-                kind = pyarrow.csv.CSVWriter if is_csv else pyarrow.parquet.ParquetWriter
-                schema = pa.schema(
-                    (f.name, pa.string() if pa.types.is_null(f.type) else f.type)
-                    for f in table.schema
-                )
-                writer = stack.enter_context(kind(file, schema))
-            try:
-                writer.write_table(table.cast(schema))
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                raise UserError(f"the files differ in the type of a kept column: {error}") from None
+            if is_csv:
+                file.write(_as_csv(table, with_header=not file.tell()))
+                return
+            writer = writer or stack.enter_context(
+                pyarrow.parquet.ParquetWriter(file, table.schema)
+            )
+            writer.write_table(table)
 
     with writing_to(path), ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +58,16 @@ def as_json_text(column: pa.Array) -> pa.Array:
         for v in column.to_pylist()
     )
     return pa.array(texts, pa.string())
+
+
+def _as_csv(table: pa.Table, with_header: bool) -> bytes:
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(
+        _for_spreadsheets(table), sink, pyarrow.csv.WriteOptions(include_header=with_header)
+    )
+    data = sink.getvalue().to_pybytes()
+    # Readers would pass over a blank line, and so shift the rows after it.
+    return re.sub(rb"(?m)^\n", b'""\n', data) if table.num_columns == 1 else data
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:

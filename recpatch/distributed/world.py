@@ -48,7 +48,8 @@ class World:
     def timeout(self, seconds: float, setting: str) -> Iterator[None]:
         """End the process if nothing ticks for so long."""
         if seconds + 60 > _SHORTEST_OWN_TIMEOUT_S:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds + 60))
+            change = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+            change(timedelta(seconds=seconds + 60))
         with self.watchdog.limit(seconds, setting):
             yield
 

@@ -64,12 +64,13 @@ def _describe_plan(config: Config, encoder: Encoder, topology: Topology) -> Iter
     with torch.device("meta"):
         objective = Objective(config, encoder, Team(alone=True))
     tables, ranks = describe_tables(config, encoder, objective.spec), topology.world_size
-    dense = dense_bytes(config, objective, topology)
-    plan = make_plan(config, tables, Network(config, tables, objective), make_sharders(), topology)
+    dense, sharders = dense_bytes(config, objective, topology), make_sharders(config, None)
+    plan = make_plan(config, tables, Network(config, tables, objective), sharders, topology)
     held, rows = bytes_by_rank(config, tables, plan, ranks), []
     for table, placed in zip(tables, placements(plan, tables), strict=True):
         owners = sorted(set(placed.ranks))
         where = "all" if len(owners) == ranks else ", ".join(map(str, owners))
+        where += ", in host memory" * ("uvm" in placed.compute_kernel)
         rows.append([table.feature, table.rows, table.width, placed.sharding_type, where])
     if rows:
         yield format_table(["table", "rows", "width", "sharding", "ranks"], rows)

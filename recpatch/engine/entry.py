@@ -113,10 +113,13 @@ def verify_in(
 
 
 def evaluate_in(
-    world: World, folder: Path, path: str | None, overrides: list[str]
+    world: World, folder: Path, path: str | None, overrides: list[str], output: Path | None
 ) -> dict[str, Any]:
     run = TrainedRun(folder, overrides, world)
     data = NewData(run, path, world, labelled=True, keep=[]) if path else None
+    with world.failures.shared():
+        if output:
+            run.check_output(output, data.found if data else ())
     with _torchrec_ready(world, run.config):
         from recpatch.engine.prediction import evaluate_run
 
@@ -143,6 +146,9 @@ def predict_in(
         from recpatch.engine.prediction import predict
 
         predict(run, data, output, k, world)
+    for note in data.notes():
+        if world.rank == 0:
+            print(printable(f"Note: {note}."))
     return data.rows_read, data.skipped
 
 

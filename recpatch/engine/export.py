@@ -39,6 +39,10 @@ _DENSE = "model.objective.model."
 @torch.no_grad()
 def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) -> dict[str, Any]:
     """Returns what was measured on the way, which the manifest also holds."""
+    if Path.cwd().is_relative_to(target := target.resolve()):
+        raise UserError(
+            f"a bundle takes the place of its folder, so run this from outside {target}"
+        )
     if target.exists() and not (target.is_dir() and files.holds_only_a_bundle(target)):
         raise UserError(f"{target} holds something other than a bundle; choose another folder")
     if onnx:
@@ -64,8 +68,12 @@ def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) 
         for file in folder.iterdir():
             flush(file)
         if target.exists():
-            target.resolve().rename(scratch / "old")
-        folder.rename(target.resolve())
+            target.rename(scratch / "old")
+        try:
+            folder.rename(target)
+        finally:
+            if not target.exists() and (scratch / "old").exists():
+                (scratch / "old").rename(target)
     return measured
 
 

@@ -24,14 +24,21 @@ def rank_memory(topology: Topology) -> int:
 
 
 def table_bytes(
-    config: Config, table: Table, rows: int, columns: int, is_copy: bool = False
+    config: Config,
+    table: Table,
+    rows: int,
+    columns: int,
+    is_copy: bool = False,
+    is_cached: bool = False,
 ) -> int:
-    """With its optimizer's state, and for a data-parallel copy its gradient."""
+    """With its optimizer's state and a data-parallel copy's gradient, on the rank's device."""
     kind = config.train.sparse_optimizer.type
     state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}[kind]
-    return rows * (
-        _FLOAT * (columns * (1 + is_copy) + state) + _ZCH_BYTES_PER_ROW * bool(table.config.zch)
-    )
+    weights = columns * (1 + is_copy) * (2 if table.config.dtype == "fp16" else _FLOAT)
+    if is_cached and table.config.host_cache:
+        # Only a row's one sum stays on the GPU.
+        return int(rows * (weights * table.config.host_cache + _FLOAT * (state == 1)))
+    return rows * (weights + _FLOAT * state + _ZCH_BYTES_PER_ROW * bool(table.config.zch))
 
 
 def dense_bytes(config: Config, unsplit: nn.Module, topology: Topology) -> int:

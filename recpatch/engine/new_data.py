@@ -1,22 +1,30 @@
 """Stream files through a sharded model. Every rank reads them, and encodes its own rows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import torch
 
-from recpatch.config.files import find_files
+from recpatch.config.data import Files
+from recpatch.config.files import FoundFile, find_files
 from recpatch.data.batch import Batch, batch_of
+from recpatch.data.ids import MISSING
 from recpatch.data.negatives import with_negatives
 from recpatch.data.new_rows import NewRows
 from recpatch.data.reading.chunk import BadRows, Chunk
 from recpatch.data.reading.csv_file import CsvFile
 from recpatch.data.reading.data_file import DataFile, Wanted
 from recpatch.data.reading.opening import open_file
+from recpatch.data.reading.parquet_file import ParquetFile
 from recpatch.data.reading.source import wanted_columns
 from recpatch.data.rows import Rows
 from recpatch.data.split import SETS
+from recpatch.data.writing import as_json_text
+from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.failures import agreed
 from recpatch.distributed.strings import all_gather_json
 from recpatch.distributed.world import World
@@ -49,27 +57,64 @@ class NewData:
             )
             self.found = find_files(".", path)
             self._filler = self._rows.filler()
+            self._kept_types = self._common_types()
+        self._without_row = np.zeros(len(run.config.single_id_features), np.int64)
 
     def stretches(self) -> Iterator[Stretch]:
-        config, wanted = self._run.config, wanted_columns(self._run.config)
-        wanted = Wanted(list(dict.fromkeys([*wanted.names, *self.keep])), wanted.numeric)
-        for file in (open_file(found, config.data, wanted) for found in self.found):
+        for file in map(self._open, self.found):
             if not file.column_names():
                 continue
             for block in file.read(self._columns(file)):
                 for describe in block.bad_rows:
                     if not self._labelled:  # Nothing could stand for such a row in the output.
-                        raise UserError(describe())
+                        hint = "; if it has other columns, add --set data.columns=[...]"
+                        raise UserError(describe() + hint * bool(file.options.columns))
                     self._refuse(describe)
                 self.skipped += len(block.bad_rows)
                 self.rows_read += len(block)
                 if len(block):
                     yield self._stretch(file, Chunk.of(block))
 
-    def overlaps(self, output: Path) -> bool:
-        return output.exists() and any(
-            Path(f.name).exists() and output.samefile(f.name) for f in self.found
+    def kept(self, chunk: Chunk) -> dict[str, pa.Array]:
+        return {
+            name: chunk.columns[name].cast(kind) if kind else as_json_text(chunk.columns[name])
+            for name, kind in self._kept_types.items()
+        }
+
+    def notes(self) -> list[str]:
+        """Ids that are spelled in another way than in training would otherwise go unnoticed."""
+        config = self._run.config
+        counts = sum_over_ranks(torch.from_numpy(self._without_row), self._world.control).tolist()
+        return [
+            f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
+            for name, count in zip(config.single_id_features, counts, strict=True)
+            if count > self.rows_read / 2 and name not in self._rows.unused_features
+        ]
+
+    def _open(self, found: FoundFile) -> DataFile:
+        """The words for a missing value stay, since those of training hold."""
+        config = self._run.config
+        names = dict.fromkeys([*self._rows.known_columns, *self.keep])
+        wanted = Wanted(list(names), wanted_columns(config).numeric)
+        options = Files(
+            columns=config.data.columns,
+            format=config.data.format.model_copy(update={"missing": []}),
         )
+        if options.columns:
+            with suppress(UserError):
+                file = open_file(found, options.model_copy(update={"columns": None}), wanted)
+                if not self._rows.columns(lambda column: bool(file.matches(column)))[1]:
+                    return file
+        return open_file(found, options, wanted)
+
+    def _common_types(self) -> dict[str, pa.DataType | None]:
+        """None stands for text. Only Parquet says what type a column has up to its last row."""
+        kinds: dict[str, set[Any]] = {name: set() for name in self.keep}
+        for file in map(self._open, self.found if self.keep else ()):
+            for name in (name for name in self.keep if len(file.matches(name)) == 1):
+                kinds[name].add(file.type_of(name) if isinstance(file, ParquetFile) else None)
+        known = {name: found - {pa.null()} for name, found in kinds.items()}
+        return {name: found.pop() if len(found) == 1 else None for name, found in known.items()}
 
     def _columns(self, file: DataFile) -> list[str]:
         read, lacking = self._rows.columns(lambda column: bool(file.matches(column)))
@@ -89,7 +134,8 @@ class NewData:
         steps = (np.arange(start, min(start + size, len(chunk))) for start in starts)
         own = np.concatenate([np.array_split(step, world.size)[world.rank] for step in steps])
         with agreed(world.control):
-            own, rows = self._encode(chunk, own)
+            own, rows = self._encode(chunk, own, isinstance(file, CsvFile))
+        self._without_row += (rows.matrices["ids"][: len(own)] == MISSING).sum(axis=0)
         bounds = np.searchsorted(own, [*starts, len(chunk)])
         counts = np.array(all_gather_json(np.diff(bounds).tolist(), world.control))
         self.skipped += len(chunk) - int(counts.sum())
@@ -111,10 +157,10 @@ class NewData:
         taken = rows if len(rows) else self._filler
         return batch_of(config, taken, len(rows), each * int(counts.sum()), training=False)
 
-    def _encode(self, chunk: Chunk, own: np.ndarray) -> tuple[np.ndarray, Rows]:
+    def _encode(self, chunk: Chunk, own: np.ndarray, is_csv: bool) -> tuple[np.ndarray, Rows]:
         while len(own):
             try:
-                return own, self._rows.encode(chunk.take(own))
+                return own, self._rows.encode(chunk.take(own), is_csv)
             except BadRows as bad:
                 self._refuse(bad.describe)
                 own = np.delete(own, bad.rows)

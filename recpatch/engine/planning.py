@@ -7,13 +7,18 @@ import torch
 from torch import nn
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from recpatch.config.schema import Config
 from recpatch.distributed.world import World
@@ -24,15 +29,18 @@ from recpatch.models.tables import Table
 
 class _BagSharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        # A CPU runs row-wise tables correctly; the planner just does not offer them there.
-        return list({*super().sharding_types(compute_device_type), "row_wise"})
+        # A CPU runs these correctly; the planner just does not offer them there.
+        return sorted({*super().sharding_types(compute_device_type), "row_wise", "table_row_wise"})
 
 
-def make_sharders() -> list[Any]:
-    bags, sequences = (
-        _BagSharder(),
-        EmbeddingCollectionSharder(),
-    )
+def make_sharders(config: Config, device: torch.device | None) -> list[Any]:
+    codecs = None
+    if config.train.all_to_all != "fp32":
+        # Gradients of a mean over a large batch would vanish in fp16.
+        precisions = QCommsConfig(CommType(config.train.all_to_all), CommType.BF16)
+        codecs = get_qcomm_codecs_registry(precisions, device=device)
+    bags = _BagSharder(qcomm_codecs_registry=codecs)
+    sequences = EmbeddingCollectionSharder(qcomm_codecs_registry=codecs)
     return [
         bags,
         sequences,
@@ -65,7 +73,8 @@ def make_plan(
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
     )
-    sizes = [table_bytes(config, table, table.rows, table.padded_width) for table in tables]
+    on_gpus = topology.compute_device == "cuda"
+    sizes = [table_bytes(config, t, t.rows, t.padded_width, is_cached=on_gpus) for t in tables]
     with suppress(PlannerError):
         plan = (
             planner.plan(model, sharders)
@@ -115,14 +124,19 @@ def bytes_by_rank(config: Config, tables: list[Table], plan: ShardingPlan, ranks
             (table.rows, table.padded_width)
         ] * ranks
         for rank, (rows, columns) in zip(placed.ranks, shapes, strict=True):
-            held[rank] += table_bytes(config, table, rows, columns, is_copy=not shards)
+            is_cached = "uvm" in placed.compute_kernel
+            held[rank] += table_bytes(config, table, rows, columns, not shards, is_cached)
     return held
 
 
 def _constraints(config: Config, table: Table, topology: Topology) -> ParameterConstraints:
     ranks, kinds = topology.world_size, ["table_wise", "row_wise"]
+    cached_share = table.config.host_cache if topology.compute_device == "cuda" else None
     if topology.compute_device == "cuda":
-        kinds.append("data_parallel")
+        kinds += ["data_parallel"] * (not cached_share and table.config.dtype != "fp16")
+        kinds += ["table_row_wise"] * (
+            ranks > topology.local_world_size and not table.has_sequences
+        )
         # Row-wise Adagrad would keep one sum for each shard of a row, and so learn differently.
         if config.train.sparse_optimizer.type != "rowwise_adagrad":
             kinds.append("column_wise")
@@ -136,7 +150,8 @@ def _constraints(config: Config, table: Table, topology: Topology) -> ParameterC
         kinds = [config.sharding[table.feature]]
     return ParameterConstraints(
         sharding_types=kinds,
-        compute_kernels=["fused", "dense"],
+        compute_kernels=["fused_uvm_caching"] if cached_share else ["fused", "dense"],
+        cache_params=CacheParams(load_factor=cached_share) if cached_share else None,
         min_partition=_shard_width(table.padded_width, ranks),
     )
 

@@ -14,8 +14,7 @@ import torch
 from recpatch.config.schema import Config
 from recpatch.config.training import SparseOptimizer
 from recpatch.data.encoder import Encoder
-from recpatch.data.reading.parquet_file import ParquetFile
-from recpatch.data.writing import as_json_text, table_writer
+from recpatch.data.writing import table_writer
 from recpatch.distributed.checkpoint.entry import CheckpointWarning, load_checkpoint
 from recpatch.distributed.exchange import send_rows
 from recpatch.distributed.world import World
@@ -33,14 +32,14 @@ def evaluate_run(run: TrainedRun, data: NewData | None, world: World) -> dict[st
     """The metrics of `data`, or else of the run's own eval and test sets."""
     results: dict[str, Iterator[StepResult]]
     if data:
-        model = _load(run, world, run.config.train.precision)
+        model = _load(run, world, is_exact=False)
         results = {"data": (result for part in data.stretches() for result in _score(model, part))}
     else:
         with world.failures.shared():
             sets = run.dataset(lambda status: world.failures.check()).sets
             if list(sets) == ["train"]:
                 raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
-        model = _load(run, world, run.config.train.precision)
+        model = _load(run, world, is_exact=False)
         results = {name: model.score(rows) for name, rows in sets.items() if name != "train"}
     with world.timeout(run.config.train.timeout_s, "train.timeout_s"):
         found = {
@@ -57,17 +56,16 @@ def predict(run: TrainedRun, data: NewData, output: Path, k: int | None, world: 
     with ExitStack() as stack:
         with world.failures.shared():
             k = columns.checked(k)
-            if world.rank == 0 and data.overlaps(output):
-                raise UserError(f"{output} is the input; choose another --output")
+            run.check_output(output, data.found)
             write = stack.enter_context(table_writer(output)) if world.rank == 0 else None
-        model = _load(run, world, "fp32")
+        model = _load(run, world, is_exact=True)
         model.objective.predicting = k
         stack.enter_context(world.timeout(run.config.train.timeout_s, "train.timeout_s"))
         for part in data.stretches():
             values, skipped = _gather(_score(model, part), part, columns.width(k), world)
             with world.failures.shared():
                 if write:
-                    write(_beside(_kept(part, keep), columns.of(values, k, skipped)))
+                    write(_beside(data.kept(part.chunk), columns.of(values, k, skipped)))
                     show(f"Predicted {data.rows_read:,} rows")
         with world.failures.shared():
             if write and not data.rows_read:
@@ -75,8 +73,8 @@ def predict(run: TrainedRun, data: NewData, output: Path, k: int | None, world: 
             stack.close()
 
 
-def _load(run: TrainedRun, world: World, precision: str) -> ShardedModel:
-    config = _for_scoring(run.config, world.size, precision)
+def _load(run: TrainedRun, world: World, is_exact: bool) -> ShardedModel:
+    config = _for_scoring(run.config, world.size, is_exact)
     model = ShardedModel(config, Encoder(config, run.encoder.fitted), world, total_steps=1)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the optimizer state", CheckpointWarning)
@@ -85,7 +83,7 @@ def _load(run: TrainedRun, world: World, precision: str) -> ShardedModel:
     return model
 
 
-def _for_scoring(config: Config, ranks: int, precision: str) -> Config:
+def _for_scoring(config: Config, ranks: int, is_exact: bool) -> Config:
     """Without the tables' optimizer state, and with room for a rank that gets more ZCH ids."""
     features = dict(config.features)
     for name, feature in config.id_features.items():
@@ -94,7 +92,8 @@ def _for_scoring(config: Config, ranks: int, precision: str) -> Config:
             rows = math.ceil(1.05 * share + 8 * math.sqrt(share) + 16) * ranks
             features[name] = feature.model_copy(update={"zch": rows})
     stateless = SparseOptimizer.model_validate({"type": "sgd"})
-    train = config.train.model_copy(update={"sparse_optimizer": stateless, "precision": precision})
+    exact = {"precision": "fp32", "all_to_all": "fp32"} if is_exact else {}
+    train = config.train.model_copy(update={"sparse_optimizer": stateless, **exact})
     return config.model_copy(update={"features": features, "train": train})
 
 
@@ -116,13 +115,6 @@ def _gather(
     rows = arrived[:, 0].astype(np.int64)
     ordered[rows], skipped[rows] = arrived[:, 1:], False
     return ordered, skipped
-
-
-def _kept(part: Stretch, keep: list[str]) -> dict[str, pa.Array]:
-    """Only Parquet says what type a column has from its first row to its last."""
-    is_typed = isinstance(part.file, ParquetFile)
-    columns = part.chunk.columns
-    return {name: columns[name] if is_typed else as_json_text(columns[name]) for name in keep}
 
 
 def _beside(kept: dict[str, pa.Array], predictions: dict[str, pa.Array]) -> pa.Table:

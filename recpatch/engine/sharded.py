@@ -42,6 +42,11 @@ from recpatch.tasks.objective import Objective, StepResult
 from recpatch.tasks.retrieval import InBatchTask
 
 
+def _is_finite(weight: torch.Tensor) -> bool:
+    """By its extremes, since a mask would take a quarter of a table's memory again."""
+    return not weight.numel() or bool(torch.stack(weight.aminmax()).isfinite().all())
+
+
 class _PlainSteps:
     """For a model without tables, in which the pipeline would find nothing to overlap."""
 
@@ -80,7 +85,7 @@ class ShardedModel:
             objective = Objective(config, encoder, Team())
             self.tables, sharders = (
                 describe_tables(config, encoder, objective.spec),
-                make_sharders(),
+                make_sharders(config, world.device),
             )
             network = Network(config, self.tables, objective)
             before_sharding(network)
@@ -145,8 +150,7 @@ class ShardedModel:
         return seconds
 
     def is_finite(self) -> bool:
-        """By sums, since a mask would take a quarter of a table's memory again."""
-        return all(weight.data.sum().isfinite() for weight in self.module.parameters())
+        return all(_is_finite(weight.data) for weight in self.module.parameters())
 
     def save(self, path: Path, extra: dict[str, Any]) -> None:
         save_checkpoint(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec import (
+    DataType,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -76,6 +77,7 @@ def _table_config(table: Table) -> Any:
         "feature_names": table.readers,
         "num_embeddings": table.rows,
         "embedding_dim": table.padded_width,
+        "data_type": DataType.FP16 if table.config.dtype == "fp16" else DataType.FP32,
         "init_fn": partial(_initialize, table.config.init or "uniform", is_real_column),
     }
     if table.has_sequences:

@@ -1,10 +1,13 @@
 """A run, opened to use its model."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
+from recpatch.config.files import FoundFile, find_files, is_url, joined
 from recpatch.config.loading import with_overrides
 from recpatch.config.schema import Config
 from recpatch.data import context
@@ -19,6 +22,7 @@ from recpatch.engine.checkpoints import open_run
 from recpatch.engine.run_folder import result_of
 from recpatch.errors import UserError
 
+_OWN_JSON = r"(run|result(-step-\d+)?|state|complete|arrays|report)\.json"
 _SETTABLE = (
     *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
     *(f"data.{key}" for key in ("columns", "format", "on_bad_row")),
@@ -51,6 +55,26 @@ class TrainedRun:
         if not (self.folder / context.FILE).exists():
             raise UserError(f"{self.folder} lacks its {context.FILE}")
         return context.Context.from_arrays(map_arrays(self.folder / context.FILE))
+
+    def check_output(self, output: Path, inputs: Iterable[FoundFile] = ()) -> None:
+        """An older output is replaced, but never the data or a part of the run."""
+        if not output.exists():
+            return
+        read = list(inputs)
+        for config in (self.config, self.saved.config):
+            for path in (
+                path
+                for path in config.files().values()
+                if not is_url(joined(config.data.root, path))
+            ):
+                with suppress(UserError):  # It need not be there any more.
+                    read += find_files(config.data.root, path)
+        if any(os.path.exists(file.name) and output.samefile(file.name) for file in read):
+            raise UserError(f"{output} is the input, or data of the run; choose another --output")
+        if output.resolve().is_relative_to(self.folder.resolve()) and re.fullmatch(
+            _OWN_JSON, output.name
+        ):
+            raise UserError(f"{output} is a part of the run; choose another --output")
 
     def side_tables(self) -> list[KeyedTable]:
         with self.reading_data():

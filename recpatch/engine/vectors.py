@@ -33,6 +33,7 @@ def write_vectors(run: TrainedRun, name: str, output: Path, table_only: bool) ->
         raise UserError(f"the run has no id feature {name!r}; {suggest(name, choices)}")
     if getattr(config.features.get(name), "cross", None):
         raise UserError(f"{name} is a cross, whose rows have no raw ids")
+    run.check_output(output)
     is_item = config.retrieval and name == config.retrieval.item and not table_only
     with table_writer(output) as write, scratch_beside(output) as folder:
         if name == user:

@@ -59,7 +59,12 @@ def verify_config(config: Config, dataset: Dataset, world: World, steps: int) ->
 
 def _comparable(config: Config) -> Config:
     """Without what would rightly differ, or would hide a difference."""
-    plain = {"schedule": Schedule(), "clip_grad_norm": None, "precision": "fp32"}
+    plain = {
+        "schedule": Schedule(),
+        "clip_grad_norm": None,
+        "precision": "fp32",
+        "all_to_all": "fp32",
+    }
     return config.model_copy(update={"train": config.train.model_copy(update=plain)})
 
 

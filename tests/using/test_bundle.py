@@ -1,9 +1,11 @@
 import json
 import shutil
 import sys
+from datetime import date, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import recpatch
@@ -101,3 +103,33 @@ def test_clear_refusals(shop, tmp_path, refusal):
     assert "is damaged" in predict([])
     (folder / "bundle.json").write_text('{"format_version": 2}')
     assert "newer recpatch" in predict([])
+
+
+def test_a_python_value_means_the_same_beside_any_other(shop, tmp_path):
+    run = train(shop, "features.timestamp={type: time, part: hour}", "features.item.hash=9999")
+    assert cli("export", run.folder, tmp_path / "b") == 0
+    zones = [timezone(timedelta(hours=hours)) for hours in (9, -5)]
+    times = [
+        *(datetime(2024, 1, 31, 18, tzinfo=z) for z in zones),
+        date(2024, 1, 31),
+        datetime(2024, 1, 31, 7),
+        None,
+        "2024-01-31T09:00Z",
+    ]
+    items = [1.5, True, torch.tensor(2), np.int64(2), "2", 2**70]
+    rows = [{"user": "u1", "item": item, "timestamp": time} for item, time in zip(items, times)]
+
+    def scores():
+        bundle = recpatch.load(tmp_path / "b")
+        same = [{**rows[0], "item": item} for item in items[2:5]]
+        assert len(set(bundle.predict(same)["seconds"].to_numpy().round(4))) == 1
+        with pytest.warns(UserWarning, match="no row has .*timestamp.*does not read .*ts"):
+            bundle.predict([{"user": "u1", "item": 1, "ts": 5}])
+        for bad in ({"price": [1]}, {"user": "\ud800"}, {"tags": b"\xff"}):
+            with pytest.raises(recpatch.UserError):
+                bundle.predict([rows[0] | bad])
+        alone = [bundle.predict([row])["seconds"][0].as_py() for row in rows]
+        return alone, bundle.predict(rows)["seconds"].to_pylist()
+
+    ((alone, together),) = on_ranks(0, scores)
+    assert together == pytest.approx(alone, abs=1e-5)

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -7,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
+import recpatch
 from recpatch.data.reading import parquet_file
+from tests.support.ranks import on_ranks
 from tests.support.runs import killed, train
 from tests.using.conftest import cli, read_rows, write_rows
 
@@ -200,3 +203,74 @@ def test_a_tables_vectors_by_raw_id(shop, tmp_path, refusal):
     assert "did you mean 'tags'" in refusal(
         "vectors", run.folder, "tag", "--output", tmp_path / "v.parquet"
     )
+
+
+def test_no_output_replaces_the_runs_data_or_result(
+    shop, shop_data, tmp_path, refusal, monkeypatch
+):
+    shop["data"]["root"] = str(data := shutil.copytree(shop_data, tmp_path / "data"))
+    run = train(shop).folder
+    assert "data of the run" in refusal("vectors", run, "item", "--output", data / "items.csv")
+    assert "data of the run" in refusal(
+        "predict", run, shop_data / "events.csv", "--output", data / "events.csv"
+    )
+    assert "a part of the run" in refusal("eval", run, "--output", run / "result.json")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "run this from outside" in refusal("export", run, ".")
+
+
+def test_text_means_what_it_meant_in_training(shop, tmp_path, capfd):
+    """To `predict` and to the bundle alike, whatever the other rows hold."""
+    lines = [
+        f"{['NA', 'DE', '12'][n % 3]};{n % 5};{n % 7},5;{int(n % 3 == 0)}\n" for n in range(300)
+    ]
+    (tmp_path / "d.csv").write_text("".join(lines))
+    (tmp_path / "side.csv").write_text("code,kind\n1,a\n2,b\n")
+    data = {"root": str(tmp_path), "train": "d.csv", "columns": ["land", "code", "price", "y"]}
+    data |= {"format": {"decimal": ","}, "join": [{"path": "side.csv", "key": "code"}]}
+    features = {
+        "land": {"type": "id"},
+        "code": {"type": "id", "hash": 9},
+        "kind": {"type": "id"},
+        "price": {"type": "number"},
+    }
+    run = train(shop | {"data": data, "features": features, "tasks": {"y": {"type": "binary"}}})
+    text = "price;land;code;kind;note\n1.250;NA;1;;NULL\n1250;NA;1;a;x\n"
+    text += "2,5;12;NA;;\n2,5;12;;NULL;\n2,5;;;;\n"
+    (tmp_path / "new.csv").write_text(text)
+    assert (
+        cli(
+            "predict",
+            run.folder,
+            tmp_path / "new.csv",
+            "--output",
+            tmp_path / "p.csv",
+            "--keep=note",
+        )
+        == 0
+    )
+    assert "code is missing or unknown in 3 of 5 rows" in capfd.readouterr().out
+    found = read_rows(tmp_path / "p.csv")
+    scores = [float(row["y"]) for row in found]
+    assert (found[0]["note"], scores[0], scores[2]) == (
+        "NULL",
+        pytest.approx(scores[1]),
+        pytest.approx(scores[3]),
+    )
+    assert scores[3] != pytest.approx(scores[4])
+    assert cli("export", run.folder, tmp_path / "b") == 0
+    rows = list(csv.DictReader(text.splitlines(), delimiter=";"))
+    (bundled,) = on_ranks(0, lambda: recpatch.load(tmp_path / "b").predict(rows))
+    assert bundled["y"].to_pylist() == pytest.approx(scores, abs=1e-6)
+
+
+def test_kept_columns_of_files_that_differ_and_a_lone_empty_score(shop, tmp_path):
+    (data := tmp_path / "new").mkdir()
+    pq.write_table(pa.table({"user": ["u1"], "item": [1], "k": [5]}), data / "a.parquet")
+    (data / "b.csv").write_text("user,item,k,price\nu1,1,007,cheap\nu1,1,8,\n")
+    words = "predict", train(shop, "tasks.seconds=null", "data.on_bad_row=skip").folder, data
+    assert cli(*words, "--output", tmp_path / "p.parquet", "--keep=k") == 0
+    assert pq.read_table(tmp_path / "p.parquet")["k"].to_pylist() == ["5", "007", "8"]
+    assert cli(*words, "--output", tmp_path / "p.csv") == 0
+    assert [bool(row["clicked"]) for row in read_rows(tmp_path / "p.csv")] == [True, False, True]

@@ -22,7 +22,8 @@ from recpatch.data.reading.dialect import (
 from recpatch.data.reading.text import Lines, TextFile, whole_lines
 from recpatch.errors import UserError
 
-_MISSING = ["", "NULL", "null", "\\N"]
+MISSING_WORDS = ["NULL", "null", "\\N"]
+_MISSING = ["", *MISSING_WORDS]
 # These may be ids, as the country NA is. They are missing only among numbers.
 _PERHAPS_MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None"]
 
@@ -68,6 +69,13 @@ class CsvFile(DataFile):
             to_skip -= len(skipped)
             if data.strip():
                 yield self._clean(self._parse(lines.after(len(skipped), data), names), data)
+
+    def missing_words(self, name: str) -> list[str]:
+        """Those that `read` takes for a missing value in this column."""
+        if self.options.format.missing is not None:
+            return self.options.format.missing
+        is_numeric = name in self.wanted.numeric or name in self._all_numbers
+        return [*MISSING_WORDS, *_PERHAPS_MISSING] if is_numeric else MISSING_WORDS
 
     def _whole_records(self, data: bytes) -> int:
         if not self.dialect.quotes or b'"' not in data:
@@ -163,7 +171,7 @@ class CsvFile(DataFile):
 
     def _clean(self, block: Block, data: bytes) -> Block:
         chosen = self.options.format.missing
-        words = [*_MISSING[1:], *_PERHAPS_MISSING] if chosen is None else chosen
+        words = [*MISSING_WORDS, *_PERHAPS_MISSING] if chosen is None else chosen
         if any(word.encode() in data for word in (" ", *filter(None, words))):
             for name, column in block.columns.items():
                 column, missing = pc.utf8_trim_whitespace(column), ["", *words]

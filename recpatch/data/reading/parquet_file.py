@@ -23,6 +23,15 @@ class ParquetFile(DataFile):
     def stored_names(self) -> list[str]:
         return self._footer[0].names if self._footer[1] else []
 
+    def type_of(self, name: str) -> pa.DataType:
+        """As it is read. A partition's value is text."""
+        (match,), schema = self.matches(name), self._footer[0]
+        return (
+            plain(pa.nulls(0, schema.field(match).type)).type
+            if match in schema.names
+            else pa.string()
+        )
+
     def list_columns(self) -> list[str]:
         return [field.name for field in self._footer[0] if is_list(field.type)]
 

@@ -1,11 +1,11 @@
 """Columns that are looked up by a key."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 
-from recpatch.data.bad_value import mask
+from recpatch.data.bad_value import mask, refuse_where
 from recpatch.data.ids import MISSING, id_codes
 from recpatch.data.reading.chunk import Chunk
 from recpatch.errors import UserError
@@ -43,6 +43,8 @@ class SideTable:
             if (own := chunk.columns.get(name)) is None:
                 chunk.columns[name], chunk.locators[name] = joined, locate
             else:
+                if pa.types.is_nested(own.type) and not pa.types.is_nested(joined.type):
+                    own = chunk.read(name, partial(_like, joined))
                 choice = np.arange(len(own)) + len(own) * mask(own.is_null(nan_is_null=True))
                 chunk.columns[name] = concatenated([own, joined]).take(choice)
 
@@ -64,6 +66,13 @@ class SideTable:
                 f"{self.rows.columns[self.key][second].as_py()!r} is already at {locate(first)}"
             )
         return codes[order], order
+
+
+def _like(joined: pa.Array, own: pa.Array) -> pa.Array:
+    refuse_where(
+        mask(own.is_valid()), own, "is a list, where the side table has a single value or text"
+    )
+    return pa.nulls(len(own), joined.type)
 
 
 def concatenated(parts: list[pa.Array]) -> pa.Array:

@@ -9,6 +9,7 @@ from recpatch.config.models import TwoTowerConfig
 from recpatch.config.schema import Config
 from recpatch.config.section import KeyPath
 from recpatch.data.reading.chunk import Chunk
+from recpatch.data.reading.csv_file import CsvFile
 from recpatch.data.reading.data_file import Block, DataFile, Piece, Wanted
 from recpatch.data.reading.keyed_table import KeyedTable
 from recpatch.data.reading.opening import open_file, require_columns
@@ -86,6 +87,13 @@ class Source:
             self._check_columns(first)
             firsts.append(first)
         return [*firsts, *(side.files[0] for side in self.side_tables)]
+
+    def missing_words(self) -> dict[str, list[str]]:
+        """For each column that comes from delimited text, as its first file has it."""
+        files = [file for file in self.first_files()[::-1] if isinstance(file, CsvFile)]
+        return {
+            n: file.missing_words(n) for file in files for n in file.wanted.names if file.matches(n)
+        }
 
     def completed_config(self) -> Config:
         """With what only the files say: which columns hold lists, and what goes with an item."""

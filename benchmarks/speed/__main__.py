@@ -1,0 +1,142 @@
+"""Run the contenders in turn, again and again, and print medians, ranges and ratios."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.speed.workload import DIM, EVICT_EVERY, IDS, ROWS, TABLE_ROWS
+from recpatch.data.examples import write_criteo
+from recpatch.text import format_table
+
+Round = dict[str, dict[str, float]]
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+EACH_ID = "features.C{1..26}"
+# What nine times the rows add: 16 columns, the linear weight and row-wise Adagrad's sum.
+ADDED_MB = 9 * TABLE_ROWS * len(IDS) * (DIM + 2) * 4 / 2**20
+
+FIGURES = {
+    "the bare MLP, ms a step": ("floor", "step_ms"),
+    "  without its input's gradient": ("floor", "without_input_gradient_ms"),
+    "hand-written stock TorchRec": ("stock", "step_ms"),
+    "  with ZCH tables": ("zch", "step_ms"),
+    "  with ZCH tables and the patches": ("patched_zch", "step_ms"),
+    "DeepCTR-Torch": ("peer", "step_ms"),
+    "recpatch": ("cold", "step_ms"),
+    "  with ZCH tables in place of hashed ones": ("own_zch", "step_ms"),
+    "  on 2 ranks": ("two", "step_ms"),
+    "  with tables ten times as large": ("large", "step_ms"),
+    "DeepCTR-Torch, s to the first step": ("peer", "first_step_s"),
+    "recpatch, s to the first step": ("cold", "first_step_s"),
+    "recpatch, peak MB": ("warm", "peak_mb"),
+    "  with tables ten times as large, peak MB": ("large", "peak_mb"),
+    "the bare model on one row, ms": ("serving", "forward_ms"),
+}
+
+
+def over(first: str, second: str, key: str = "step_ms") -> Callable[[Round], float]:
+    return lambda found: found[first][key] / found[second][key]
+
+
+RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
+    ("a step over the floor", "at most 1.35", over("cold", "floor")),
+    ("a step over hand-written TorchRec's", "at most 1", over("cold", "stock")),
+    ("rows a second over DeepCTR-Torch's", "at least 3", over("peer", "cold")),
+    ("times sooner to the first step", "at least 3", over("peer", "cold", "first_step_s")),
+    ("s to the first step, cache warm", "at most 1", lambda r: r["warm"]["first_step_s"]),
+    ("a ZCH step over a hashed one", "at most 1.5", over("own_zch", "warm")),
+    ("rows a second, 2 ranks over 1", "at least 1.6", over("warm", "two")),
+    ("a patched step over a stock one", "at most 1.02", lambda r: r["patched"]["ratio"]),
+    ("a step with tables ten times as large", "at most 1.2", over("large", "warm")),
+    (
+        "their added memory over their size",
+        "at most 1.2",
+        lambda r: (r["large"]["peak_mb"] - r["warm"]["peak_mb"]) / ADDED_MB,
+    ),
+    ("ms for one row through a bundle", "at most 2", lambda r: r["serving"]["row_ms"]),
+]
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(
+        list(map(str, command)),
+        env=os.environ | ONE_THREAD,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def measure(module: str, *words: object, start: tuple[object, ...] = (sys.executable,)) -> dict:
+    output = run(*start, "-m", f"benchmarks.speed.{module}", *words)
+    return json.loads(output.rpartition("FIGURES")[2].splitlines()[0])
+
+
+def one_round(data: Path, peer: Path) -> Round:
+    folder, found = data.with_name("run"), {}
+    shutil.rmtree(cache := data.with_name("cache"), ignore_errors=True)
+
+    def train(*overrides: str, **options: tuple[object, ...]) -> dict:
+        shutil.rmtree(folder, ignore_errors=True)
+        return measure("trainer", data, folder, f"data.cache={cache}", *overrides, **options)
+
+    # Those that are compared run next to each other.
+    found["peer"] = measure("peer", data, start=(peer,))
+    found["floor"] = measure("floor")
+    found["cold"] = train()
+    found["stock"] = measure("by_hand", data, "stock")
+    run(sys.executable, "-m", "recpatch", "export", folder, data.with_name("bundle"))
+    found["serving"] = measure("serving", data, data.with_name("bundle"))
+    found["own_zch"] = train(
+        f"{EACH_ID}={{type: id, zch: {TABLE_ROWS}, evict_every: {EVICT_EVERY}}}"
+    )
+    found["warm"] = train()
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    found["two"] = train(start=(sys.executable, *torchrun, "--nproc-per-node=2"))
+    found["large"] = train(f"{EACH_ID}.hash={10 * TABLE_ROWS}")
+    return found | {
+        kind: measure("by_hand", data, kind) for kind in ("patched", "zch", "patched_zch")
+    }
+
+
+def spread(values: list[float]) -> list[object]:
+    return [float(f"{pick(values):.4g}") for pick in (statistics.median, min, max)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, required=True, help="a Python with deepctr-torch")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments, rounds = parser.parse_args(), []
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchrec"))
+    print(f"{cpu[1] if cpu else 'A CPU'}, {len(os.sched_getaffinity(0))} cores; {releases}")
+    with tempfile.TemporaryDirectory() as scratch:
+        (data,) = write_criteo(Path(scratch), ROWS)
+        for number in range(1, arguments.rounds + 1):
+            print(f"Round {number} of {arguments.rounds}", flush=True)
+            rounds.append(one_round(data, arguments.peer))
+    rows = [[name, *spread([r[who][key] for r in rounds])] for name, (who, key) in FIGURES.items()]
+    print("\n" + format_table(["", "median", "least", "most"], rows))
+    rows = []
+    for name, target, of_round in RATIOS:
+        median, *ends = spread(list(map(of_round, rounds)))
+        limit = float(target.split()[-1])
+        is_met = median <= limit if "most" in target else median >= limit
+        rows.append([name, median, *ends, target, "met" if is_met else "MISSED"])
+    print("\n" + format_table(["within a round", "median", "least", "most", "target", ""], rows))
+
+
+if __name__ == "__main__":
+    main()
