@@ -20,7 +20,7 @@ from recpatch.data.rows import Rows
 from recpatch.distributed.team import Team
 from recpatch.models.axes import own_tables
 from recpatch.models.contract import ModelInputs
-from recpatch.models.inputs import make_inputs
+from recpatch.models.inputs import are_alike, make_inputs, side_by_side
 from recpatch.models.tables import describe_tables
 from recpatch.tasks.objective import Objective
 from recpatch.tasks.retrieval import InBatchTask
@@ -44,9 +44,19 @@ class Scorer:
             # As in training, for whatever a model draws and does not save.
             torch.default_generator.manual_seed(config.seed)
             self.objective = Objective(config, self.encoder, Team(alone=True)).eval()
+        described = describe_tables(config, self.encoder, self.objective.spec)
         self.tables = {
             table.feature: StoredTable(folder / files.table_file(config, table.feature))
-            for table in describe_tables(config, self.encoder, self.objective.spec)
+            for table in described
+        }
+        # For each feature: its table, and whether and how that pools.
+        self._readers = {
+            name: (
+                self.tables[table.feature],
+                None if table.has_sequences else table.config.pooling,
+            )
+            for table in described
+            for name in table.readers
         }
         state = load_file(folder / files.DENSE)
         item_vectors = state.pop(ITEM_VECTORS, None)
@@ -67,24 +77,26 @@ class Scorer:
             yield batch_of(self.config, part, len(part), len(part), training=False)
 
     def inputs(self, batch: Batch) -> ModelInputs:
-        spec, config = self.objective.spec, self.config
-        all_ids, all_lengths = (
-            batch.ids.split(batch.ids_per_key),
-            batch.lengths.view(len(batch.keys), -1),
-        )
-        weights = batch.id_weights
-        all_weights = [None] * len(all_ids) if weights is None else weights.split(batch.ids_per_key)
-        looked_up = {}
-        for name, ids, lengths, weights in zip(
-            batch.keys, all_ids, all_lengths, all_weights, strict=True
+        spec, ids, looked_up = self.objective.spec, batch.ids.numpy(), {}
+        weights = None if batch.id_weights is None else batch.id_weights.numpy()
+        all_lengths, end = batch.lengths.numpy().reshape(len(batch.keys), -1), 0
+        are_single = (all_lengths == 1).all(axis=1).tolist()
+        for name, count, lengths, is_single in zip(
+            batch.keys, batch.ids_per_key, all_lengths, are_single, strict=True
         ):
-            if (table := self.tables.get(config.table_of(name))) is None:
-                continue
-            looked_up[name] = table(table.rows_of(ids))
-            if name not in spec.sequences and name not in spec.unpooled:
-                is_mean = config.id_features[config.table_of(name)].pooling == "mean"
-                looked_up[name] = _pooled(looked_up[name], lengths, weights, is_mean)
-        return make_inputs(spec, batch, looked_up)
+            own, end = slice(end, end + count), end + count
+            if name in self._readers:
+                table, pooling = self._readers[name]
+                looked_up[name] = vectors = table.look_up(ids[own])
+                if pooling and not (is_single and weights is None):
+                    own_weights = np.ones(count, np.float32) if weights is None else weights[own]
+                    looked_up[name] = _pooled(vectors, lengths, own_weights, pooling == "mean")
+        if are_alike(spec):
+            values = torch.from_numpy(
+                np.concatenate([looked_up[n] for n in spec.embedding_dims], axis=1)
+            )
+            return make_inputs(spec, batch, side_by_side(spec, list(spec.embedding_dims), values))
+        return make_inputs(spec, batch, {n: torch.from_numpy(v) for n, v in looked_up.items()})
 
     def compute_item_vectors(self) -> torch.Tensor:
         """Of the item tower."""
@@ -94,16 +106,15 @@ class Scorer:
 
 
 def _pooled(
-    vectors: torch.Tensor, lengths: torch.Tensor, weights: torch.Tensor | None, is_mean: bool
-) -> torch.Tensor:
-    rows = torch.repeat_interleave(lengths)
-    weights = torch.ones(len(rows)) if weights is None else weights
-    sums = vectors.new_zeros(len(lengths), vectors.shape[1])
-    sums.index_add_(0, rows, vectors * weights[:, None])
-    if not is_mean:
-        return sums
-    totals = weights.new_zeros(len(lengths)).index_add_(0, rows, weights)[:, None]
-    return torch.where(totals == 0, 0, sums / totals)
+    vectors: np.ndarray, lengths: np.ndarray, weights: np.ndarray, is_mean: bool
+) -> np.ndarray:
+    pooled, has_ids = np.zeros((len(lengths), vectors.shape[1]), np.float32), lengths > 0
+    if len(vectors):
+        starts = (np.cumsum(lengths) - lengths)[has_ids]
+        sums = np.add.reduceat(vectors * weights[:, None], starts)
+        totals = np.add.reduceat(weights, starts)[:, None] if is_mean else np.float32(1)
+        pooled[has_ids] = sums / np.where(totals == 0, np.inf, totals)
+    return pooled
 
 
 def _read_table(data: np.ndarray) -> pa.Table:

@@ -21,6 +21,7 @@ class StoredTable(nn.Module):
         self.weight = nn.Buffer(tensors["weight"])
         self.scale = nn.Buffer(tensors["scale"]) if "scale" in tensors else None
         self.ids = tensors.get("ids")
+        self._arrays = [tensors[name].numpy() for name in ("weight", "scale") if name in tensors]
 
     def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
         if self.ids is None:
@@ -29,6 +30,13 @@ class StoredTable(nn.Module):
             return torch.zeros_like(ids)
         rows = torch.searchsorted(self.ids, ids).clamp(max=len(self.ids) - 1)
         return rows.masked_fill(self.ids[rows] != ids, len(self.ids))
+
+    def look_up(self, ids: np.ndarray) -> np.ndarray:
+        """Through NumPy, whose calls are several times quicker for a few ids."""
+        rows = ids if self.ids is None else self.rows_of(torch.from_numpy(ids)).numpy()
+        weight, *scale = self._arrays
+        vectors = weight.take(rows, axis=0)
+        return vectors * scale[0].take(rows, axis=0) if scale else vectors
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         vectors = nn.functional.embedding(rows, self.weight)

@@ -20,6 +20,18 @@ class Encoder:
 
     def __init__(self, config: Config, fitted: dict[str, np.ndarray]) -> None:
         self.config, self.fitted = config, fitted
+        self._single_ids, features = config.single_id_features, config.id_features
+        sizes = [features[config.table_of(name)].hash or 0 for name in self._single_ids]
+        self._hash_sizes = np.array(sizes, np.uint64)
+        # By column. The flag for a missing value comes last, and stays as it is.
+        self._transforms = np.array(
+            [
+                feature.transform if column < (feature.length or 1) else "none"
+                for feature in config.number_features.values()
+                for column in range(feature.width)
+            ],
+            str,
+        )
 
     @classmethod
     def fit(cls, config: Config, training_rows: Iterable[Rows]) -> "Encoder":
@@ -80,9 +92,10 @@ class Encoder:
         return float(self.fitted["mean/labels"][index]), float(self.fitted["std/labels"][index])
 
     def encode(self, raw: Rows) -> Rows:
-        ids = np.empty_like(raw.matrices["ids"])
-        for column, name in enumerate(self.config.single_id_features):
-            ids[:, column] = self.look_up(name, raw.matrices["ids"][:, column])
+        codes, sizes = raw.matrices["ids"], self._hash_sizes
+        ids = _hashed(codes, np.maximum(sizes, 1)) if sizes.any() else np.empty_like(codes)
+        for column in np.flatnonzero(sizes == 0):
+            ids[:, column] = self.look_up(self._single_ids[column], codes[:, column])
         bags = {
             n: replace(bags, values=self.look_up(n, bags.values)) for n, bags in raw.bags.items()
         }
@@ -98,29 +111,23 @@ class Encoder:
             rows = np.searchsorted(vocabulary, codes).clip(max=len(vocabulary) - 1)
             return np.where(vocabulary[rows] == codes, rows, MISSING)
         if feature.hash:
-            rows = (scramble(codes) % np.uint64(feature.hash)).astype(np.int64)
-        elif isinstance(feature, BucketFeature):
-            rows = np.searchsorted(
-                self.fitted[f"buckets/{name}"], codes.view(np.float64), side="right"
-            )
-        else:
+            return _hashed(codes, np.uint64(feature.hash))
+        if not isinstance(feature, BucketFeature):
             return codes
+        rows = np.searchsorted(self.fitted[f"buckets/{name}"], codes.view(np.float64), side="right")
         return np.where(codes == MISSING, MISSING, rows)
 
-    def _transform(self, raw: np.ndarray) -> np.ndarray:
-        numbers, start = raw.copy(), 0
-        for feature in self.config.number_features.values():
-            # The flag for a missing value comes last, and stays as it is.
-            columns, start = slice(start, start + (feature.length or 1)), start + feature.width
-            values = raw[:, columns]
-            if feature.transform == "standardize":
-                mean, std = (
-                    self.fitted[f"{moment}/numbers"][columns] for moment in ("mean", "std")
-                )
-                numbers[:, columns] = (values - mean) / std
-            elif feature.transform == "log1p":
-                numbers[:, columns] = np.sign(values) * np.log1p(np.abs(values))
-        return np.nan_to_num(numbers.astype(np.float32))
+    def _transform(self, numbers: np.ndarray) -> np.ndarray:
+        if (is_scaled := self._transforms == "standardize").any():
+            scaled = (numbers - self.fitted["mean/numbers"]) / self.fitted["std/numbers"]
+            numbers = np.where(is_scaled, scaled, numbers)
+        if (is_log := self._transforms == "log1p").any():
+            numbers = np.where(is_log, np.sign(numbers) * np.log1p(np.abs(numbers)), numbers)
+        return np.nan_to_num(numbers.astype(np.float32), copy=False)
+
+
+def _hashed(codes: np.ndarray, rows: np.ndarray | np.uint64) -> np.ndarray:
+    return np.where(codes == MISSING, MISSING, (scramble(codes) % rows).view(np.int64))
 
 
 def codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:

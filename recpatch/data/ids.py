@@ -22,6 +22,7 @@ _WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
 _ROUNDED = r"^\s*\d([.,]\d+E\+\d\d|\.\d+[eE]\+?(1[6-9]|[2-9]\d))\s*$"
 # Truth values, and floats as Java and R write them. Hex ids such as 1e5 have no point or sign.
 _RESPELT = r"^(True|TRUE|False|FALSE|-?\d(\.\d+[eE][-+]?|[eE][-+])\d\d?)$"
+_TRUTH_WORDS = pa.array(["True", "TRUE", "False", "FALSE"])
 
 
 def id_codes(column: pa.Array) -> np.ndarray:
@@ -39,11 +40,14 @@ def id_codes(column: pa.Array) -> np.ndarray:
         return np.full(len(column), MISSING)
     encoded = as_text(column).dictionary_encode()
     rows = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
-    is_rounded = np.append(mask(pc.match_substring_regex(encoded.dictionary, _ROUNDED)), False)
-    refuse_where(
-        is_rounded[rows], column, "is an id whose last digits a float or a spreadsheet has dropped"
-    )
-    return np.append(_text_codes(encoded.dictionary), MISSING)[rows]
+    codes, is_plain = _plain_codes(encoded.dictionary)
+    if not is_plain.all():
+        others, is_rounded = encoded.dictionary.filter(~is_plain[:-1]), np.zeros_like(is_plain)
+        is_rounded[~is_plain] = mask(pc.match_substring_regex(others, _ROUNDED))
+        problem = "is an id whose last digits a float or a spreadsheet has dropped"
+        refuse_where(is_rounded[rows], column, problem)
+        codes[~is_plain] = _text_codes(others)
+    return codes[rows]
 
 
 def is_hashed(codes: np.ndarray) -> np.ndarray:
@@ -75,6 +79,23 @@ def scramble(numbers: np.ndarray) -> np.ndarray:
     return mixed ^ (mixed >> np.uint64(31))
 
 
+def _plain_codes(distinct: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Most ids are letters and digits alone, and need none of the patterns. MISSING comes last."""
+    is_plain = mask(pc.and_not(pc.ascii_is_alnum(distinct), pc.is_in(distinct, _TRUTH_WORDS)))
+    is_number, lengths = mask(pc.ascii_is_decimal(distinct)), pc.binary_length(distinct).to_numpy()
+    is_number &= (lengths <= 18) & ((lengths == 1) | ~mask(pc.starts_with(distinct, "0")))
+    codes, is_word = np.full(len(distinct) + 1, MISSING), is_plain & ~is_number
+    codes[:-1][is_word] = _hashed(distinct.filter(is_word))
+    codes[:-1][is_number] = distinct.filter(is_number).cast(pa.int64()).to_numpy()
+    return codes, np.append(is_plain, True)
+
+
+def _hashed(words: pa.Array) -> np.ndarray:
+    texts = words.view(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+    hashes = np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(texts))
+    return hashes % np.uint64(_HASH_COUNT) + np.uint64(_FIRST_HASH)
+
+
 def _text_codes(distinct: pa.Array) -> np.ndarray:
     texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(distinct), _WHOLE_FLOAT, r"\1")
     if pc.any(is_respelt := pc.match_substring_regex(texts, _RESPELT)).as_py():
@@ -82,12 +103,9 @@ def _text_codes(distinct: pa.Array) -> np.ndarray:
         texts = pc.replace_with_mask(texts, is_respelt, plain)
     is_number = pc.match_substring_regex(texts, _WHOLE_NUMBER)
     is_word = pc.and_(pc.invert(is_number), pc.not_equal(texts, ""))
-    words = _composed(texts.filter(is_word)).cast(pa.binary()).to_pylist()
-    hashes = np.fromiter(map(xxh3_64_intdigest, words), np.uint64, len(words))
-
     codes = np.full(len(texts), MISSING)
     codes[is_number.to_numpy(False)] = texts.filter(is_number).cast(pa.int64()).to_numpy()
-    codes[is_word.to_numpy(False)] = hashes % np.uint64(_HASH_COUNT) + np.uint64(_FIRST_HASH)
+    codes[is_word.to_numpy(False)] = _hashed(_composed(texts.filter(is_word)))
     return codes
 
 

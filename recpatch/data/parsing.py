@@ -1,6 +1,7 @@
 """Arrow columns to raw rows: id codes, numbers and labels, before anything is fitted."""
 
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -41,8 +42,24 @@ def parse(config: Config, chunk: Chunk, spellings: Spellings) -> Rows:
 
 
 def parse_features(config: Config, chunk: Chunk, spellings: Spellings | None = None) -> Rows:
-    ids = [_single_ids(config, name, chunk, spellings) for name in config.single_id_features]
-    numbers = [chunk.read(f.column, partial(_numbers, f)) for f in config.number_features.values()]
+    features, number_features = config.features, config.number_features.values()
+    single = {name: features[name] for name in config.single_id_features}
+    # For a row or two, the calls take longer than the values.
+    plain = {n: f.column for n, f in single.items() if not spellings and _is_plain_id(f)}
+    codes = chunk.read_together(plain.values(), id_codes)
+    values = chunk.read_together((f.column for f in number_features if not f.length), read_numbers)
+    ids = [
+        codes[plain[name]]
+        if plain.get(name) in codes
+        else _single_ids(config, name, chunk, spellings)
+        for name in single
+    ]
+    numbers = [
+        _completed(f, values[f.column][:, None])
+        if f.column in values and not f.length
+        else chunk.read(f.column, partial(_numbers, f))
+        for f in number_features
+    ]
     bags = {
         name: _bags(config, name, feature, chunk, spellings)
         for name, feature in config.features.items()
@@ -81,6 +98,10 @@ def no_labels(config: Config, count: int) -> dict[str, np.ndarray]:
 
 def _matrix(count: int, columns: list[np.ndarray], dtype: type) -> np.ndarray:
     return np.column_stack([np.empty((count, 0), dtype), *columns]).astype(dtype, copy=False)
+
+
+def _is_plain_id(feature: object) -> TypeGuard[IdFeature]:
+    return isinstance(feature, IdFeature) and not (feature.cross or feature.size or feature.table)
 
 
 def _single_ids(config: Config, name: str, chunk: Chunk, spellings: Spellings | None) -> np.ndarray:
@@ -156,9 +177,13 @@ def _numbers(feature: NumberFeature, column: pa.Array) -> np.ndarray:
         if feature.length
         else read_numbers(column)[:, None]
     )
-    flags = [np.isnan(values).any(axis=1)] if feature.flag_missing else []
-    return np.column_stack(
-        [values if feature.fill is None else np.nan_to_num(values, nan=feature.fill), *flags]
+    return _completed(feature, values)
+
+
+def _completed(feature: NumberFeature, values: np.ndarray) -> np.ndarray:
+    filled = values if feature.fill is None else np.nan_to_num(values, nan=feature.fill)
+    return (
+        np.column_stack([filled, np.isnan(values).any(axis=1)]) if feature.flag_missing else filled
     )
 
 

@@ -54,7 +54,8 @@ class RawData:
                 if self._timeline:
                     rows.matrices["spans"] = self._timeline.spans(numbers)
                 if origin == "train":
-                    rows = rows.take(np.flatnonzero(self._sets(numbers, rows) == SETS.index(name)))
+                    is_own = self._sets(numbers, rows) == SETS.index(name)
+                    rows = rows if is_own.all() else rows.take(np.flatnonzero(is_own))
                 count += len(rows)
                 yield replace(
                     rows, matrices={k: m for k, m in rows.matrices.items() if k not in _ORDERING}

@@ -85,7 +85,16 @@ class Rows:
         """The first row's number and the rows of each slice, so that memory stays bounded."""
         step = max(1, _SLICE_ROWS // growth)
         for start in range(0, len(self), step):
-            yield start, self.take(np.arange(start, min(start + step, len(self))))
+            rows = np.arange(start, min(start + step, len(self)))
+            matrices = {
+                name: matrix[start : start + step] for name, matrix in self.matrices.items()
+            }
+            yield (
+                start,
+                Rows(
+                    matrices, {n: bags.take(rows) for n, bags in self.bags.items()}, self.timelines
+                ),
+            )
 
 
 def write_rows(folder: Path, pieces: Iterable[Rows]) -> None:

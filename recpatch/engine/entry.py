@@ -19,6 +19,7 @@ from recpatch.config.schema import Config
 from recpatch.data.cache import Dataset, data_key, prepare_dataset
 from recpatch.data.inheriting import Inheritance
 from recpatch.data.reading.source import Source
+from recpatch.distributed.allocation import keep_freed_memory
 from recpatch.distributed.strings import all_gather_json, broadcast_string
 from recpatch.distributed.world import World, join_world
 from recpatch.engine.checkpoints import Checkpoints
@@ -39,9 +40,9 @@ if TYPE_CHECKING:
 
 # Importing TorchRec and building the tables take longer than any step.
 _LEAST_START_UP_TIMEOUT_S = 300
+# Not id_range_check, which costs a collective a step: the encoder has checked every id.
 _OPT_IN_PATCHES = (
     "data_parallel_optimizer",
-    "id_range_check",
     "zch_even_routing",
     "zch_unknown_ids",
 )
@@ -195,6 +196,7 @@ def _from_rank(rank: int, world: World, make: Callable[[], Any]) -> Any:
 def _torchrec_ready(world: World, config: Config) -> Iterator[None]:
     with world.failures.shared():
         require("torchrec")
+    keep_freed_memory()
     threads = torch.get_num_threads()
     torch.set_num_threads(config.train.threads or world.threads())
     try:

@@ -165,7 +165,7 @@ def _add_item_vectors(folder: Path, manifest: files.Manifest) -> None:
 
 def _metrics(scorer: Scorer, rows: Rows, world: World) -> dict[str, Any]:
     results = (
-        StepResult(batch, {}, *scorer.objective.score(scorer.inputs(batch), batch))
+        StepResult(batch, dict, *scorer.objective.score(scorer.inputs(batch), batch))
         for batch in scorer.batches(rows)
     )
     found = evaluate(scorer.objective.tasks, results, world.control)

@@ -61,6 +61,9 @@ class Optimizers:
         self._model = model
         parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
         options = config.dense_optimizer.model_dump(exclude={"type"}, exclude_none=True)
+        # One pass over each tensor, where torch's default on a CPU takes several.
+        is_plain = all(p.is_cpu and p.is_floating_point() for p in parameters)
+        options |= {"fused": True} if is_plain and "adam" in config.dense_optimizer.type else {}
         # As a group, since a model of the user's may have no dense parameters at all.
         self.dense = _DENSE[config.dense_optimizer.type]([{"params": parameters}], **options)
         self.sparse = model.fused_optimizer

@@ -65,10 +65,11 @@ def make_plan(
 ) -> ShardingPlan:
     if not tables:
         return ShardingPlan({})
+    constraints = {table.name: _constraints(config, table, topology, tables) for table in tables}
     planner = EmbeddingShardingPlanner(
         topology,
         batch_size=-(-config.train.batch_size // topology.world_size),
-        constraints={table.name: _constraints(config, table, topology) for table in tables},
+        constraints=constraints,
         # The default also tries up to 10,000 combinations, which takes longer than small runs do.
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
@@ -84,6 +85,7 @@ def make_plan(
         if plan is not None and max(
             bytes_by_rank(config, tables, plan, topology.world_size)
         ) <= rank_memory(topology):
+            _line_up(tables, plan)
             return plan
     largest = sorted(zip(sizes, tables, strict=True), key=lambda pair: -pair[0])[:5]
     listed = "; ".join(
@@ -94,6 +96,19 @@ def make_plan(
         f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
     )
+
+
+def _line_up(tables: list[Table], plan: ShardingPlan) -> None:
+    """Tables that are alike trade ranks, so that their vectors arrive in the features' order."""
+    alike: dict[Any, list[Any]] = {}
+    for table, placed in zip(tables, placements(plan, tables), strict=True):
+        if placed.sharding_type == "table_wise":
+            size = table.rows, table.width, table.config.dtype, table.config.host_cache
+            alike.setdefault((table.collection, len(table.readers), *size), []).append(placed)
+    for entries in alike.values():
+        homes = sorted(((e.ranks, e.sharding_spec) for e in entries), key=lambda home: home[0])
+        for entry, home in zip(entries, homes, strict=True):
+            entry.ranks, entry.sharding_spec = home
 
 
 def placements(plan: ShardingPlan, tables: list[Table]) -> list[Any]:
@@ -129,7 +144,9 @@ def bytes_by_rank(config: Config, tables: list[Table], plan: ShardingPlan, ranks
     return held
 
 
-def _constraints(config: Config, table: Table, topology: Topology) -> ParameterConstraints:
+def _constraints(
+    config: Config, table: Table, topology: Topology, tables: list[Table]
+) -> ParameterConstraints:
     ranks, kinds = topology.world_size, ["table_wise", "row_wise"]
     cached_share = table.config.host_cache if topology.compute_device == "cuda" else None
     if topology.compute_device == "cuda":
@@ -140,6 +157,10 @@ def _constraints(config: Config, table: Table, topology: Topology) -> ParameterC
         # Row-wise Adagrad would keep one sum for each shard of a row, and so learn differently.
         if config.train.sparse_optimizer.type != "rowwise_adagrad":
             kinds.append("column_wise")
+    elif table_bytes(config, table, table.rows, table.padded_width) < _whole_limit(
+        config, tables, topology
+    ):
+        kinds = ["table_wise"]
     if table.config.zch:
         # Rows are dealt out in equal blocks, and each shard keeps one for ids without a row.
         if table.rows - -(-table.rows // ranks) * (ranks - 1) < 2:
@@ -154,6 +175,14 @@ def _constraints(config: Config, table: Table, topology: Topology) -> ParameterC
         cache_params=CacheParams(load_factor=cached_share) if cached_share else None,
         min_partition=_shard_width(table.padded_width, ranks),
     )
+
+
+def _whole_limit(config: Config, tables: list[Table], topology: Topology) -> float:
+    """On CPUs, a table below this is not split by row, which has every rank send all its sums."""
+    share = (
+        sum(table_bytes(config, t, t.rows, t.padded_width) for t in tables) / topology.world_size
+    )
+    return (rank_memory(topology) - share) / 16
 
 
 def _shard_width(columns: int, ranks: int) -> int:

@@ -32,5 +32,5 @@ def profiled(config: Config, world: World, steps_left: int) -> Iterator[Callable
     settling = min(_SETTLING_STEPS, steps_left - 1)
     traced = min(_TRACED_STEPS, steps_left - settling)
     schedule = profiler.schedule(wait=0, warmup=settling, active=traced, repeat=1)
-    with profiler.profile(schedule=schedule, on_trace_ready=save, record_shapes=True) as running:
+    with profiler.profile(schedule=schedule, on_trace_ready=save) as running:
         yield running.step

@@ -15,6 +15,7 @@ from recpatch.data.batch import Batch, make_batch
 from recpatch.data.encoder import Encoder
 from recpatch.data.order import BatchOrder, ByRankOrder
 from recpatch.data.rows import Rows
+from recpatch.distributed.allocation import LargeTables
 from recpatch.distributed.checkpoint.entry import (
     CheckpointWarning,
     load_checkpoint,
@@ -23,9 +24,10 @@ from recpatch.distributed.checkpoint.entry import (
 from recpatch.distributed.exchange import stack_over_ranks
 from recpatch.distributed.model_parallel import DistributedModelParallel
 from recpatch.distributed.steady_rounding import round_steadily
-from recpatch.distributed.table_access import ZchMeter, id_maps, write_table_rows
+from recpatch.distributed.table_access import id_maps, write_table_rows
 from recpatch.distributed.team import Team
 from recpatch.distributed.world import World
+from recpatch.distributed.zch_meter import ZchMeter
 from recpatch.engine.memory import dense_bytes
 from recpatch.engine.network import Network, PipelinedBatch
 from recpatch.engine.optimizers import Optimizers
@@ -93,9 +95,10 @@ class ShardedModel:
                 plans = [make_plan(config, self.tables, network, sharders, topology_of(world))]
         dist.broadcast_object_list(plans, group=world.control)
 
-        self.module = DistributedModelParallel(
-            network, device=world.device, plan=plans[0], sharders=sharders
-        )
+        with LargeTables():
+            self.module = DistributedModelParallel(
+                network, device=world.device, plan=plans[0], sharders=sharders
+            )
         round_steadily(self.module)
         self._seed_ranks_apart(step=0)
         objective.register_forward_hook(lambda *_: world.watchdog.tick())
@@ -114,9 +117,7 @@ class ShardedModel:
     def write_pretrained(self, pretrained: dict[str, Rows]) -> None:
         for table in (table for table in self.tables if table.feature in pretrained):
             for _, part in pretrained[table.feature].slices():
-                rows, vectors = (
-                    torch.from_numpy(part.matrices[key]) for key in ("rows", "vectors")
-                )
+                rows, vectors = (torch.tensor(part.matrices[key]) for key in ("rows", "vectors"))
                 write_table_rows(
                     self.module.module.tables[table.collection], table.name, rows, vectors
                 )

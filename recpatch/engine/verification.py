@@ -84,7 +84,7 @@ class _DenseChecker:
 
     def _check_outputs(self, objective: Objective, inputs: Any, returned: Any) -> None:
         result, whole = returned[1], self.whole_batch()
-        own = {name: part.cpu() for name, part in result.looked_up.items()}
+        own = {name: part.detach().cpu() for name, part in result.looked_up().items()}
         everyones = self._judge.from_all((result.batch.real_rows, own))
         looked_up = {
             name: torch.cat([parts[name] for rows, parts in everyones if rows]) for name in own

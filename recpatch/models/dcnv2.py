@@ -5,7 +5,8 @@ from torch import nn
 
 from recpatch.models import axes
 from recpatch.models.contract import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.models.layers import MLP, TaskOutputs, all_features
+from recpatch.models.linear import Linear
 
 
 class DCNv2(nn.Module):
@@ -33,7 +34,7 @@ class DCNv2(nn.Module):
         axes.label_linear(self.head, [*features, *deep], axes.task_rows(spec.tasks))
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        crossed = features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)
+        crossed = features = all_features(inputs)
         for projection in self.cross:
             crossed = features * projection(crossed) + crossed
         return self.outputs(self.head(torch.cat([crossed, self.deep(features)], dim=1)))
@@ -41,5 +42,5 @@ class DCNv2(nn.Module):
 
 def _projection(width: int, rank: int | None) -> nn.Module:
     if rank is None:
-        return nn.Linear(width, width)
-    return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+        return Linear(width, width)
+    return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))

@@ -9,7 +9,9 @@ from torch import nn
 
 from recpatch.distributed.team import Team
 from recpatch.models.axes import Labels, columns, label, label_linear, task_rows
-from recpatch.models.contract import ModelSpec, TaskSpec
+from recpatch.models.contract import ModelInputs, ModelSpec, TaskSpec
+from recpatch.models.inputs import SideBySide
+from recpatch.models.linear import Linear
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
@@ -17,7 +19,12 @@ class MLP(nn.Sequential):
     """With a `team`, its layers are split over the ranks in pairs: by output, and then by input."""
 
     def __init__(
-        self, inputs: int, hidden: list[int], dropout: float = 0.0, team: Team | None = None
+        self,
+        inputs: int,
+        hidden: list[int],
+        dropout: float = 0.0,
+        team: Team | None = None,
+        linear: type[nn.Linear] = Linear,
     ) -> None:
         super().__init__()
         self.width = [inputs, *hidden][-1]
@@ -25,7 +32,7 @@ class MLP(nn.Sequential):
         for index, sizes in enumerate(pairwise([inputs, *hidden])):
             layer: nn.Module
             if team is None:
-                layer = nn.Linear(*sizes)
+                layer = linear(*sizes)
             elif index % 2:
                 layer = RowParallelLinear(*sizes, input_is_parallel=True, **split)
             else:
@@ -65,8 +72,23 @@ class Stacked(nn.Module):
             label_linear(projection, None, columns(name, self.width))
 
     def forward(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
+        return self.padded(embeddings)[:, :, : self.width]
+
+    def padded(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
+        """With any columns of zeros that the tables have after the width."""
+        if isinstance(embeddings, SideBySide) and embeddings.is_untouched():
+            return embeddings.rows
         pairs = zip(self.projections, embeddings.values(), strict=True)
         return torch.stack([project(vectors).float() for project, vectors in pairs], dim=1)
+
+
+def all_features(inputs: ModelInputs) -> torch.Tensor:
+    """[rows, the embeddings' columns and then the numbers]"""
+    embeddings = inputs.embeddings
+    parts = list(embeddings.values())
+    if isinstance(embeddings, SideBySide) and embeddings.is_untouched():
+        parts = [embeddings.rows[:, :, : parts[0].shape[1]].flatten(1)]
+    return torch.cat([*parts, inputs.numbers], dim=1)
 
 
 class TaskOutputs(nn.Module):

@@ -1,5 +1,6 @@
 """MMoE (Ma et al., 2018): shared experts, of which each task's gate chooses a few for each row."""
 
+from functools import partial
 from typing import cast
 
 import torch
@@ -9,7 +10,7 @@ from recpatch.distributed.team import Team
 from recpatch.errors import UserError
 from recpatch.models import axes
 from recpatch.models.contract import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.models.layers import MLP, TaskOutputs, all_features
 from recpatch.parallel import Experts
 
 
@@ -31,7 +32,9 @@ class MMoE(nn.Module):
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         self.team, self.top_k, self.balance_weight = spec.group, top_k, balance_weight
         group = spec.group if expert_parallel else Team(alone=True)
-        self.experts = Experts(lambda: MLP(width, hidden, dropout), experts, group=group)
+        # oneDNN would set up a kernel for each number of rows that an expert happens to get.
+        make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear)
+        self.experts = Experts(make_expert, experts, group=group)
         self.gates = nn.Linear(width, len(spec.tasks) * experts)
         towers = [MLP([width, *hidden][-1], tower_hidden, dropout) for _ in spec.tasks]
         self.towers = nn.ModuleList(nn.Sequential(t, nn.Linear(t.width, 1)) for t in towers)
@@ -48,7 +51,7 @@ class MMoE(nn.Module):
                 axes.label_linear(layer, None, axes.columns(task, layer.out_features))
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)
+        features = all_features(inputs)
         shares = self.gates(features).float().unflatten(1, (len(self.towers), -1)).softmax(dim=2)
         weights, chosen = shares.topk(self.top_k, dim=2)
         if self.top_k > 1:  # A lone weight of 1 would leave the gate without a gradient.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from recpatch.patches._registry import is_in_force
@@ -17,6 +18,18 @@ _UNDO = pow(_SPREAD, -1, 2**63)
 def spread(ids: torch.Tensor, *, undo: bool = False) -> torch.Tensor:
     ids = ids.to(torch.int64)
     return (ids * (_UNDO if undo else _SPREAD) & _LOW_BITS) | (ids & ~_LOW_BITS)
+
+
+def places(known: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Where each id is or would be among an id map's, searching only the rows that are taken.
+
+    All ids halve their ranges in step, so that no branch is guessed wrong and the reads overlap.
+    """
+    found, left = np.zeros(len(ids), np.int64), int(np.searchsorted(known[:-1], FREE)) + 1
+    while half := left // 2:
+        found += (known[half - 1 :].take(found, mode="clip") < ids) * half
+        left -= half
+    return found
 
 
 def block_size(ranks: int, id_range: int = _LOW_BITS) -> int:

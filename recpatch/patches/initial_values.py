@@ -93,9 +93,21 @@ def _blocks(
             )
         else:
             with seeded(derive_seed(seed, start)):
-                # What a kernel starts with, for an init_fn that sets only some of the values.
-                init_fn(block.uniform_(config.get_weight_init_min(), config.get_weight_init_max()))
+                init_fn(_as_a_kernel_starts(block, config, init_fn))
         yield start, block
+
+
+def _as_a_kernel_starts(block: torch.Tensor, config: Any, init_fn: Any) -> torch.Tensor:
+    """For an init_fn that sets only some of the values."""
+    if (
+        block.numel() > BLOCK_SIZE
+        and block.numel() % 2 == 0
+        and record(init_fn, (len(block), block.shape[1]))
+    ):
+        # This one sets them all, so it is enough to draw as many bits, which takes half the time.
+        block.view(-1).view(torch.int64).random_(-(2**63), None)
+        return block
+    return block.uniform_(config.get_weight_init_min(), config.get_weight_init_max())
 
 
 PATCH = Patch(

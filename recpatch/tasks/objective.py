@@ -1,5 +1,6 @@
 """The loss wraps the model, so that the model knows nothing of labels or ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,15 @@ from recpatch.data.encoder import Encoder
 from recpatch.distributed.team import Team
 from recpatch.models.building import build_model, checked_output, describe_inputs
 from recpatch.models.contract import ModelInputs
-from recpatch.models.inputs import make_inputs
+from recpatch.models.inputs import are_alike, make_inputs, side_by_side
 from recpatch.tasks.building import build_task
 
 
 @dataclass(frozen=True)
 class StepResult:
     batch: Batch
-    looked_up: dict[str, torch.Tensor]
+    # A function, so that DDP does not search its tensors at every step.
+    looked_up: Callable[[], dict[str, torch.Tensor]]
     # Both cover this rank's real rows.
     loss_sum: torch.Tensor
     outputs: dict[str, torch.Tensor]
@@ -42,23 +44,28 @@ class Objective(nn.Module):
         )
 
     def forward(self, pending: list[Any], batch: Batch) -> tuple[torch.Tensor, StepResult]:
-        looked_up: dict[str, torch.Tensor] = {}
-        for found in (lookup.wait() for lookup in pending):
-            is_jagged = isinstance(found, dict)
-            looked_up |= (
-                {key: jt.values() for key, jt in found.items()} if is_jagged else found.to_dict()
-            )
+        looked_up = self._by_feature([lookup.wait() for lookup in pending])
         inputs = make_inputs(self.spec, batch, looked_up)
         if self.predicting is not None:
             nothing = batch.numbers.new_zeros(())
             return nothing, StepResult(
-                batch, {}, nothing, {}, self.predict(inputs, batch, self.predicting)
+                batch, dict, nothing, {}, self.predict(inputs, batch, self.predicting)
             )
         loss_sum, outputs = self.score(inputs, batch)
-        detached = {name: vectors.detach() for name, vectors in looked_up.items()}
         # TorchRec and DDP average gradients over the ranks, which this factor undoes.
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
-        return loss, StepResult(batch, detached, loss_sum.detach(), outputs)
+        return loss, StepResult(batch, lambda: looked_up, loss_sum.detach(), outputs)
+
+    def _by_feature(self, collections: list[Any]) -> dict[str, torch.Tensor]:
+        if len(collections) == 1 and are_alike(self.spec):
+            return side_by_side(self.spec, collections[0].keys(), collections[0].values())
+        looked_up: dict[str, torch.Tensor] = {}
+        for found in collections:
+            is_jagged = isinstance(found, dict)
+            looked_up |= (
+                {k: jt.values() for k, jt in found.items()} if is_jagged else found.to_dict()
+            )
+        return looked_up
 
     def predict(self, inputs: ModelInputs, batch: Batch, k: int) -> torch.Tensor:
         """[real rows, tasks], or for retrieval the best `k` scores and then their items' rows."""

@@ -1,6 +1,7 @@
 """Some consecutive rows, with their joined columns and where each value came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from recpatch.data.reading.data_file import Block, Locator, plain
 from recpatch.errors import UserError
 
 T = TypeVar("T")
+_SHORT = 512
 
 
 class BadRows(UserError):
@@ -55,6 +57,21 @@ class Chunk:
             raise BadRows(
                 bad.rows, lambda: f"{self.locators[name](int(bad.rows[0]))}, {bad.describe()}"
             ) from None
+
+    def read_together(
+        self, names: Iterable[str], convert: Callable[[pa.Array], np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Short columns of one type in one call. What fails is left for `read`, to be located."""
+        by_type: dict[pa.DataType, list[str]] = {}
+        for name in dict.fromkeys(names) if len(self) <= _SHORT else ():
+            by_type.setdefault(self.columns[name].type, []).append(name)
+        found: dict[str, np.ndarray] = {}
+        for kind, alike in by_type.items():
+            if not pa.types.is_dictionary(kind):
+                with suppress(BadValue):
+                    values = convert(pa.concat_arrays([self.columns[name] for name in alike]))
+                    found.update(zip(alike, values.reshape(len(alike), len(self)), strict=True))
+        return found
 
     def without(self, rows: np.ndarray) -> "Chunk":
         return self.take(np.delete(np.arange(len(self)), rows))

@@ -32,6 +32,11 @@ _TAKEN = "{} in column {!r} is taken as {}; format.missing can say otherwise"
 _THOUSANDS_OR_DECIMALS = r"^-?[1-9]\d{0,2}\.\d{3}$"
 
 
+def _occurs(word: bytes, data: bytes) -> bool:
+    """The search for one byte is many times faster, and mostly settles it."""
+    return all(byte in data for byte in word) and word in data
+
+
 class CsvFile(DataFile):
     text: TextFile
 
@@ -93,14 +98,16 @@ class CsvFile(DataFile):
     def _unescaped(self, data: bytes) -> bytes:
         """Spark writes a quote inside a value with a backslash. The length stays the same."""
         ends = re.escape(self.dialect.separator[0]).encode()
-        uses_backslashes = b'\\"' in data and re.search(rb'\\"[^%s\r\n]' % ends, data)
+        uses_backslashes = _occurs(b'\\"', data) and re.search(rb'\\"[^%s\r\n]' % ends, data)
         return data.replace(b'\\"', b'""') if uses_backslashes and self.dialect.quotes else data
 
     def _parse(self, lines: Lines, names: dict[str, str]) -> Block:
         lines = lines.after(0, self._unescaped(lines.data))
         dialect, ragged = self.dialect, []
-        data = lines.data.replace(dialect.separator.encode(), dialect.delimiter.encode())
-        if dialect.quotes and b' "' in data:
+        data, has_quotes = lines.data, dialect.quotes and b'"' in lines.data
+        if dialect.separator != dialect.delimiter:
+            data = data.replace(dialect.separator.encode(), dialect.delimiter.encode())
+        if has_quotes and _occurs(b' "', data):
             start = rb"(?<![^%s\n])" % re.escape(dialect.delimiter).encode()
             data = re.sub(start + rb' *+("(?:[^"]++|"")*+")', rb"\1", data)
 
@@ -120,8 +127,8 @@ class CsvFile(DataFile):
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
-                quote_char=dialect.quotes and '"',
-                newlines_in_values=True,
+                quote_char=has_quotes and '"',
+                newlines_in_values=has_quotes,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(
@@ -172,7 +179,7 @@ class CsvFile(DataFile):
     def _clean(self, block: Block, data: bytes) -> Block:
         chosen = self.options.format.missing
         words = [*MISSING_WORDS, *_PERHAPS_MISSING] if chosen is None else chosen
-        if any(word.encode() in data for word in (" ", *filter(None, words))):
+        if any(_occurs(word.encode(), data) for word in (" ", *filter(None, words))):
             for name, column in block.columns.items():
                 column, missing = pc.utf8_trim_whitespace(column), ["", *words]
                 if chosen is None and name not in self.wanted.numeric:
