@@ -25,7 +25,7 @@ ADDED_MB = 9 * TABLE_ROWS * len(IDS) * (DIM + 2) * 4 / 2**20
 
 FIGURES = {
     "the bare MLP, ms a step": ("floor", "step_ms"),
-    "  without its input's gradient": ("floor", "without_input_gradient_ms"),
+    "  with recpatch's matrix kernel": ("floor", "own_kernel_ms"),
     "hand-written stock TorchRec": ("stock", "step_ms"),
     "  with ZCH tables": ("zch", "step_ms"),
     "  with ZCH tables and the patches": ("patched_zch", "step_ms"),
@@ -48,6 +48,11 @@ def over(first: str, second: str, key: str = "step_ms") -> Callable[[Round], flo
 
 RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
     ("a step over the floor", "at most 1.35", over("cold", "floor")),
+    (
+        "  with recpatch's matrix kernel",
+        "",
+        lambda r: r["cold"]["step_ms"] / r["floor"]["own_kernel_ms"],
+    ),
     ("a step over hand-written TorchRec's", "at most 1", over("cold", "stock")),
     ("rows a second over DeepCTR-Torch's", "at least 3", over("peer", "cold")),
     ("times sooner to the first step", "at least 3", over("peer", "cold", "first_step_s")),
@@ -110,7 +115,7 @@ def one_round(data: Path, peer: Path) -> Round:
     }
 
 
-def spread(values: list[float]) -> list[object]:
+def spread(values: list[float]) -> list[float]:
     return [float(f"{pick(values):.4g}") for pick in (statistics.median, min, max)]
 
 
@@ -132,9 +137,9 @@ def main() -> None:
     rows = []
     for name, target, of_round in RATIOS:
         median, *ends = spread(list(map(of_round, rounds)))
-        limit = float(target.split()[-1])
+        limit = float(target.split()[-1]) if target else median
         is_met = median <= limit if "most" in target else median >= limit
-        rows.append([name, median, *ends, target, "met" if is_met else "MISSED"])
+        rows.append([name, median, *ends, target, "" if is_met else "MISSED"])
     print("\n" + format_table(["within a round", "median", "least", "most", "target", ""], rows))
 
 

@@ -6,17 +6,20 @@ import torch
 from torch import nn
 
 from benchmarks.speed.workload import BATCH, DIM, HIDDEN, IDS, NUMBERS, ms_a_step, report
+from recpatch.distributed.allocation import keep_freed_memory
+from recpatch.models.linear import Linear
 
 WIDTH = len(IDS) * DIM + len(NUMBERS)
 
 
-def mlp() -> nn.Sequential:
-    layers = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise([WIDTH, *HIDDEN])]
+def mlp(linear: type[nn.Linear] = nn.Linear) -> nn.Sequential:
+    layers = [(linear(*sizes), nn.ReLU()) for sizes in pairwise([WIDTH, *HIDDEN])]
     return nn.Sequential(*(part for layer in layers for part in layer), nn.Linear(HIDDEN[-1], 1))
 
 
-def measure(trains_inputs: bool) -> float:
-    model, inputs = mlp(), torch.randn(BATCH, WIDTH, requires_grad=trains_inputs)
+def measure(linear: type[nn.Linear]) -> float:
+    # The tables need the gradient of the input.
+    model, inputs = mlp(linear), torch.randn(BATCH, WIDTH, requires_grad=True)
     optimizer, labels = torch.optim.Adam(model.parameters()), torch.rand(BATCH, 1).round()
 
     def take_step(step: int) -> None:
@@ -29,4 +32,5 @@ def measure(trains_inputs: bool) -> float:
 
 
 if __name__ == "__main__":
-    report(step_ms=measure(trains_inputs=True), without_input_gradient_ms=measure(False))
+    keep_freed_memory()  # Or page faults would raise the floor.
+    report(step_ms=measure(nn.Linear), own_kernel_ms=measure(Linear))

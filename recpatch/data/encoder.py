@@ -14,6 +14,9 @@ from recpatch.data.ids import MISSING, scramble
 from recpatch.data.rows import Rows
 from recpatch.data.statistics import IdCounts, Moments, Quantiles
 
+# A hash takes eight passes, which should not each go to memory.
+_ROWS_IN_CACHE = 2**11
+
 
 class Encoder:
     """An id that is missing, or not in its vocabulary, comes out as MISSING and reads zeros."""
@@ -127,7 +130,12 @@ class Encoder:
 
 
 def _hashed(codes: np.ndarray, rows: np.ndarray | np.uint64) -> np.ndarray:
-    return np.where(codes == MISSING, MISSING, (scramble(codes) % rows).view(np.int64))
+    found = np.empty_like(codes)
+    for start in range(0, len(codes), _ROWS_IN_CACHE):
+        part = codes[start : start + _ROWS_IN_CACHE]
+        hashed = (scramble(part) % rows).view(np.int64)
+        found[start : start + len(part)] = np.where(part == MISSING, MISSING, hashed)
+    return found
 
 
 def codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ def create_input_dists(original: Original, self: Any, input_feature_names: list[
     if all(isinstance(id_map, MCHManagedCollisionModule) for id_map in id_maps):
         for router in self._input_dists:
             router._feature_block_sizes_tensor.fill_(block_size(router._world_size))
-            router._recpatch_spreads_ids = True
+            router._recpatch_spreads_ids = router._world_size > 1
 
 
 def route(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:

@@ -23,19 +23,26 @@ def choose(original: Original, self: Any, pivot: int, eviction_scores: torch.Ten
     if not _is_plain(eviction_scores):
         return original(self, pivot, eviction_scores)
     scores = eviction_scores.numpy()
-    count = len(scores) - pivot
-    bar = scores.min()
-    ties, below = np.flatnonzero(scores == bar), np.empty(0, np.int64)
-    if len(ties) < count:
-        bar = np.partition(scores, count - 1)[count - 1]
-        ties, below = np.flatnonzero(scores == bar), np.flatnonzero(scores < bar)
-    losers = np.concatenate([ties[len(ties) + len(below) - count :], below])
+    losers = _lowest(scores, len(scores) - pivot)
     winners = np.delete(np.arange(pivot, len(scores)), losers[losers >= pivot] - pivot)
     evicted, admitted = (
         chosen[np.argsort(-scores[chosen], kind="stable")]
         for chosen in (losers[losers < pivot], winners)
     )
     return torch.from_numpy(evicted), torch.from_numpy(admitted - pivot)
+
+
+def _lowest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of so many. Equal scores come in the order of their places."""
+    if not count:
+        return np.empty(0, np.int64)
+    # Free rows have the lowest score, and stand just before the newcomers.
+    start = max(0, len(scores) - 2 * count - 1)
+    if len(ties := start + np.flatnonzero(scores[start:] == scores.min())) >= count:
+        return ties[-count:]
+    bar = np.partition(scores, count - 1)[count - 1]
+    ties, below = np.flatnonzero(scores == bar), np.flatnonzero(scores < bar)
+    return np.concatenate([ties[len(below) - count :], below])
 
 
 def sort(original: Original, self: Any) -> None:

@@ -1,3 +1,6 @@
+import random
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -6,6 +9,7 @@ import pytest
 
 from recpatch import UserError
 from recpatch.config.loading import load_config
+from recpatch.data import ids
 from recpatch.data.cache import prepare_dataset
 from recpatch.data.ids import MISSING, id_codes
 from tests.data.conftest import everything
@@ -164,3 +168,11 @@ def test_the_cache_is_reused_until_the_file_or_the_features_change(prepare, tmp_
 def test_processes_that_share_a_cache_all_get_the_same_rows(shop):
     found = on_ranks(3, lambda: everything(prepare_dataset(load_config(shop))).ids.tolist())
     assert found[0] == found[1] == found[2] != []
+
+
+def test_the_shortcut_for_plain_ids_gives_the_codes_of_the_patterns():
+    draw = random.Random(0)
+    texts = ["".join(draw.choices("0019aeE.-+ é", k=draw.randint(1, 5))) for _ in range(5000)]
+    texts += ["True", "true", "FALSE", "0", "9" * 18, "9" * 19, "0" * 18, "\uff11"]
+    texts = pa.array([text for text in texts if not re.search(ids._ROUNDED, text)])
+    assert ids.id_codes(texts).tolist() == ids._text_codes(texts).tolist()

@@ -9,6 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import recpatch
 from recpatch.config.loading import load_config
+from recpatch.distributed import allocation
+from recpatch.patches import initial_values
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, Run, mistake, train
 
@@ -203,3 +205,17 @@ def test_movielens_reaches_its_baseline_with_and_without_zch(real_data, tmp_path
         found.append(test["liked"]["auc"])
     assert found[0] >= 0.78
     assert found[1] == pytest.approx(found[0], abs=0.01)
+
+
+def test_a_large_table_starts_as_it_would_without_the_shortcuts(shop, monkeypatch):
+    overrides = (
+        "features.item.hash=1.2e6",
+        "train.max_steps=1",
+        "train.sparse_optimizer={type: sgd}",
+    )
+    found = train(shop, *overrides).weights()
+    monkeypatch.setattr(allocation, "_LARGE_BYTES", 2**62)
+    monkeypatch.setattr(initial_values, "record", lambda *_: None)
+    torch.testing.assert_close(
+        found, train(shop, *overrides, name="plain").weights(), rtol=0, atol=0
+    )

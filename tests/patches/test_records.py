@@ -14,6 +14,7 @@ from recpatch import patches
 from recpatch.install.matched_sets import PINNED
 from recpatch.patches._registry import catalogue, torchrec_version
 from tests.patches.test_warnings import ROWWISE, id_maps_in_order, shard_twice
+from tests.patches.test_zch_sorting import longest_sort
 from tests.support.proofs import PROVEN
 from tests.support.ranks import RankError, on_ranks
 from tests.support.tables import (
@@ -206,6 +207,7 @@ EXAMPLES = {
         lambda: runs(lambda: DistributedModelParallel(Lookup(zch_collection([T])))),
     ),
     "zch_pretrained_ids": (2, zch_pretrained_ids),
+    "zch_sorting": (1, longest_sort),
     "zch_unknown_ids": (
         2,
         lambda: first(numbered(T, module=zch_collection([T])).eval(), "a", {"a": [[1]]}),

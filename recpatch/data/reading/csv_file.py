@@ -72,7 +72,7 @@ class CsvFile(DataFile):
         for lines in self.text.blocks(piece, self._whole_records):
             *skipped, data = lines.data.split(b"\n", to_skip)
             to_skip -= len(skipped)
-            if data.strip():
+            if data and not data.isspace():
                 yield self._clean(self._parse(lines.after(len(skipped), data), names), data)
 
     def missing_words(self, name: str) -> list[str]:
