@@ -2,9 +2,14 @@ import re
 
 import pytest
 
-from examples import existing_pipeline
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command
+
+
+def run_pipeline(*args):
+    from examples import existing_pipeline  # In a fork, since it applies the patches.
+
+    existing_pipeline.train(*args)
 
 
 def losses(output):
@@ -12,11 +17,11 @@ def losses(output):
 
 
 def test_the_existing_pipeline_goes_on_with_other_ranks(tmp_path, capfd):
-    on_ranks(1, existing_pipeline.train, tmp_path / "alone", 40)
+    on_ranks(1, run_pipeline, tmp_path / "alone", 40)
     expected = losses(capfd.readouterr().out)
     assert expected[-1] < expected[0] / 2
     words = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     done = command(*words, ROOT / "examples/existing_pipeline.py", tmp_path / "moved", 20)
     assert done.returncode == 0, done.stderr
-    on_ranks(3, existing_pipeline.train, tmp_path / "moved", 40)
+    on_ranks(3, run_pipeline, tmp_path / "moved", 40)
     assert losses(done.stdout + capfd.readouterr().out) == pytest.approx(expected, abs=2e-5)

@@ -12,13 +12,14 @@ from recpatch.patches._registry import is_in_force
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _LARGE_BYTES = 2**25
+_KEPT_BYTES = 2**28
 
 
 def keep_freed_memory() -> None:
     """glibc would hand a step's tensors back to the system, to fault them in again the next."""
     if change := getattr(ctypes.CDLL(None), "mallopt", None):
         change(_MMAP_THRESHOLD, _LARGE_BYTES)
-        change(_TRIM_THRESHOLD, 8 * _LARGE_BYTES)
+        change(_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 class LargeTables(TorchFunctionMode):

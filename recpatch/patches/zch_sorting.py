@@ -72,7 +72,7 @@ def coalesce(original: Original, self: Any) -> None:
         return original(self)
     seen = self._history_accumulator[: self._current_history_buffer_offset].numpy()
     ids, counts = map(torch.from_numpy, np.unique(seen, return_counts=True))
-    if policy._threshold_filtering_func and len(ids):
+    if policy._threshold_filtering_func:
         passes, _ = policy._threshold_filtering_func(counts)
         ids, counts = ids[passes], counts[passes]
     self._update_and_evict(ids, counts, {})
@@ -122,8 +122,8 @@ PATCH = Patch(
         "On a CPU, only the ids that come and go are ranked, and they are merged in. Every id gets "
         "the very row that it would have got."
     ),
-    example="the longest sort, when 3 ids join a table of 1,000 rows",
-    stock="1003",
+    example="the longest sort, when 3 ids join a table of 100 rows",
+    stock="103",
     right="3",
     hooks=(
         Hook(f"{_POLICY}._compute_selected_eviction_and_replacement_indices", choose),

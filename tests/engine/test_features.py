@@ -108,7 +108,7 @@ def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(shop):
     ]
     assert "no longer finite by step 6" in mistake(recpatch.train, shop, overrides, ranks=2)
     run = Run(shop["output_dir"])
-    assert [path.name for path in run.folder.glob("checkpoints/*")] == ["step-00000004"]
+    assert run.checkpoints == [2, 4]
     assert all(weight.isfinite().all() for weight in run.weights().values())
 
 

@@ -214,7 +214,7 @@ def test_a_large_table_starts_as_it_would_without_the_shortcuts(shop, monkeypatc
         "train.sparse_optimizer={type: sgd}",
     )
     found = train(shop, *overrides).weights()
-    monkeypatch.setattr(allocation, "_LARGE_BYTES", 2**62)
+    monkeypatch.setattr(allocation, "_LARGE_BYTES", 2**30)
     monkeypatch.setattr(initial_values, "record", lambda *_: None)
     torch.testing.assert_close(
         found, train(shop, *overrides, name="plain").weights(), rtol=0, atol=0

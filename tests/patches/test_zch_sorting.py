@@ -25,7 +25,7 @@ def longest_sort():
             lengths.extend([len(args[0])] if "sort." in str(func) else [])
             return func(*args, **(kwargs or {}))
 
-    id_map = mc_modules.MCHManagedCollisionModule(1000, CPU, mc_modules.LFU_EvictionPolicy(), 1)
+    id_map = mc_modules.MCHManagedCollisionModule(100, CPU, mc_modules.LFU_EvictionPolicy(), 1)
     noting = lambda values, **options: (lengths.append(len(values)), argsort(values, **options))[1]  # noqa: E731
     with Noting(), mock.patch("numpy.argsort", noting):
         look_up(id_map, torch.tensor([7, 5, 6]))
