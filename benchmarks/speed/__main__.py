@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed.workload import DIM, EVICT_EVERY, IDS, ROWS, TABLE_ROWS
+from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, TABLE_ROWS
 from recpatch.data.examples import write_criteo
 from recpatch.text import format_table
 
@@ -59,6 +61,7 @@ RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
     ("s to the first step, cache warm", "at most 1", lambda r: r["warm"]["first_step_s"]),
     ("a ZCH step over a hashed one", "at most 1.5", over("own_zch", "warm")),
     ("rows a second, 2 ranks over 1", "at least 1.6", over("warm", "two")),
+    ("  for two processes that exchange nothing", "", over("warm", "apart")),
     ("a patched step over a stock one", "at most 1.02", lambda r: r["patched"]["ratio"]),
     ("a step with tables ten times as large", "at most 1.2", over("large", "warm")),
     (
@@ -109,6 +112,13 @@ def one_round(data: Path, peer: Path) -> Round:
     found["warm"] = train()
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     found["two"] = train(start=(sys.executable, *torchrun, "--nproc-per-node=2"))
+    # What two cores give without any exchange: each trains by itself, on half the batch.
+    with ThreadPoolExecutor(2) as pool:
+        halves = pool.map(
+            partial(train, f"train.batch_size={BATCH // 2}", "train.max_steps=100"),
+            [f"output_dir={folder}/{n}" for n in (0, 1)],
+        )
+    found["apart"] = max(halves, key=lambda figures: figures["step_ms"])
     found["large"] = train(f"{EACH_ID}.hash={10 * TABLE_ROWS}")
     return found | {
         kind: measure("by_hand", data, kind) for kind in ("patched", "zch", "patched_zch")
