@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Run the patch tests on several TorchRec releases. Each environment takes about 5 GB, so there is
-# only ever one.
+# Run the patch and checkpoint tests on several TorchRec releases. Each environment takes about 5 GB,
+# so there is only ever one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 trap 'rm -rf .matrix' EXIT
@@ -11,7 +11,7 @@ for version in "$@"; do
     "${PYTHON:-python3}" -m venv --clear .matrix
     PIP_QUIET=1 .matrix/bin/python -m recpatch.install "$version"
     .matrix/bin/python -m pip install --quiet --editable . pytest
-    .matrix/bin/python -m pytest --quiet tests/patches || failed+=("$version")
+    .matrix/bin/python -m pytest --quiet tests/patches tests/checkpoints || failed+=("$version")
 done
 
 if [ ${#failed[@]} -gt 0 ]; then
