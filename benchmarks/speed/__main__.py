@@ -11,11 +11,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, TABLE_ROWS
+from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, STEPS, TABLE_ROWS
 from recpatch.data.examples import write_criteo
 from recpatch.text import format_table
 
@@ -29,7 +28,7 @@ FIGURES = {
     "the bare MLP, ms a step": ("floor", "step_ms"),
     "  with recpatch's matrix kernel": ("floor", "own_kernel_ms"),
     "hand-written stock TorchRec": ("stock", "step_ms"),
-    "  with ZCH tables": ("zch", "step_ms"),
+    "  with ZCH tables, and the one patch that they need to run": ("zch", "step_ms"),
     "  with ZCH tables and the patches": ("patched_zch", "step_ms"),
     "DeepCTR-Torch": ("peer", "step_ms"),
     "recpatch": ("cold", "step_ms"),
@@ -60,6 +59,7 @@ RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
     ("times sooner to the first step", "at least 3", over("peer", "cold", "first_step_s")),
     ("s to the first step, cache warm", "at most 1", lambda r: r["warm"]["first_step_s"]),
     ("a ZCH step over a hashed one", "at most 1.5", over("own_zch", "warm")),
+    ("  with 10,000 rows, which the larger columns fill", "", over("full_zch", "warm")),
     ("rows a second, 2 ranks over 1", "at least 1.6", over("warm", "two")),
     ("  for two processes that exchange nothing", "", over("warm", "apart")),
     ("a patched step over a stock one", "at most 1.02", lambda r: r["patched"]["ratio"]),
@@ -110,14 +110,16 @@ def one_round(data: Path, peer: Path) -> Round:
         f"{EACH_ID}={{type: id, zch: {TABLE_ROWS}, evict_every: {EVICT_EVERY}}}"
     )
     found["warm"] = train()
+    found["full_zch"] = train(
+        f"{EACH_ID}={{type: id, zch: {TABLE_ROWS // 20}, evict_every: {EVICT_EVERY}}}"
+    )
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     found["two"] = train(start=(sys.executable, *torchrun, "--nproc-per-node=2"))
     # What two cores give without any exchange: each trains by itself, on half the batch.
+    shutil.rmtree(folder)
+    half = f"data.cache={cache}", f"train.batch_size={BATCH // 2}", f"train.max_steps={STEPS}"
     with ThreadPoolExecutor(2) as pool:
-        halves = pool.map(
-            partial(train, f"train.batch_size={BATCH // 2}", "train.max_steps=100"),
-            [f"output_dir={folder}/{n}" for n in (0, 1)],
-        )
+        halves = pool.map(lambda name: measure("trainer", data, folder / name, *half), "ab")
     found["apart"] = max(halves, key=lambda figures: figures["step_ms"])
     found["large"] = train(f"{EACH_ID}.hash={10 * TABLE_ROWS}")
     return found | {

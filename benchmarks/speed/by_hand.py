@@ -61,7 +61,9 @@ def read_batches(path: str, hashed: bool) -> list[tuple[Any, ...]]:
     return [(part.flatten(), *others) for part, *others in parts]
 
 
-def build(batches: list[tuple[Any, ...]], zch: bool) -> Callable[[int], None]:
+def build(
+    batches: list[tuple[Any, ...]], zch: bool, wrapper: type = DistributedModelParallel
+) -> Callable[[int], None]:
     configs = [torchrec.EmbeddingBagConfig(TABLE_ROWS, DIM + 4, n, feature_names=[n]) for n in IDS]
     tables = torchrec.EmbeddingBagCollection(configs, device=META)
     rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
@@ -82,7 +84,7 @@ def build(batches: list[tuple[Any, ...]], zch: bool) -> Callable[[int], None]:
     )
     for entry in plan.values():
         entry.compute_kernel = "fused"
-    model = DistributedModelParallel(
+    model = wrapper(
         DeepFM(tables),
         device=torch.device("cpu"),
         plan=ShardingPlan({"tables": plan}),
@@ -102,18 +104,19 @@ def build(batches: list[tuple[Any, ...]], zch: bool) -> Callable[[int], None]:
 
 
 def patched_over_stock(batches: list[tuple[Any, ...]]) -> float:
-    """One model takes turns with and without the patches, since 2% is less than the noise."""
-    recpatch.patches.apply()
-    take_step, ratios = build(batches, zch=False), []
-    for step in range(STEPS):
+    """The two take turns step by step, since 2% is less than the noise between processes."""
+    apply, revert = recpatch.patches.apply, recpatch.patches.revert
+    models, ratios = {revert: build(batches, zch=False)}, []
+    models[apply] = build(batches, zch=False, wrapper=recpatch.DistributedModelParallel)
+    for step in range(STEPS // 2):
         seconds = {}
-        for switch in (recpatch.patches.apply, recpatch.patches.revert)[:: 1 if step % 2 else -1]:
+        for switch, take_step in list(models.items())[:: 1 if step % 2 else -1]:
             switch()
             take_step(step - 1)  # Switching has emptied the caches.
             started = time.perf_counter()
             take_step(step)
             seconds[switch] = time.perf_counter() - started
-        ratios.append(seconds[recpatch.patches.apply] / seconds[recpatch.patches.revert])
+        ratios.append(seconds[apply] / seconds[revert])
     return statistics.median(ratios[WARM_UP:])
 
 

@@ -31,7 +31,8 @@ def main(path: str) -> None:
     inputs |= {name: np.log1p(frame[name].fillna(0).to_numpy()) for name in NUMBERS}
     features = [SparseFeat(name, inputs[name].max() + 1, DIM) for name in IDS]
     features += [DenseFeat(name, 1) for name in NUMBERS]
-    model = DeepFM(features, features, dnn_hidden_units=HIDDEN)
+    # Its default penalties would cost a pass over every table, for which recpatch does nothing.
+    model = DeepFM(features, features, dnn_hidden_units=HIDDEN, l2_reg_embedding=0, l2_reg_linear=0)
     model.compile("adam", "binary_crossentropy")
 
     def note(*_: object) -> None:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 def evaluate(arguments: Namespace) -> int:
     def work(world: "World") -> int:
         from recpatch.engine.console import metrics_table
-        from recpatch.engine.entry import evaluate_in
         from recpatch.engine.run_folder import finite
+        from recpatch.engine.using import evaluate_in
 
         found = evaluate_in(
             world, arguments.folder, arguments.data, arguments.set, arguments.output
@@ -44,7 +44,7 @@ def evaluate(arguments: Namespace) -> int:
 
 def predict(arguments: Namespace) -> int:
     def work(world: "World") -> int:
-        from recpatch.engine.entry import predict_in
+        from recpatch.engine.using import predict_in
 
         keep = [name.strip() for names in arguments.keep for name in names.split(",")]
         rows, skipped = predict_in(

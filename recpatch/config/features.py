@@ -36,7 +36,7 @@ class _WithTable(Section):
     init: Literal["uniform", "normal", "xavier_uniform", "xavier_normal", "zeros"] | None = None
     frozen: bool = False
     dtype: Literal["fp32", "fp16"] | None = None
-    host_cache: Annotated[float, Field(gt=0, le=1)] | None = None
+    host_cache: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class IdFeature(_WithTable):

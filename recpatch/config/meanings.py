@@ -154,7 +154,7 @@ MEANINGS: dict[str, dict[str, str]] = {
         "schedule": "a factor on both learning rates",
         "clip_grad_norm": "the largest norm of the dense part's gradient",
         "precision": "`bf16` runs the dense model under autocast",
-        "all_to_all": "the precision in which vectors and their gradients travel between ranks",
+        "all_to_all": "the precision in which vectors travel between ranks",
         "eval_every": "in steps; by default an epoch. The last step is always evaluated",
         "early_stopping": "stop when evaluations no longer improve, and keep the best",
         "log_every": "in steps",

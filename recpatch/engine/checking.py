@@ -16,7 +16,7 @@ from recpatch.data.profile import describe_data
 from recpatch.data.raw import RawData
 from recpatch.data.reading.source import Source
 from recpatch.distributed.team import Team
-from recpatch.engine.memory import GIB, dense_bytes, machine_memory
+from recpatch.engine.memory import GIB, dense_bytes, machine_memory, table_bytes
 from recpatch.engine.network import Network
 from recpatch.engine.planning import bytes_by_rank, make_plan, make_sharders, placements
 from recpatch.engine.quiet import quiet_libraries
@@ -27,6 +27,8 @@ from recpatch.text import format_table
 
 _GPUS_PER_MACHINE = 8
 _GPU_MEMORY_GIB = 80
+# Nothing is known of the hosts, so the report says what they would need.
+_ANY_HOST_MEMORY = 2**50
 
 
 def check_config(
@@ -54,7 +56,11 @@ def _topology(ranks: int, device: str, memory_gib: float | None) -> Topology:
         return Topology(ranks, "cpu", ddr_cap=memory)
     local = max(n for n in range(1, _GPUS_PER_MACHINE + 1) if ranks % n == 0)
     return Topology(
-        ranks, "cuda", hbm_cap=int((memory_gib or _GPU_MEMORY_GIB) * GIB), local_world_size=local
+        ranks,
+        "cuda",
+        hbm_cap=int((memory_gib or _GPU_MEMORY_GIB) * GIB),
+        local_world_size=local,
+        ddr_cap=_ANY_HOST_MEMORY,
     )
 
 
@@ -64,7 +70,10 @@ def _describe_plan(config: Config, encoder: Encoder, topology: Topology) -> Iter
     with torch.device("meta"):
         objective = Objective(config, encoder, Team(alone=True))
     tables, ranks = describe_tables(config, encoder, objective.spec), topology.world_size
-    dense, sharders = dense_bytes(config, objective, topology), make_sharders(config, None)
+    dense, sharders = (
+        dense_bytes(config, objective, topology),
+        make_sharders(config, torch.device(topology.compute_device)),
+    )
     plan = make_plan(config, tables, Network(config, tables, objective), sharders, topology)
     held, rows = bytes_by_rank(config, tables, plan, ranks), []
     for table, placed in zip(tables, placements(plan, tables), strict=True):
@@ -79,4 +88,7 @@ def _describe_plan(config: Config, encoder: Encoder, topology: Topology) -> Iter
         for rank, own in enumerate(held)
     )
     yield format_table(["rank", "tables (MB)", "dense (MB)", "total (MB)"], megabytes)
+    cached = [t for t in tables if t.config.host_cache and topology.compute_device == "cuda"]
+    if on_hosts := sum(table_bytes(config, t, t.rows, t.padded_width) for t in cached):
+        yield f"The machines also need {on_hosts / GIB:,.1f} GiB of host memory in all."
     yield "That is with gradients and optimizer state, and without activations."

@@ -1,4 +1,4 @@
-"""Where the engine's jobs start, on every rank of the world.
+"""Where training and verifying a config start, on every rank of the world.
 
 The rest of the engine is imported late, since TorchRec takes seconds to load and a mistake in the
 config or the data should not wait for it.
@@ -6,12 +6,9 @@ config or the data should not wait for it.
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from recpatch import patches
 from recpatch.config.loading import ConfigSource, load_config
@@ -19,20 +16,15 @@ from recpatch.config.schema import Config
 from recpatch.data.cache import Dataset, data_key, prepare_dataset
 from recpatch.data.inheriting import Inheritance
 from recpatch.data.reading.source import Source
-from recpatch.distributed.allocation import keep_freed_memory
 from recpatch.distributed.strings import all_gather_json, broadcast_string
 from recpatch.distributed.world import World, join_world
 from recpatch.engine.checkpoints import Checkpoints
 from recpatch.engine.console import summarize
-from recpatch.engine.new_data import NewData
 from recpatch.engine.preflight import check_setup
-from recpatch.engine.quiet import quiet_libraries
+from recpatch.engine.readiness import torchrec_ready
 from recpatch.engine.resuming import check_config, standing_result
 from recpatch.engine.run_folder import claimed, result_of_the_same_run
-from recpatch.engine.trained import TrainedRun
 from recpatch.engine.warm_start import WarmStart
-from recpatch.install.requiring import require
-from recpatch.patches._registry import opted_in
 from recpatch.text import printable, slow_progress
 
 if TYPE_CHECKING:
@@ -40,12 +32,6 @@ if TYPE_CHECKING:
 
 # Importing TorchRec and building the tables take longer than any step.
 _LEAST_START_UP_TIMEOUT_S = 300
-# Not id_range_check, which costs a collective a step: the encoder has checked every id.
-_OPT_IN_PATCHES = (
-    "data_parallel_optimizer",
-    "zch_even_routing",
-    "zch_unknown_ids",
-)
 
 
 def train(
@@ -91,7 +77,7 @@ def _finish_run(
         dataset = _shared_dataset(world, config, key, start.inheritance if start else None)
         result = saved and _from_rank(0, world, lambda: standing_result(config, dataset, saved))
     if result is None:
-        with _torchrec_ready(world, config):
+        with torchrec_ready(world, config):
             from recpatch.engine.trainer import Trainer
 
             return Trainer(config, dataset, world, start, on_log).run()
@@ -105,52 +91,12 @@ def verify_in(
 ) -> "Verification":
     config = _shared_config(world, source, overrides)
     dataset = _shared_dataset(world, config, _from_rank(0, world, lambda: data_key(config)))
-    with _torchrec_ready(world, config):
+    with torchrec_ready(world, config):
         from recpatch.engine.verification import verify_config
 
         if stock:
             patches.revert()
         return verify_config(config, dataset, world, steps)
-
-
-def evaluate_in(
-    world: World, folder: Path, path: str | None, overrides: list[str], output: Path | None
-) -> dict[str, Any]:
-    run = TrainedRun(folder, overrides, world)
-    data = NewData(run, path, world, labelled=True, keep=[]) if path else None
-    with world.failures.shared():
-        if output:
-            run.check_output(output, data.found if data else ())
-    with _torchrec_ready(world, run.config):
-        from recpatch.engine.prediction import evaluate_run
-
-        return {
-            "step": run.step,
-            **evaluate_run(run, data, world),
-            "skipped_rows": data.skipped if data else 0,
-        }
-
-
-def predict_in(
-    world: World,
-    folder: Path,
-    path: str,
-    overrides: list[str],
-    output: Path,
-    keep: list[str],
-    k: int | None,
-) -> tuple[int, int]:
-    """Returns the number of rows, and of those that were passed over."""
-    run = TrainedRun(folder, overrides, world)
-    data = NewData(run, path, world, labelled=False, keep=keep)
-    with _torchrec_ready(world, run.config):
-        from recpatch.engine.prediction import predict
-
-        predict(run, data, output, k, world)
-    for note in data.notes():
-        if world.rank == 0:
-            print(printable(f"Note: {note}."))
-    return data.rows_read, data.skipped
 
 
 def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
@@ -190,20 +136,3 @@ def _from_rank(rank: int, world: World, make: Callable[[], Any]) -> Any:
     with world.failures.shared():
         text = json.dumps(make()) if world.rank == rank else None
     return json.loads(broadcast_string(text, rank, world.control))
-
-
-@contextmanager
-def _torchrec_ready(world: World, config: Config) -> Iterator[None]:
-    with world.failures.shared():
-        require("torchrec")
-    keep_freed_memory()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(config.train.threads or world.threads())
-    try:
-        own_generators = torch.random.fork_rng(
-            [world.device] if world.device.type == "cuda" else []
-        )
-        with quiet_libraries(world.rank), opted_in(_OPT_IN_PATCHES), own_generators:
-            yield
-    finally:
-        torch.set_num_threads(threads)

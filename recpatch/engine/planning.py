@@ -33,11 +33,12 @@ class _BagSharder(EmbeddingBagCollectionSharder):
         return sorted({*super().sharding_types(compute_device_type), "row_wise", "table_row_wise"})
 
 
-def make_sharders(config: Config, device: torch.device | None) -> list[Any]:
+def make_sharders(config: Config, device: torch.device) -> list[Any]:
     codecs = None
     if config.train.all_to_all != "fp32":
-        # Gradients of a mean over a large batch would vanish in fp16.
-        precisions = QCommsConfig(CommType(config.train.all_to_all), CommType.BF16)
+        # Gradients of a mean over a large batch would vanish in fp16, and gloo has no bf16.
+        backward = CommType.BF16 if device.type == "cuda" else CommType.FP32
+        precisions = QCommsConfig(CommType(config.train.all_to_all), backward)
         codecs = get_qcomm_codecs_registry(precisions, device=device)
     bags = _BagSharder(qcomm_codecs_registry=codecs)
     sequences = EmbeddingCollectionSharder(qcomm_codecs_registry=codecs)

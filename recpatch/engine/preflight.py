@@ -13,5 +13,7 @@ def check_setup(config: Config, device_type: str) -> None:
     if device_type != "cuda" and sparse.type == "adam":
         problem = "FBGEMM has adam for GPUs only; on a CPU use adagrad, rowwise_adagrad or sgd"
         raise config.mistake((*path, "type"), problem)
+    if device_type != "cuda" and config.train.all_to_all == "bf16":
+        raise config.mistake(("train", "all_to_all"), "TorchRec has bf16 for GPUs only; use fp16")
     if device_type != "cuda" and sparse.weight_decay:
         raise config.mistake((*path, "weight_decay"), "FBGEMM would ignore it on a CPU; remove it")

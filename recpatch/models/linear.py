@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
 # Below this many multiplications, setting up the kernel costs more than it saves.
 _LEAST_WORK = 2**23
@@ -38,6 +37,8 @@ def prefers_onednn() -> bool:
 
 
 def _times_transposed(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    if torch.is_grad_enabled():  # In a backward pass that is to have a gradient of its own.
+        return nn.functional.linear(left, right, bias)
     return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")  # noqa: SLF001
 
 
@@ -48,7 +49,6 @@ class _Product(torch.autograd.Function):
         return _times_transposed(values, weight, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (values, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         return (

@@ -94,8 +94,8 @@ def match(
 def remap(
     original: Original, self: Any, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
 ) -> Any:
-    all_ids = [feature.values() for feature in features.values()]
-    if not _is_plain(self._mch_sorted_raw_ids, *all_ids):
+    all_ids = [feature.values() for feature in features.values()] if type(features) is dict else []
+    if not all_ids or not _is_plain(self._mch_sorted_raw_ids, *all_ids):
         return original(self, features, *args, **kwargs)
     known, rows = self._mch_sorted_raw_ids.numpy(), self._mch_remapped_ids_mapping.numpy()
     spare, remapped = self._output_global_offset + self._zch_size - 1, {}
@@ -108,7 +108,7 @@ def remap(
             own_rows.to(ids.dtype),
             feature.weights_or_none(),
             feature.lengths(),
-            feature.offsets_or_none(),
+            feature.offsets(),
         )
     return remapped
 

@@ -1,12 +1,13 @@
 """The loss wraps the model, so that the model knows nothing of labels or ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from recpatch.config.models import OwnModelConfig
 from recpatch.config.schema import Config
 from recpatch.data.batch import Batch
 from recpatch.data.encoder import Encoder
@@ -38,6 +39,7 @@ class Objective(nn.Module):
         )
         # The `k` of `predict`, to have `forward` predict.
         self.predicting: int | None = None
+        self._is_own = isinstance(config.model, OwnModelConfig)
         self.model = build_model(config, self.spec)
         self.tasks: Any = nn.ModuleList(
             build_task(config, name, encoder, team) for name in config.tasks
@@ -56,6 +58,11 @@ class Objective(nn.Module):
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
         return loss, StepResult(batch, lambda: looked_up, loss_sum.detach(), outputs)
 
+    def _apply_model(self, inputs: ModelInputs) -> Any:
+        # A user's code may take a dict of another class for a single value, as torch's trees do.
+        plain = replace(inputs, embeddings=dict(inputs.embeddings)) if self._is_own else inputs
+        return self.model(plain)
+
     def _by_feature(self, collections: list[Any]) -> dict[str, torch.Tensor]:
         if len(collections) == 1 and are_alike(self.spec):
             return side_by_side(self.spec, collections[0].keys(), collections[0].values())
@@ -69,14 +76,14 @@ class Objective(nn.Module):
 
     def predict(self, inputs: ModelInputs, batch: Batch, k: int) -> torch.Tensor:
         """[real rows, tasks], or for retrieval the best `k` scores and then their items' rows."""
-        outputs = self.model(inputs)
+        outputs = self._apply_model(inputs)
         return torch.cat([task.predict(outputs, batch, k).double() for task in self.tasks], dim=1)
 
     def score(
         self, inputs: ModelInputs, batch: Batch
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         with torch.autocast(batch.numbers.device.type, torch.bfloat16, enabled=self._in_bf16):
-            outputs = self.model(inputs)
+            outputs = self._apply_model(inputs)
         losses, found = zip(*(task(outputs, batch) for task in self.tasks), strict=True)
         if "loss" in outputs:
             losses += (

@@ -27,9 +27,7 @@ def test_table_row_wise_on_two_machines_gives_one_ranks_losses(shop):
     assert run.losses == pytest.approx(alone.losses, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    "override", ["features.user.dtype=fp16", "train.all_to_all=fp16", "train.all_to_all=bf16"]
-)
+@pytest.mark.parametrize("override", ["features.user.dtype=fp16", "train.all_to_all=fp16"])
 def test_less_precision_differs_by_its_rounding_only(shop, override):
     plan = "sharding={user: table_wise, item: row_wise}"
     exact, rounded = train(shop, plan, ranks=2, name="exact"), train(shop, plan, override, ranks=2)
@@ -56,6 +54,9 @@ def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
         assert any(line[:2] == ["15", megabytes] for line in lines)
         (user,) = (line for line in lines if line[:1] == ["user"] and "row_wise" in line)
         assert (user[-1] == "memory") == ("host_cache" in override)
+        assert any("32.0" in line and "host" in line for line in lines) == (
+            "host_cache" in override
+        )
         (item,) = (line for line in lines if line[:1] == ["item"] and "table_row_wise" in line)
         assert len(item[4:]) == 8
 
@@ -69,6 +70,7 @@ def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
         ("features.user.host_cache=0.5", 1e-4),
         ("features.user.dtype=fp16", 2e-3),
         ("train.all_to_all=fp16", 2e-3),
+        ("train.all_to_all=bf16", 2e-3),
     ],
 )
 def test_on_gpus_the_losses_are_those_of_a_cpu(shop, tmp_path, override, tolerance):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recpatch
+from examples.own_model import GatedSum
 from recpatch.config.loading import load_config
 from recpatch.distributed import allocation
 from recpatch.patches import initial_values
@@ -125,6 +126,7 @@ def mean_loss(outputs, labels):
             "train.sparse_optimizer={type: rowwise_adagrad, weight_decay: 0.1}",
             "weight_decay: .*CPU",
         ),
+        ("train.all_to_all=bf16", "bf16 for GPUs only"),
         ("features.user.zch=3", "3 rows are too few for 2 ranks"),
         ("features.user.hash=1e12", "do not fit on 2 ranks"),
         (
@@ -219,3 +221,13 @@ def test_a_large_table_starts_as_it_would_without_the_shortcuts(shop, monkeypatc
     torch.testing.assert_close(
         found, train(shop, *overrides, name="plain").weights(), rtol=0, atol=0
     )
+
+
+class WantsPlainDict(GatedSum):
+    def forward(self, inputs):
+        assert type(inputs.embeddings) is dict
+        return super().forward(inputs)
+
+
+def test_a_model_of_ones_own_gets_a_plain_dict(shop):
+    assert train(shop, f"model={{type: '{__name__}:WantsPlainDict'}}").result["steps"] == 8

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrec import JaggedTensor
+from torchrec.fx import symbolic_trace
 from torchrec.modules import mc_modules
 
 from recpatch import patches
@@ -58,3 +59,13 @@ def test_every_id_gets_the_row_that_stock_gives_it(policy):
         return [history(seed) for seed in range(40)]
 
     assert on_ranks(0, histories, []) == on_ranks(0, histories, ["zch_sorting"])
+
+
+def test_an_id_map_can_still_be_traced():
+    def run():
+        patches.apply()
+        id_map = mc_modules.MCHManagedCollisionModule(9, CPU, mc_modules.LFU_EvictionPolicy(), 1)
+        rows = look_up(id_map, torch.tensor([7, 5]))
+        assert torch.equal(look_up(symbolic_trace(id_map.eval()), torch.tensor([7, 5])), rows)
+
+    on_ranks(0, run)
