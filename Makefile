@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-ROUNDS ?= 5
+ROUNDS ?= 3
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
 .PHONY: setup demo test soak test-matrix test-install bench lint docs

@@ -134,7 +134,7 @@ def spread(values: list[float]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, required=True, help="a Python with deepctr-torch")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments, rounds = parser.parse_args(), []
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchrec"))

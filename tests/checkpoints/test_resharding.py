@@ -156,7 +156,7 @@ def test_an_unsharded_model_and_torchs_own_reader_load_it(tmp_path):
         model = Model(collection([Table("t", ["f"], rows=ROWS, dim=DIM)], device=CPU), False)
         recpatch.load_checkpoint(tmp_path, model)
         state = {"model.tables.embedding_bags.t.weight": torch.empty(ROWS, DIM)}
-        dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+        dcp.load(state, checkpoint_id=tmp_path)
         own = model.tables.embedding_bags["t"].weight.data, model.dense[0].weight.data
         return own, *state.values()
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from recpatch.distributed.checkpoint.folder import FACTS
 from recpatch.distributed.checkpoint.pieces import Spread
 from recpatch.distributed.checkpoint.sources import Box, Source
-from recpatch.distributed.groups import Group, is_distributed
+from recpatch.distributed.groups import Group
 
 
 def write_tensors(folder: Path, tensors: dict[str, Spread], group: Group) -> None:
@@ -26,7 +26,6 @@ def write_tensors(folder: Path, tensors: dict[str, Spread], group: Group) -> Non
                 storage_writer=dcp.FileSystemWriter(folder),
                 planner=_BlockPlanner(tensors),
                 process_group=group,
-                no_dist=not is_distributed(),
             )
     except dcp.CheckpointException as failed:  # Which is no Exception.
         rank, (error, _) = min(failed.failures.items())
