@@ -17,14 +17,18 @@ def gradients(output, *inputs):
     return output, torch.autograd.grad(output.square().sum(), inputs)
 
 
-def test_onednn_gives_torchs_products(monkeypatch):
-    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+@pytest.mark.parametrize("sizes", [(131, 67), (131, 68), (132, 67)])
+@pytest.mark.parametrize("onednn", [True, False])
+def test_the_kernels_for_amd_give_torchs_products(monkeypatch, onednn, sizes):
+    if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(linear, "is_amd", lambda: True)
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: onednn)
     torch.manual_seed(0)
-    layer, wide = linear.Linear(131, 67), torch.randn(1001, 140, requires_grad=True)
+    layer, wide = linear.Linear(*sizes), torch.randn(1001, 9 + sizes[0], requires_grad=True)
     found = gradients(layer(wide[:, 9:]), wide, *layer.parameters())
     assert "Product" in found[0].grad_fn.name()
+    assert found[0].is_contiguous()
     plain = nn.functional.linear(wide[:, 9:].double(), layer.weight.double(), layer.bias.double())
     expected = gradients(plain.float(), wide, *layer.parameters())
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)
