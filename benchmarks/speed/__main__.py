@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, STEPS, TABLE_ROWS
 from recpatch.data.examples import write_criteo
 from recpatch.text import format_table
@@ -60,6 +62,7 @@ RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
     ("s to the first step, cache warm", "at most 1", lambda r: r["warm"]["first_step_s"]),
     ("a ZCH step over a hashed one", "at most 1.5", over("own_zch", "warm")),
     ("  with 10,000 rows, which the larger columns fill", "", over("full_zch", "warm")),
+    ("a patched ZCH step over a stock one", "", over("patched_zch", "zch")),
     ("rows a second, 2 ranks over 1", "at least 1.6", over("warm", "two")),
     ("  for two processes that exchange nothing", "", over("warm", "apart")),
     ("a patched step over a stock one", "at most 1.02", lambda r: r["patched"]["ratio"]),
@@ -138,7 +141,8 @@ def main() -> None:
     arguments, rounds = parser.parse_args(), []
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     releases = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchrec"))
-    print(f"{cpu[1] if cpu else 'A CPU'}, {len(os.sched_getaffinity(0))} cores; {releases}")
+    cores = f"{len(os.sched_getaffinity(0))} cores with {torch.backends.cpu.get_cpu_capability()}"
+    print(f"{cpu[1] if cpu else 'A CPU'}, {cores}; {releases}")
     with tempfile.TemporaryDirectory() as scratch:
         (data,) = write_criteo(Path(scratch), ROWS)
         for number in range(1, arguments.rounds + 1):
