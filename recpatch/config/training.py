@@ -15,6 +15,9 @@ from recpatch.config.section import (
     Whole,
 )
 
+# The values of `train` under which nothing is computed or sent in less than fp32.
+FULL_PRECISION = {"precision": "fp32", "all_to_all": "fp32"}
+
 
 class _Optimizer(Section):
     # For each type, the options that take effect, with their defaults.

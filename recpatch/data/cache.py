@@ -103,8 +103,9 @@ def prepare_dataset(
     try:
         if not (folder / "encoded").exists():
             folder.mkdir(parents=True, exist_ok=True)
-            parts = PartsWriter(Source(config), folder, heartbeat).write()
-            job = partial(_encode, config, parts, heartbeat, inheritance)
+            source = Source(config)
+            parts = PartsWriter(source, folder, heartbeat).write()
+            job = partial(_encode, source, parts, heartbeat, inheritance)
             do_together({folder / "encoded": job}, lambda: heartbeat("Encoding the data"))
             # The folders stay, to tell a slower process that those jobs are done.
             for spent in folder.glob("raw-*/*.bin"):
@@ -126,17 +127,18 @@ def data_key(config: Config) -> str:
 
 
 def _encode(
-    config: Config,
+    source: Source,
     parts: dict[str, list[Path]],
     heartbeat: Heartbeat,
     inheritance: Inheritance | None,
     folder: Path,
 ) -> None:
+    config = source.config
     raw = RawData(config, parts, heartbeat)
     encoder = Encoder.fit(config, raw.rows("train"))
     if inheritance:
         inheritance.hand_to(encoder)
-    encoder.missing_words = Source(config).missing_words()
+    encoder.missing_words = source.missing_words()
     fit_spellings(encoder, parts["train"], inheritance.encoder if inheritance else None)
     for name, task in config.labelled_tasks.items():
         if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:

@@ -36,7 +36,6 @@ from recpatch.errors import UserError, suggest
 class Stretch:
     """Some consecutive rows of one file."""
 
-    file: DataFile
     chunk: Chunk
     # The rows that are in this rank's batches, in their order.
     own: np.ndarray
@@ -143,7 +142,7 @@ class NewData:
         for first, last, of_ranks in zip(bounds, bounds[1:], counts.T, strict=False):
             taken = rows.take(np.arange(first, last))
             batches += [self._batch(taken, of_ranks)] if of_ranks.any() else []
-        return Stretch(file, chunk, own, batches)
+        return Stretch(chunk, own, batches)
 
     def _batch(self, rows: Rows, counts: np.ndarray) -> Batch:
         config, each = self._run.config, 1

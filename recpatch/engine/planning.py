@@ -66,7 +66,14 @@ def make_plan(
 ) -> ShardingPlan:
     if not tables:
         return ShardingPlan({})
-    constraints = {table.name: _constraints(config, table, topology, tables) for table in tables}
+    on_gpus = topology.compute_device == "cuda"
+    sizes = [table_bytes(config, t, t.rows, t.padded_width, is_cached=on_gpus) for t in tables]
+    # On CPUs, a table below this is not split by row, which has every rank send all its sums.
+    whole_limit = (rank_memory(topology) - sum(sizes) / topology.world_size) / 16
+    constraints = {
+        table.name: _constraints(config, table, topology, is_small=size < whole_limit)
+        for table, size in zip(tables, sizes, strict=True)
+    }
     planner = EmbeddingShardingPlanner(
         topology,
         batch_size=-(-config.train.batch_size // topology.world_size),
@@ -75,8 +82,6 @@ def make_plan(
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
     )
-    on_gpus = topology.compute_device == "cuda"
-    sizes = [table_bytes(config, t, t.rows, t.padded_width, is_cached=on_gpus) for t in tables]
     with suppress(PlannerError):
         plan = (
             planner.plan(model, sharders)
@@ -146,7 +151,7 @@ def bytes_by_rank(config: Config, tables: list[Table], plan: ShardingPlan, ranks
 
 
 def _constraints(
-    config: Config, table: Table, topology: Topology, tables: list[Table]
+    config: Config, table: Table, topology: Topology, is_small: bool
 ) -> ParameterConstraints:
     ranks, kinds = topology.world_size, ["table_wise", "row_wise"]
     cached_share = table.config.host_cache if topology.compute_device == "cuda" else None
@@ -158,9 +163,7 @@ def _constraints(
         # Row-wise Adagrad would keep one sum for each shard of a row, and so learn differently.
         if config.train.sparse_optimizer.type != "rowwise_adagrad":
             kinds.append("column_wise")
-    elif table_bytes(config, table, table.rows, table.padded_width) < _whole_limit(
-        config, tables, topology
-    ):
+    elif is_small:
         kinds = ["table_wise"]
     if table.config.zch:
         # Rows are dealt out in equal blocks, and each shard keeps one for ids without a row.
@@ -176,14 +179,6 @@ def _constraints(
         cache_params=CacheParams(load_factor=cached_share) if cached_share else None,
         min_partition=_shard_width(table.padded_width, ranks),
     )
-
-
-def _whole_limit(config: Config, tables: list[Table], topology: Topology) -> float:
-    """On CPUs, a table below this is not split by row, which has every rank send all its sums."""
-    share = (
-        sum(table_bytes(config, t, t.rows, t.padded_width) for t in tables) / topology.world_size
-    )
-    return (rank_memory(topology) - share) / 16
 
 
 def _shard_width(columns: int, ranks: int) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from recpatch.config.schema import Config
-from recpatch.config.training import SparseOptimizer
+from recpatch.config.training import FULL_PRECISION, SparseOptimizer
 from recpatch.data.encoder import Encoder
 from recpatch.data.writing import table_writer
 from recpatch.distributed.checkpoint.entry import CheckpointWarning, load_checkpoint
@@ -92,7 +92,7 @@ def _for_scoring(config: Config, ranks: int, is_exact: bool) -> Config:
             rows = math.ceil(1.05 * share + 8 * math.sqrt(share) + 16) * ranks
             features[name] = feature.model_copy(update={"zch": rows})
     stateless = SparseOptimizer.model_validate({"type": "sgd"})
-    exact = {"precision": "fp32", "all_to_all": "fp32"} if is_exact else {}
+    exact = FULL_PRECISION if is_exact else {}
     train = config.train.model_copy(update={"sparse_optimizer": stateless, **exact})
     return config.model_copy(update={"features": features, "train": train})
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from recpatch.config.schema import Config
-from recpatch.config.training import Schedule
+from recpatch.config.training import FULL_PRECISION, Schedule
 from recpatch.data.batch import make_batch
 from recpatch.data.cache import Dataset
 from recpatch.data.order import BatchOrder
@@ -59,12 +59,7 @@ def verify_config(config: Config, dataset: Dataset, world: World, steps: int) ->
 
 def _comparable(config: Config) -> Config:
     """Without what would rightly differ, or would hide a difference."""
-    plain = {
-        "schedule": Schedule(),
-        "clip_grad_norm": None,
-        "precision": "fp32",
-        "all_to_all": "fp32",
-    }
+    plain = {"schedule": Schedule(), "clip_grad_norm": None, **FULL_PRECISION}
     return config.model_copy(update={"train": config.train.model_copy(update=plain)})
 
 
