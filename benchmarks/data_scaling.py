@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from recpatch.config.loading import load_config
-from recpatch.data.batch import make_batch
-from recpatch.data.cache import prepare_dataset
-from recpatch.data.examples import write_criteo
-from recpatch.data.order import BatchOrder
-from recpatch.text import format_table
+from recpatch.config.loader import load_config
+from recpatch.data.batch import rank_batch
+from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.sampler import GlobalBatchSampler
+from recpatch.datasets.synthetic import write_criteo
+from recpatch.utils.formatting import format_table
 
 CONFIG = Path(__file__).parents[1] / "configs/criteo_dlrm.yaml"
 
@@ -35,9 +35,9 @@ def measure(folder: str) -> tuple[float, float]:
     started = time.perf_counter()
     config = load_config(CONFIG, [f"data.root={folder}", f"output_dir={folder}/run"])
     rows = prepare_dataset(config).sets["train"]
-    order = BatchOrder(len(rows), config.train.batch_size, seed=0)
+    order = GlobalBatchSampler(len(rows), config.train.batch_size, seed=0)
     for step in range(order.steps_per_epoch):
-        make_batch(config, rows, order.rows(step), 0, 1)
+        rank_batch(config, rows, order.rows(step), 0, 1)
     done.set()
     return time.perf_counter() - started, max(samples)
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recpatch import parallel, patches
-    from recpatch.bundle.loading import load
-    from recpatch.distributed.checkpoint.entry import load_checkpoint, save_checkpoint
-    from recpatch.distributed.even_batches import even_batches
-    from recpatch.distributed.metrics import gather_metrics
-    from recpatch.distributed.model_parallel import DistributedModelParallel
+    from recpatch.bundle.api import load
+    from recpatch.checkpoint.api import load_checkpoint, save_checkpoint
+    from recpatch.distributed.gather_metrics import gather_metrics
     from recpatch.distributed.strings import broadcast_string, gather_strings
-    from recpatch.distributed.verification.entry import verify
-    from recpatch.engine.entry import train
     from recpatch.errors import UserError
+    from recpatch.model_parallel.even_batches import even_batches
+    from recpatch.model_parallel.wrapper import DistributedModelParallel
+    from recpatch.training.api import train
+    from recpatch.verification.api import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,17 +36,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DistributedModelParallel": "distributed.model_parallel",
+    "DistributedModelParallel": "model_parallel.wrapper",
     "UserError": "errors",
     "broadcast_string": "distributed.strings",
-    "even_batches": "distributed.even_batches",
-    "gather_metrics": "distributed.metrics",
+    "even_batches": "model_parallel.even_batches",
+    "gather_metrics": "distributed.gather_metrics",
     "gather_strings": "distributed.strings",
-    "load": "bundle.loading",
-    "load_checkpoint": "distributed.checkpoint.entry",
-    "save_checkpoint": "distributed.checkpoint.entry",
-    "train": "engine.entry",
-    "verify": "distributed.verification.entry",
+    "load": "bundle.api",
+    "load_checkpoint": "checkpoint.api",
+    "save_checkpoint": "checkpoint.api",
+    "train": "training.api",
+    "verify": "verification.api",
 }
 _NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "verify")
 
@@ -57,7 +57,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         return import_module(f"recpatch.{name}")
     if name in _NEED_TORCHREC:
-        import_module("recpatch.install.requiring").require("torchrec")
+        import_module("recpatch.install.require").require("torchrec")
     value = getattr(import_module(f"recpatch.{_HOMES[name]}"), name)
     if name == "DistributedModelParallel":
         # Pipelines plan before they wrap, so the constructor would be too late.

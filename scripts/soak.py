@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recpatch.data.examples import write_demo
-from recpatch.engine.run_log import read_records
+from recpatch.datasets.synthetic import write_demo
+from recpatch.runs.metrics_log import read_records
 
 STEPS, TOLERANCE, DEADLINE_S = 600, 1e-3, 300
 CONFIG = Path(__file__).parents[1] / "configs/demo.yaml"

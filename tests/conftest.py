@@ -4,6 +4,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import random
 import sys
 from pathlib import Path
 
@@ -15,8 +16,8 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(autouse=True)
 def _no_charts(request, monkeypatch):
     """Drawing them takes longer than most runs here do."""
-    reporter = sys.modules.get("recpatch.engine.reporter")
-    if reporter and request.module.__name__ != "tests.engine.test_report":
+    reporter = sys.modules.get("recpatch.reporting.reporter")
+    if reporter and request.module.__name__ != "tests.reporting.test_report":
         monkeypatch.setattr(reporter, "write_report", lambda folder, result: None)
 
 
@@ -30,7 +31,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def shop_data(tmp_path_factory):
-    from recpatch.data.examples import write_demo
+    from recpatch.datasets.synthetic import write_demo
 
     folder = tmp_path_factory.mktemp("shop")
     write_demo(folder, rows=4000)
@@ -61,3 +62,30 @@ def shop(shop_data, tmp_path):
         # 3,200 training rows: neither 2 nor 3 ranks divide a batch, and an epoch's last has 2 rows.
         "train": {"batch_size": 533, "max_steps": 8, "log_every": 1},
     }
+
+
+@pytest.fixture
+def refusal(capfd):
+    from tests.support.commands import cli
+
+    def run(*words):
+        capfd.readouterr()
+        assert cli(*words) == 2
+        (line,) = capfd.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+@pytest.fixture
+def new_rows(shop_data):
+    """No labels, and with unseen ids and missing values in every column."""
+    from tests.support.commands import read_rows
+
+    draw, rows = random.Random(0), read_rows(shop_data / "events.csv")[::7]
+    unseen = {"user": "stranger", "item": "9999", "timestamp": "1600000000"}
+    return [
+        {name: draw.choice([row[name]] * 8 + [other, None]) for name, other in unseen.items()}
+        | {"n": str(n)}
+        for n, row in enumerate(rows)
+    ]

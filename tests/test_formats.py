@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import recpatch
+from tests.support.commands import cli, read_rows
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, Run
-from tests.using.conftest import cli, read_rows
 
 # Of the steps after the saved one, in a run that was not interrupted.
 NEXT_LOSSES = {"1": [0.6667955, 0.6561434, 0.6828549]}

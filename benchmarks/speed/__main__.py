@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, STEPS, TABLE_ROWS
-from recpatch.data.examples import write_criteo
-from recpatch.text import format_table
+from recpatch.datasets.synthetic import write_criteo
+from recpatch.utils.formatting import format_table
 
 Round = dict[str, dict[str, float]]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

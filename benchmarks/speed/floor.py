@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from benchmarks.speed.workload import BATCH, DIM, HIDDEN, IDS, NUMBERS, ms_a_step, report
-from recpatch.distributed.allocation import keep_freed_memory
-from recpatch.models.linear import Linear
+from recpatch.cpu_tuning.allocator import keep_freed_memory
+from recpatch.cpu_tuning.amd_linear import Linear
 
 WIDTH = len(IDS) * DIM + len(NUMBERS)
 

@@ -7,10 +7,10 @@ import time
 import torch._dynamo  # noqa: F401  (optimizers load it, and imports are not to be timed)
 
 import recpatch
-import recpatch.engine.entry
+import recpatch.training.api
 from benchmarks.speed import workload
 from benchmarks.speed.workload import BATCH, DIM, HIDDEN, IDS, NUMBERS, STEPS, TABLE_ROWS, WARM_UP
-from recpatch.engine.trainer import Trainer
+from recpatch.training.trainer import Trainer
 
 
 def config_for(path: str, folder: str) -> dict:

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from recpatch.config.files import describe_missing
-from recpatch.config.schema import Config
+from recpatch.config.schema.root import Config
 from recpatch.errors import UserError
+from recpatch.utils.filesystem import describe_missing
 
 FORMAT_VERSION = 1
 MANIFEST, ONNX = "bundle.json", "model.onnx"

@@ -10,18 +10,18 @@ from safetensors.torch import load_file
 
 from recpatch.bundle import manifest as files
 from recpatch.bundle.tables import StoredTable
-from recpatch.data.arrays import map_arrays
-from recpatch.data.batch import Batch, batch_of
-from recpatch.data.context import Context
-from recpatch.data.encoder import Encoder
-from recpatch.data.new_rows import NewRows
-from recpatch.data.reading.side_table import SideTable
+from recpatch.data.batch import Batch, collate
+from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.inference_encoder import InferenceEncoder
+from recpatch.data.features.serving_context import Context
+from recpatch.data.io.side_table import SideTable
+from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.rows import Rows
-from recpatch.distributed.team import Team
-from recpatch.models.axes import own_tables
-from recpatch.models.contract import ModelInputs
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.inputs import are_alike, make_inputs, side_by_side
-from recpatch.models.tables import describe_tables
+from recpatch.models.interface import ModelInputs
+from recpatch.models.table_specs import describe_tables
+from recpatch.models.weight_labels import own_tables
 from recpatch.tasks.objective import Objective
 from recpatch.tasks.retrieval import InBatchTask
 
@@ -39,11 +39,13 @@ class Scorer:
             SideTable.of(name, key, _read_table(arrays[f"side/{index}"]))
             for index, (name, key) in enumerate(manifest.side_tables)
         ]
-        self.new_rows = NewRows(self.encoder, sides, self.context.histories, labelled=False)
+        self.new_rows = InferenceEncoder(
+            self.encoder, sides, self.context.histories, labelled=False
+        )
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             # As in training, for whatever a model draws and does not save.
             torch.default_generator.manual_seed(config.seed)
-            self.objective = Objective(config, self.encoder, Team(alone=True)).eval()
+            self.objective = Objective(config, self.encoder, RankGroup(alone=True)).eval()
         described = describe_tables(config, self.encoder, self.objective.spec)
         self.tables = {
             table.feature: StoredTable(folder / files.table_file(config, table.feature))
@@ -74,7 +76,7 @@ class Scorer:
             part = (
                 rows if is_all else rows.take(np.arange(start, min(start + BATCH_ROWS, len(rows))))
             )
-            yield batch_of(self.config, part, len(part), len(part), training=False)
+            yield collate(self.config, part, len(part), len(part), training=False)
 
     def inputs(self, batch: Batch) -> ModelInputs:
         spec, ids, looked_up = self.objective.spec, batch.ids.numpy(), {}

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from recpatch.data.arrays import create_arrays, map_arrays
+from recpatch.data.mmap_arrays import create_arrays, map_arrays
 
 ROWS_AT_A_TIME = 2**16
 

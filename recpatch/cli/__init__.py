@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from recpatch.cli.arguments import parse_arguments
 from recpatch.errors import UserError
-from recpatch.exits import INTERRUPTED, exit_code, tell
+from recpatch.utils.exit_codes import INTERRUPTED, exit_code, print_error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except UserError as error:
-        tell(error)
+        print_error(error)
         return exit_code(error)
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from recpatch import __version__
-from recpatch.cli import commands, using
+from recpatch.cli import commands, inference_commands
 
-_COMMANDS = vars(commands) | vars(using) | {"eval": using.evaluate}
+_COMMANDS = vars(commands) | vars(inference_commands) | {"eval": inference_commands.evaluate}
 _DATA, _OUTPUT = "a file, a folder, a glob or a URL", "ends in .parquet or .csv"
 _EXAMPLES = """\
 examples:

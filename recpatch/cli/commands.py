@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from recpatch.cli.launch import is_rank, on_ranks
 from recpatch.errors import UserError
-from recpatch.exits import FAILED
-from recpatch.install.requiring import require
-from recpatch.text import printable, slow_progress
+from recpatch.install.require import require
+from recpatch.utils.exit_codes import FAILED
+from recpatch.utils.formatting import printable, slow_progress
 
 if TYPE_CHECKING:
-    from recpatch.config.schema import Config
+    from recpatch.config.schema.root import Config
     from recpatch.distributed.world import World
 
 
 def train(arguments: Namespace) -> int:
     def work(world: "World") -> int:
-        from recpatch.engine.entry import train_in
+        from recpatch.training.api import train_in
 
         train_in(world, arguments.config, arguments.overrides)
         return 0
@@ -31,12 +31,12 @@ def train(arguments: Namespace) -> int:
 
 def verify(arguments: Namespace) -> int:
     def work(world: "World") -> int:
-        from recpatch.engine.entry import verify_in
+        from recpatch.training.api import verify_in
 
         found = verify_in(
             world, arguments.config, arguments.overrides, arguments.steps, arguments.stock
         )
-        with world.failures.shared():  # A rank that exits with 1 has the others ended.
+        with world.failures.fail_together():  # A rank that exits with 1 has the others ended.
             if world.rank == 0:
                 print(found, flush=True)
         return 0 if found else FAILED
@@ -59,8 +59,8 @@ def schema(arguments: Namespace) -> int:
 
 
 def init(arguments: Namespace) -> int:
-    from recpatch.data.examples import write_new
-    from recpatch.data.starter import starting_config
+    from recpatch.cli.init_config import starting_config
+    from recpatch.utils.atomic_io import write_new
 
     path = arguments.output or Path(
         re.sub(r"\W+", "_", Path(arguments.data).name.split(".")[0]).strip("_") or "config"
@@ -73,21 +73,21 @@ def init(arguments: Namespace) -> int:
 
 def check(arguments: Namespace) -> int:
     config = _checked_config(arguments)
-    from recpatch.engine.preflight import check_setup
+    from recpatch.diagnostics.preflight import check_setup
 
     check_setup(config, arguments.device)
     require("torchrec")
-    from recpatch.engine.checking import check_config
+    from recpatch.diagnostics.dry_run import dry_run
 
     cluster = arguments.world_size, arguments.device, arguments.memory_gib
-    for paragraph in check_config(config, *cluster, slow_progress()):
+    for paragraph in dry_run(config, *cluster, slow_progress()):
         print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
     return 0
 
 
 def data(arguments: Namespace) -> int:
-    from recpatch.data.examples import write_criteo, write_demo
-    from recpatch.data.movielens import download_movielens
+    from recpatch.datasets.movielens import download_movielens
+    from recpatch.datasets.synthetic import write_criteo, write_demo
 
     is_download = arguments.name == "movielens"
     if arguments.rows if is_download else arguments.url:
@@ -105,10 +105,10 @@ def data(arguments: Namespace) -> int:
 
 def _checked_config(arguments: Namespace) -> "Config":
     """As far as it can be checked without torch."""
-    from recpatch.config.loading import load_config
-    from recpatch.data.reading.source import Source
+    from recpatch.config.loader import load_config
+    from recpatch.data.io.source import DataSource
 
-    config = Source(load_config(arguments.config, arguments.overrides)).completed_config()
+    config = DataSource(load_config(arguments.config, arguments.overrides)).completed_config()
     require("torch")
     return config
 
@@ -117,7 +117,7 @@ def _check_before_launch(arguments: Namespace) -> None:
     if is_rank():
         return  # Under torchrun only the first rank may have the config.
     config = _checked_config(arguments)
+    from recpatch.diagnostics.preflight import check_setup
     from recpatch.distributed.world import device_type_for
-    from recpatch.engine.preflight import check_setup
 
     check_setup(config, device_type_for(arguments.nproc or 1))

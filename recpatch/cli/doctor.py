@@ -4,10 +4,10 @@ import shlex
 import sys
 
 from recpatch import __version__
-from recpatch.exits import FAILED
 from recpatch.install.diagnosis import PACKAGES, Diagnosis, diagnose
 from recpatch.install.pip_steps import has_nvidia_driver, installed_version, run_pip
-from recpatch.text import format_table
+from recpatch.utils.exit_codes import FAILED
+from recpatch.utils.formatting import format_table
 
 
 def run_doctor(fix: bool) -> int:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from recpatch.errors import UserError
-from recpatch.exits import FAILED, INTERRUPTED, MISTAKE, exit_code, tell
-from recpatch.install.requiring import require
+from recpatch.install.require import require
+from recpatch.utils.exit_codes import FAILED, INTERRUPTED, USER_ERROR, exit_code, print_error
 
 if TYPE_CHECKING:
     from recpatch.distributed.world import World
@@ -95,7 +95,7 @@ def _start_ranks(count: int, argv: list[str]) -> int:
         codes = {rank: failed.exitcode for rank, failed in failure.failures.items()}
         for rank, code in codes.items():
             if code < 0 and code != -signal.SIGTERM:
-                tell(RuntimeError(f"rank {rank} was killed by {signal.Signals(-code).name}"))
-        telling = MISTAKE, INTERRUPTED, 128 + signal.SIGTERM
+                print_error(RuntimeError(f"rank {rank} was killed by {signal.Signals(-code).name}"))
+        telling = USER_ERROR, INTERRUPTED, 128 + signal.SIGTERM
         return next((code for code in telling if code in codes.values()), FAILED)
     return 0

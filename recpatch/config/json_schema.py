@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from recpatch.config.meanings import MEANINGS
-from recpatch.config.schema import Config
-from recpatch.config.section import Section
+from recpatch.config.schema.base import Section
+from recpatch.config.schema.descriptions import MEANINGS
+from recpatch.config.schema.root import Config
 
 
 def json_schema() -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from recpatch.config.features import HistoryFeature
-from recpatch.config.schema import Config
-from recpatch.data.ids import MISSING
+from recpatch.config.schema.features import HistoryFeature
+from recpatch.config.schema.root import Config
+from recpatch.data.columns.ids import MISSING
 from recpatch.data.rows import Bags, Rows
 
 NO_ID = int(MISSING)
@@ -59,18 +59,16 @@ class Batch:
         return replace(self, **moved)
 
 
-def make_batch(
+def rank_batch(
     config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks: int, training: bool = True
 ) -> Batch:
     """The share of `rank` in the global batch made of the `chosen` rows."""
     share = np.array_split(chosen, ranks)[rank]
     taken = rows.take(share if len(share) else chosen[:1])
-    return batch_of(config, taken, len(share), len(chosen), training)
+    return collate(config, taken, len(share), len(chosen), training)
 
 
-def batch_of(
-    config: Config, taken: Rows, real_rows: int, global_rows: int, training: bool
-) -> Batch:
+def collate(config: Config, taken: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
     single = np.ascontiguousarray(taken.matrices["ids"].T)
     present = (single != MISSING) & (real_rows > 0)
     lengths, ids = [present.ravel()], [single[present]]

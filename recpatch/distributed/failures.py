@@ -11,11 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group, global_rank
 from recpatch.distributed.strings import all_gather_json
 from recpatch.errors import UserError
-from recpatch.exits import tell
+from recpatch.utils.exit_codes import print_error
 
 _LOST_PEER = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)")
 
@@ -25,10 +25,10 @@ class RankFailed(RuntimeError):
 
 
 @contextmanager
-def agreed(group: Group, *kinds: type[UserError]) -> Iterator[None]:
+def sync_errors(group: Group, *kinds: type[UserError]) -> Iterator[None]:
     """Collective. If the block raises on any rank, all raise the error of the first such rank.
 
-    Unlike with `Failures.shared`, the ranks may go on afterwards. `kinds` keep their type.
+    Unlike with `Failures.fail_together`, the ranks may go on afterwards. `kinds` keep their type.
     """
     own: Exception | None = None
     try:
@@ -51,7 +51,7 @@ class Failures:
         self._last_look = 0.0
 
     @contextmanager
-    def shared(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Collective. If the block raises on any rank, it raises on all. It holds no collective."""
         own: Exception | None = None
         try:
@@ -86,13 +86,13 @@ class Failures:
         cause, told = _rebuilt(*_described(self.first_cause(error))), False
         try:
             if told := self._store.add("tellers", 1) == 1:
-                tell(cause)
+                print_error(cause)
                 self._store.set("told", "")
             # Or torchrun might end the teller, on seeing this rank exit.
             self._store.wait(["told"], timedelta(seconds=10))
         except RuntimeError:
             if not told:
-                tell(cause)
+                print_error(cause)
         return cause
 
     def _published(self) -> Exception:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from recpatch.distributed.failures import Failures, RankFailed
-from recpatch.exits import FAILED, exit_code, tell
+from recpatch.utils.exit_codes import FAILED, exit_code, print_error
 
 _LOOK_EVERY_S = 0.5
 # For this rank to notice a failure by itself, and leave in good order.
@@ -103,5 +103,5 @@ class Watchdog:
 
 
 def _leave(error: Exception) -> None:
-    tell(error)
+    print_error(error)
     os._exit(FAILED)

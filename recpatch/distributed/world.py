@@ -62,7 +62,7 @@ def share_of_cores(ranks: int) -> int:
 def join_world() -> Iterator[World]:
     """Use the caller's process group, or torchrun's variables, or else be the only rank."""
     started_here = not dist.is_initialized()
-    with patient_threads():
+    with batch_scheduling():
         if started_here:
             _start_process_group()
         control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
@@ -91,7 +91,7 @@ def join_world() -> Iterator[World]:
 
 
 @contextmanager
-def patient_threads() -> Iterator[None]:
+def batch_scheduling() -> Iterator[None]:
     """Threads started here wait for a core when they wake, instead of taking one.
 
     Gloo's network thread otherwise interrupts the very thread whose lock it then spins on, which

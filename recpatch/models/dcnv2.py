@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.cpu_tuning.amd_linear import Linear
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs, all_features
-from recpatch.models.linear import Linear
 
 
 class DCNv2(nn.Module):
@@ -25,13 +25,15 @@ class DCNv2(nn.Module):
         self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(width + self.deep.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
-        features = axes.feature_columns(spec)
+        features = weight_labels.feature_columns(spec)
         for projection in self.cross:
             layers = list(projection.children()) or [projection]
-            axes.label_linear(layers[0], features)
-            axes.label_linear(layers[-1], None if cross_rank else features, features)
+            weight_labels.label_linear(layers[0], features)
+            weight_labels.label_linear(layers[-1], None if cross_rank else features, features)
         deep = [(MLP, column) for column in self.deep.label(features)]
-        axes.label_linear(self.head, [*features, *deep], axes.task_rows(spec.tasks))
+        weight_labels.label_linear(
+            self.head, [*features, *deep], weight_labels.task_rows(spec.tasks)
+        )
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         crossed = features = all_features(inputs)

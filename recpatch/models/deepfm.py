@@ -7,8 +7,8 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, Stacked, TaskOutputs
 
 
@@ -29,10 +29,12 @@ class DeepFM(nn.Module):
         # Tasks share the shallow score, and may disagree on its size or its sign.
         self.shallow_scale = nn.Parameter(torch.ones(tasks)) if tasks > 1 else None
         self.outputs = TaskOutputs(spec.tasks)
-        numbers, rows = axes.number_columns(spec), axes.task_rows(spec.tasks)
-        vectors = [c for n in spec.embedding_dims for c in axes.columns(n, self.stacked.width - 1)]
-        axes.label_linear(self.head, self.deep.label(vectors + numbers), rows)
-        axes.label(self, number_weights={0: numbers, 1: rows}, shallow_scale={0: rows})
+        numbers, rows = weight_labels.number_columns(spec), weight_labels.task_rows(spec.tasks)
+        vectors = [
+            c for n in spec.embedding_dims for c in weight_labels.columns(n, self.stacked.width - 1)
+        ]
+        weight_labels.label_linear(self.head, self.deep.label(vectors + numbers), rows)
+        weight_labels.label(self, number_weights={0: numbers, 1: rows}, shallow_scale={0: rows})
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         rows, dim = self.stacked.padded(inputs.embeddings), self.stacked.width - 1

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec, Sequence
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec, Sequence
 from recpatch.models.layers import MLP, TaskOutputs
 
 
@@ -25,11 +25,15 @@ class DIN(nn.Module):
         self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
         self.head = nn.Linear(self.deep.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
-        labels = axes.feature_columns(spec, set(spec.embedding_dims) - set(self.candidates))
+        labels = weight_labels.feature_columns(
+            spec, set(spec.embedding_dims) - set(self.candidates)
+        )
         for name, dim in zip(self.candidates, dims, strict=True):
-            labels += axes.columns(name, 2 * dim)
-        labels += axes.number_columns(spec)
-        axes.label_linear(self.head, self.deep.label(labels), axes.task_rows(spec.tasks))
+            labels += weight_labels.columns(name, 2 * dim)
+        labels += weight_labels.number_columns(spec)
+        weight_labels.label_linear(
+            self.head, self.deep.label(labels), weight_labels.task_rows(spec.tasks)
+        )
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         parts = [

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from recpatch.errors import UserError
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, Stacked, TaskOutputs
 
 
@@ -35,9 +35,11 @@ class DLRM(nn.Module):
         self.top = MLP(len(self.pairs) + dim * bool(spec.numbers), hidden, dropout, team)
         self.head = nn.Linear(self.top.width, len(spec.tasks))
         self.outputs = TaskOutputs(spec.tasks)
-        dense = self.bottom.label(axes.number_columns(spec)) if self.bottom else []
+        dense = self.bottom.label(weight_labels.number_columns(spec)) if self.bottom else []
         pairs = map(frozenset, combinations([None] * bool(dense) + list(spec.embedding_dims), 2))
-        axes.label_linear(self.head, self.top.label([*dense, *pairs]), axes.task_rows(spec.tasks))
+        weight_labels.label_linear(
+            self.head, self.top.label([*dense, *pairs]), weight_labels.task_rows(spec.tasks)
+        )
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         dense = [] if self.bottom is None else [self.bottom(inputs.numbers).float()]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from recpatch.data.batch import NO_ID, Batch
-from recpatch.models.contract import ModelInputs, ModelSpec, Sequence
+from recpatch.models.interface import ModelInputs, ModelSpec, Sequence
 
 
 class SideBySide(dict[str, torch.Tensor]):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from recpatch.distributed.team import Team
-from recpatch.models.axes import Labels, columns, label, label_linear, task_rows
-from recpatch.models.contract import ModelInputs, ModelSpec, TaskSpec
+from recpatch.cpu_tuning.amd_linear import Linear
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.inputs import SideBySide
-from recpatch.models.linear import Linear
+from recpatch.models.interface import ModelInputs, ModelSpec, TaskSpec
+from recpatch.models.weight_labels import Labels, columns, label, label_linear, task_rows
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
@@ -23,7 +23,7 @@ class MLP(nn.Sequential):
         inputs: int,
         hidden: list[int],
         dropout: float = 0.0,
-        team: Team | None = None,
+        team: RankGroup | None = None,
         linear: type[nn.Linear] = Linear,
     ) -> None:
         super().__init__()

@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from torch import nn
 
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.errors import UserError
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs, all_features
 from recpatch.parallel import Experts
 
@@ -31,7 +31,7 @@ class MMoE(nn.Module):
             raise UserError(f"model.experts: {experts} are too few for {spec.group.size} ranks")
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         self.team, self.top_k, self.balance_weight = spec.group, top_k, balance_weight
-        group = spec.group if expert_parallel else Team(alone=True)
+        group = spec.group if expert_parallel else RankGroup(alone=True)
         # oneDNN would set up a kernel for each number of rows that an expert happens to get.
         make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear)
         self.experts = Experts(make_expert, experts, group=group)
@@ -40,15 +40,17 @@ class MMoE(nn.Module):
         self.towers = nn.ModuleList(nn.Sequential(t, nn.Linear(t.width, 1)) for t in towers)
         self.outputs = TaskOutputs(spec.tasks)
         self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64))
-        features, tasks = axes.feature_columns(spec), axes.task_rows(spec.tasks)
+        features, tasks = weight_labels.feature_columns(spec), weight_labels.task_rows(spec.tasks)
         for expert in self.experts.children():
             cast(MLP, expert).label(features)
-        axes.label_linear(
-            self.gates, features, [c for t in tasks for c in axes.columns(t, experts)]
+        weight_labels.label_linear(
+            self.gates, features, [c for t in tasks for c in weight_labels.columns(t, experts)]
         )
         for task, tower in zip(tasks, self.towers, strict=True):
             for layer in (m for m in tower.modules() if isinstance(m, nn.Linear)):
-                axes.label_linear(layer, None, axes.columns(task, layer.out_features))
+                weight_labels.label_linear(
+                    layer, None, weight_labels.columns(task, layer.out_features)
+                )
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         features = all_features(inputs)

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.parallel import VocabParallelEmbedding
 
 
@@ -18,7 +18,7 @@ class SASRec(nn.Module):
         dim = spec.embedding_dims[spec.item]
         self.items = VocabParallelEmbedding(spec.item_count, dim, group=spec.group, mode="per_rank")
         self.items.weight.data *= 0.02
-        axes.label(self.items, weight={0: spec.item})
+        weight_labels.label(self.items, weight={0: spec.item})
         # The first position has no item, and speaks for a user without a history.
         self.positions = nn.Parameter(0.02 * torch.randn(1 + sequence.max_length, dim))
         self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from recpatch.models import axes
-from recpatch.models.contract import ModelInputs, ModelSpec
+from recpatch.models import weight_labels
+from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP
 
 
@@ -40,7 +40,9 @@ class _Tower(nn.Module):
         width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
         self.body = MLP(width, hidden, dropout)
         self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
-        axes.label_linear(self.head, self.body.label(axes.feature_columns(spec, features)))
+        weight_labels.label_linear(
+            self.head, self.body.label(weight_labels.feature_columns(spec, features))
+        )
 
     def forward(self, inputs: ModelInputs) -> torch.Tensor:
         parts = [*(inputs.embeddings[name] for name in self.ids), inputs.numbers[:, self.numbers]]

@@ -1,13 +1,13 @@
 """Vocabulary-, tensor- and expert-parallel layers, on torch alone."""
 
+from recpatch.parallel.cross_entropy import vocab_parallel_cross_entropy
 from recpatch.parallel.embedding import VocabParallelEmbedding
+from recpatch.parallel.expert_dispatch import Dispatched, combine, dispatch
 from recpatch.parallel.experts import Experts
 from recpatch.parallel.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
-from recpatch.parallel.ranking import vocab_parallel_topk
-from recpatch.parallel.routing import Dispatched, combine, dispatch
-from recpatch.parallel.softmax import vocab_parallel_cross_entropy
+from recpatch.parallel.model_utils import clip_grad_norm_, full_state_dict
 from recpatch.parallel.splitting import split_sizes
-from recpatch.parallel.whole import clip_grad_norm_, full_state_dict
+from recpatch.parallel.topk import vocab_parallel_topk
 
 __all__ = [
     "ColumnParallelLinear",

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.functional import embedding
 
 from recpatch.distributed.groups import Group
-from recpatch.distributed.parallel_module import Layout, ParallelModule
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
+from recpatch.parallel.base import Layout, ParallelModule
 from recpatch.parallel.collectives import all_to_all, reduce_scatter, sum_over_ranks
-from recpatch.parallel.drawing import draw_part
+from recpatch.parallel.initialization import draw_part
 from recpatch.parallel.splitting import owners, spans, split_sizes
 
 _MODES = ("shared", "per_rank", "sequence")
@@ -36,7 +36,7 @@ class VocabParallelEmbedding(ParallelModule):
         *,
         device: Any = None,
         dtype: torch.dtype | None = None,
-        group: Group | Team = None,
+        group: Group | RankGroup = None,
         mode: Literal["shared", "per_rank", "sequence"] = "shared",
         batch_first: bool = True,
     ) -> None:
@@ -98,7 +98,7 @@ class VocabParallelEmbedding(ParallelModule):
             if count:
                 raise self._out_of_range(first)
         order = ranks.argsort(stable=True)
-        asked = self.team.exchange(ids[order].long(), outgoing, incoming)
+        asked = self.team.all_to_all(ids[order].long(), outgoing, incoming)
         answers = all_to_all(self._look_up(asked), self.team, incoming, outgoing)
         return answers.index_select(0, order.argsort())
 

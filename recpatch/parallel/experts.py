@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from recpatch.distributed.groups import Group
-from recpatch.distributed.parallel_module import ParallelModule
-from recpatch.distributed.team import Team
-from recpatch.parallel.payloads import Payload
-from recpatch.parallel.routing import combine, dispatch
+from recpatch.distributed.rank_group import RankGroup
+from recpatch.parallel.base import ParallelModule
+from recpatch.parallel.expert_dispatch import combine, dispatch
+from recpatch.parallel.quantized_comms import Payload
 from recpatch.parallel.splitting import spans, split_sizes
 
 
@@ -25,7 +25,7 @@ class Experts(ParallelModule):
         make_expert: Callable[[], nn.Module],
         num_experts: int,
         *,
-        group: Group | Team = None,
+        group: Group | RankGroup = None,
         payload: Payload = None,
     ) -> None:
         super().__init__(group, sums_losses=True)

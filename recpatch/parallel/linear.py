@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn.functional import linear
 
 from recpatch.distributed.groups import Group
-from recpatch.distributed.parallel_module import Layout, ParallelModule
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import collectives
-from recpatch.parallel.drawing import draw_part
+from recpatch.parallel.base import Layout, ParallelModule
+from recpatch.parallel.initialization import draw_part
 from recpatch.parallel.splitting import divide, spans, split_sizes
 
 
@@ -62,7 +62,7 @@ class ColumnParallelLinear(_ParallelLinear):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        group: Group | Team = None,
+        group: Group | RankGroup = None,
         gather_output: bool = True,
         per_rank_batch: bool = False,
         multiple: int = 1,
@@ -144,7 +144,7 @@ class RowParallelLinear(_ParallelLinear):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        group: Group | Team = None,
+        group: Group | RankGroup = None,
         input_is_parallel: bool = False,
         per_rank_batch: bool = False,
         multiple: int = 1,
@@ -164,7 +164,7 @@ class RowParallelLinear(_ParallelLinear):
         elif self.sums_losses:
             if own_rows is None:
                 raise ValueError("a parallel input with per_rank_batch needs own_rows")
-            (rows,) = team.share(own_rows)
+            (rows,) = team.all_gather_ints(own_rows)
         if not self.input_is_parallel:
             input = collectives.join_parts(input, team, rows) if self.sums_losses else input
             input = collectives.keep_own_part(input, team, self.layouts["weight"].sizes(), -1)

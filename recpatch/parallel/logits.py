@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.collectives import copy_to_ranks, gather_rows
 
 CHUNK_SIZE = 2**20
@@ -16,13 +16,15 @@ _CHUNK_ROWS = 512
 class Shares:
     """How the vocabulary and, if each rank has its own, the batch lie over the ranks."""
 
-    team: Team
+    team: RankGroup
     words: list[int]
     rows: list[int] | None
 
     @classmethod
-    def agree(cls, team: Team, weight: torch.Tensor, rows: int, per_rank_batch: bool) -> "Shares":
-        words, all_rows = team.share(len(weight), rows)
+    def agree(
+        cls, team: RankGroup, weight: torch.Tensor, rows: int, per_rank_batch: bool
+    ) -> "Shares":
+        words, all_rows = team.all_gather_ints(len(weight), rows)
         if not per_rank_batch and len(set(all_rows)) > 1:
             raise ValueError(f"the ranks have {all_rows} rows; is per_rank_batch missing?")
         return cls(team, words, all_rows if per_rank_batch else None)
@@ -44,7 +46,7 @@ class Shares:
         stacked = stacked if pairs is None else torch.stack([part.long() for part in pairs], dim=1)
         if self.rows is not None:
             strays = (stacked[:, 0] < 0) | (stacked[:, 0] >= self.rows[self.team.rank])
-            counts, stray_counts = self.team.share(len(stacked), int(strays.sum()))
+            counts, stray_counts = self.team.all_gather_ints(len(stacked), int(strays.sum()))
             if any(stray_counts):
                 raise IndexError("exclude names a row that its rank does not have")
             stacked[:, 0] += sum(self.rows[: self.team.rank])

@@ -11,10 +11,10 @@ from typing import Literal
 
 from recpatch.errors import UserError, suggest
 from recpatch.install.matched_sets import release
-from recpatch.install.requiring import require
+from recpatch.install.require import require
 from recpatch.patches._record import NEWEST, OLDEST, Hook, Patch, warn_once
 from recpatch.patches._sites import Site
-from recpatch.text import format_table
+from recpatch.utils.formatting import format_table
 
 State = Literal["applied", "not applied", "not needed", "opt-in", "cannot apply"]
 

@@ -7,7 +7,7 @@ positives are rare.
 import numpy as np
 import torch
 
-from recpatch.distributed.exchange import send_rows, stack_over_ranks, sum_over_ranks
+from recpatch.distributed.collectives import send_rows, stack_over_ranks, sum_over_ranks
 from recpatch.distributed.groups import Group, group_size
 
 _SAMPLES_PER_RANK = 64

@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recpatch.data.batch import Batch
-from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.tasks.auc import auc, grouped_auc
-from recpatch.tasks.labelled import LabelledTask
-from recpatch.tasks.task import Metrics, Tally
+from recpatch.tasks.base import Metric, Metrics
+from recpatch.tasks.pointwise import LabelledTask
 
 _GROUPS = 10
 _NO_KEY = torch.iinfo(torch.int64).min
@@ -24,11 +24,11 @@ class BinaryTask(LabelledTask):
     def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
         return super().predict(outputs, batch, k).sigmoid()
 
-    def new_tally(self) -> Tally:
-        return BinaryTally(self._key_column is not None)
+    def new_tally(self) -> Metric:
+        return BinaryMetrics(self._key_column is not None)
 
 
-class BinaryTally(Tally):
+class BinaryMetrics(Metric):
     def __init__(self, grouped: bool) -> None:
         self._logits, self._labels = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
         self._keys = [torch.empty(0, dtype=torch.int64)] if grouped else None

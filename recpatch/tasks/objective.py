@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from recpatch.config.models import OwnModelConfig
-from recpatch.config.schema import Config
+from recpatch.config.schema.models import OwnModelConfig
+from recpatch.config.schema.root import Config
 from recpatch.data.batch import Batch
-from recpatch.data.encoder import Encoder
-from recpatch.distributed.team import Team
-from recpatch.models.building import build_model, checked_output, describe_inputs
-from recpatch.models.contract import ModelInputs
+from recpatch.data.features.encoder import Encoder
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.inputs import are_alike, make_inputs, side_by_side
-from recpatch.tasks.building import build_task
+from recpatch.models.interface import ModelInputs
+from recpatch.models.registry import build_model, checked_output, describe_inputs
+from recpatch.tasks.registry import build_task
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StepResult:
 
 
 class Objective(nn.Module):
-    def __init__(self, config: Config, encoder: Encoder, team: Team) -> None:
+    def __init__(self, config: Config, encoder: Encoder, team: RankGroup) -> None:
         super().__init__()
         self.spec, self._in_bf16 = (
             describe_inputs(config, encoder, team),

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from recpatch.data.encoder import Encoder
-from recpatch.data.raw_ids import raw_ids
+from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.vocabulary import raw_ids
 from recpatch.errors import UserError
 
 

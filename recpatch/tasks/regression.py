@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from recpatch.config.schema import Config
-from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.config.schema.root import Config
+from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group
-from recpatch.tasks.labelled import LabelledTask
-from recpatch.tasks.task import Metrics, Tally
+from recpatch.tasks.base import Metric, Metrics
+from recpatch.tasks.pointwise import LabelledTask
 
 
 class RegressionTask(LabelledTask):
@@ -20,11 +20,11 @@ class RegressionTask(LabelledTask):
         # In units of the label's spread, so that one learning rate suits cents and millions.
         return ((outputs - labels) / self._label_std).square()
 
-    def new_tally(self) -> Tally:
-        return RegressionTally()
+    def new_tally(self) -> Metric:
+        return RegressionMetrics()
 
 
-class RegressionTally(Tally):
+class RegressionMetrics(Metric):
     def __init__(self) -> None:
         self._sums = torch.zeros(3, dtype=torch.float64)
 

@@ -7,18 +7,18 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
-from recpatch.config.tasks import RetrievalTaskConfig
+from recpatch.config.schema.tasks import RetrievalTaskConfig
 from recpatch.data.batch import NO_ID, Batch
-from recpatch.distributed.exchange import sum_over_ranks
+from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
-from recpatch.parallel.ranking import places_of_targets, vocab_parallel_topk
-from recpatch.tasks.task import Metrics, Tally, Task
+from recpatch.parallel.topk import places_of_targets, vocab_parallel_topk
+from recpatch.tasks.base import Metric, Metrics, Task
 
 
-class RetrievalTally(Tally):
+class RetrievalMetrics(Metric):
     def __init__(self, cutoffs: list[int]) -> None:
         self._cutoffs, self._places = cutoffs, [torch.empty(0, dtype=torch.float64)]
 
@@ -37,7 +37,7 @@ class RetrievalTally(Tally):
 
 
 class RetrievalTask(Task):
-    def __init__(self, name: str, config: RetrievalTaskConfig, team: Team) -> None:
+    def __init__(self, name: str, config: RetrievalTaskConfig, team: RankGroup) -> None:
         super().__init__(name)
         self.config, self.team = config, team
 
@@ -89,8 +89,8 @@ class RetrievalTask(Task):
         """Scaled so that the step's loss is the mean over all ranks' known targets."""
         return loss * batch.global_rows / self.team.reduce((targets != NO_ID).sum()).clamp(min=1)
 
-    def new_tally(self) -> Tally:
-        return RetrievalTally(self.config.k)
+    def new_tally(self) -> Metric:
+        return RetrievalMetrics(self.config.k)
 
     def account(self, tally: Any, found: torch.Tensor, batch: Batch) -> None:
         tally.add(found)
@@ -99,7 +99,9 @@ class RetrievalTask(Task):
 class NextItemTask(RetrievalTask):
     """A full softmax for what follows each item of the history, and so in the end the row's own."""
 
-    def __init__(self, name: str, config: RetrievalTaskConfig, team: Team, history: str) -> None:
+    def __init__(
+        self, name: str, config: RetrievalTaskConfig, team: RankGroup, history: str
+    ) -> None:
         super().__init__(name, config, team)
         self._history = history
 
@@ -129,7 +131,7 @@ class InBatchTask(RetrievalTask):
     """A softmax over the items of all ranks' rows."""
 
     def __init__(
-        self, name: str, config: RetrievalTaskConfig, team: Team, counts: torch.Tensor
+        self, name: str, config: RetrievalTaskConfig, team: RankGroup, counts: torch.Tensor
     ) -> None:
         super().__init__(name, config, team)
         self.log_frequency = nn.Buffer((counts.clamp(min=1) / counts.sum()).log(), persistent=False)
@@ -139,7 +141,7 @@ class InBatchTask(RetrievalTask):
         self, outputs: dict[str, Any], batch: Batch, targets: torch.Tensor
     ) -> torch.Tensor:
         (known,) = torch.where(targets != NO_ID)
-        (sizes,) = self.team.share(len(known))
+        (sizes,) = self.team.all_gather_ints(len(known))
         items = gather_rows(outputs["items"][known], self.team, sizes)
         ids = gather_rows(targets[known], self.team, sizes)
         own = sum(sizes[: self.team.rank]) + torch.arange(len(known), device=known.device)

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from recpatch import UserError
-from recpatch.config.loading import dump_config, load_config
+from recpatch.config.loader import dump_config, load_config
 
 BASE = """\
 data:

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from recpatch.config.loading import load_config
-from recpatch.data.batch import make_batch
-from recpatch.data.cache import prepare_dataset
+from recpatch.config.loader import load_config
+from recpatch.data.batch import rank_batch
+from recpatch.data.prepare.dataset import prepare_dataset
 
 
 @pytest.fixture
@@ -32,4 +32,4 @@ def load(tmp_path):
 
 def everything(dataset, name="train"):
     rows = dataset.sets[name]
-    return make_batch(dataset.encoder.config, rows, np.arange(len(rows)), 0, 1)
+    return rank_batch(dataset.encoder.config, rows, np.arange(len(rows)), 0, 1)

@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 
 from recpatch import UserError
-from recpatch.config.loading import load_config
-from recpatch.data import ids
-from recpatch.data.cache import prepare_dataset
-from recpatch.data.ids import MISSING, id_codes
+from recpatch.config.loader import load_config
+from recpatch.data.columns import ids
+from recpatch.data.columns.ids import MISSING, id_codes
+from recpatch.data.prepare.dataset import prepare_dataset
 from tests.data.conftest import everything
 from tests.support.ranks import on_ranks
 

@@ -7,10 +7,10 @@ import pytest
 import xxhash
 
 from recpatch import UserError
-from recpatch.data.bad_value import BadValue
-from recpatch.data.ids import crossed, id_codes, scramble
-from recpatch.data.statistics import Quantiles
-from recpatch.data.times import read_times
+from recpatch.data.columns.ids import crossed, id_codes, splitmix64
+from recpatch.data.columns.times import read_times
+from recpatch.data.columns.validation import BadValue
+from recpatch.data.features.statistics import Quantiles
 from tests.data.conftest import everything
 
 
@@ -29,7 +29,7 @@ def table(**columns):
 
 
 def test_hashes_never_change(load):
-    assert int(scramble(np.array([0]))[0]) == 0xE220A8397B1DCDAF  # SplitMix64's first output.
+    assert int(splitmix64(np.array([0]))[0]) == 0xE220A8397B1DCDAF  # SplitMix64's first output.
     assert id_codes(pa.array(["abc"]))[0] == 2**62 + xxhash.xxh3_64_intdigest(b"abc") % (2**62 - 1)
     features = {"a": {"type": "id", "hash": 1000}}
     found = ids(load(table(a=["abc", "007", "7", "Zürich", "-1"]), features=features), "a")

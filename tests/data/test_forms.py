@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from recpatch import UserError
-from recpatch.data.reading import data_file, text
+from recpatch.data.io import base, text_decoding
 from tests.data.conftest import everything
 
 NAMES = ["user", "city", "price", "note", "y"]
@@ -144,8 +144,8 @@ def clean(load):
 @pytest.fixture(params=["whole", "in pieces"])
 def pieces(request, monkeypatch):
     if request.param == "in pieces":
-        monkeypatch.setattr(data_file, "PIECE_BYTES", 23)
-        monkeypatch.setattr(text, "BLOCK_BYTES", 16)
+        monkeypatch.setattr(base, "PIECE_BYTES", 23)
+        monkeypatch.setattr(text_decoding, "BLOCK_BYTES", 16)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from recpatch.models import ModelInputs, ModelSpec, TaskSpec, linear
+from recpatch.cpu_tuning import amd_linear
+from recpatch.models import ModelInputs, ModelSpec, TaskSpec
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
@@ -22,10 +23,10 @@ def gradients(output, *inputs):
 def test_the_kernels_for_amd_give_torchs_products(monkeypatch, onednn, sizes):
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(linear, "is_amd", lambda: True)
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(amd_linear, "is_amd", lambda: True)
+    monkeypatch.setattr(amd_linear, "prefers_onednn", lambda: onednn)
     torch.manual_seed(0)
-    layer, wide = linear.Linear(*sizes), torch.randn(1001, 9 + sizes[0], requires_grad=True)
+    layer, wide = amd_linear.Linear(*sizes), torch.randn(1001, 9 + sizes[0], requires_grad=True)
     found = gradients(layer(wide[:, 9:]), wide, *layer.parameters())
     assert "Product" in found[0].grad_fn.name()
     assert found[0].is_contiguous()

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from recpatch import UserError
 from recpatch.models import ModelInputs, ModelSpec, TaskSpec
-from recpatch.models.building import checked_output
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
+from recpatch.models.registry import checked_output
 
 
 def built(model, width, numbers=2, task=None, **options):

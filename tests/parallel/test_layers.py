@@ -16,8 +16,8 @@ from recpatch.parallel import (
     QKVParallelLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
-    drawing,
     full_state_dict,
+    initialization,
     split_sizes,
 )
 from tests.support.ranks import on_ranks
@@ -124,7 +124,7 @@ def test_an_id_out_of_range_raises_on_every_rank(mode):
 @RANKS
 def test_values_drawn_in_blocks_are_those_of_the_whole(ranks):
     def check():
-        drawing._BLOCK_VALUES = 100
+        initialization._BLOCK_VALUES = 100
         for rows in (33, 50, 131):
             twins(
                 lambda rows=rows: nn.Embedding(rows, 3),

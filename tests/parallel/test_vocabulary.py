@@ -6,9 +6,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from recpatch.distributed.team import Team
+from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import split_sizes, vocab_parallel_cross_entropy, vocab_parallel_topk
-from recpatch.parallel.ranking import places_of_targets
+from recpatch.parallel.topk import places_of_targets
 from tests.parallel.test_layers import RANKS, own_rows
 from tests.support.ranks import on_ranks
 
@@ -115,14 +115,14 @@ def test_a_target_comes_last_among_its_ties(ranks):
             own_rows(hidden),
             own_words(weight),
             own_rows(target),
-            Team(),
+            RankGroup(),
             torch.where(own_rows(seen)),
         )
         assert_close(found, own_rows(expected))
 
         constant = torch.randn(1, 300).expand(13, 300)
         found = places_of_targets(
-            torch.randn(50, 300), own_words(constant), torch.randint(13, (50,)), Team(), None
+            torch.randn(50, 300), own_words(constant), torch.randint(13, (50,)), RankGroup(), None
         )
         assert set(found.tolist()) == {13}
 

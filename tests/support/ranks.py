@@ -14,7 +14,7 @@ import pytest
 import torch._dynamo  # noqa: F401  (optimizers load it, and each fork would pay for that)
 import torch.distributed as dist
 
-from recpatch.distributed.world import patient_threads
+from recpatch.distributed.world import batch_scheduling
 
 _SKIPPED = "skipped"
 
@@ -47,7 +47,7 @@ def _be_rank(rank, count, local_size, folder, sender, deadline_s, function, args
     try:
         if count:
             os.environ.update(LOCAL_WORLD_SIZE=str(local_size), LOCAL_RANK=str(rank % local_size))
-            with patient_threads():
+            with batch_scheduling():
                 store = dist.FileStore(f"{folder}/store", count)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
         message = pickle.dumps((None, function(*args)))

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 import recpatch
-import recpatch.engine.trainer  # Once, before the ranks fork.
+import recpatch.training.trainer  # Once, before the ranks fork.
 from tests.support.ranks import RankError, on_ranks
 
 ROOT = Path(__file__).parents[2]

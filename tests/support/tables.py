@@ -16,7 +16,7 @@ from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCol
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules import mc_embedding_modules, mc_modules
 
-from recpatch.distributed.model_parallel import DistributedModelParallel
+from recpatch.model_parallel.wrapper import DistributedModelParallel
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 RATE = 0.1

@@ -5,8 +5,8 @@ import torch.distributed as dist
 from scipy.special import expit
 from sklearn import metrics
 
-from recpatch.tasks.binary import BinaryTally
-from recpatch.tasks.regression import RegressionTally
+from recpatch.tasks.binary import BinaryMetrics
+from recpatch.tasks.regression import RegressionMetrics
 from tests.support.ranks import on_ranks
 
 
@@ -51,7 +51,7 @@ def test_binary_metrics_equal_scikit_learns(kind, ranks):
         "normalized_entropy": loss / metrics.log_loss(labels, np.full(len(labels), rate)),
         "calibration": predicted.mean() / rate,
     }
-    assert merged(lambda: BinaryTally(False), ranks, logits, labels, None) == pytest.approx(
+    assert merged(lambda: BinaryMetrics(False), ranks, logits, labels, None) == pytest.approx(
         expected, abs=1e-9
     )
 
@@ -67,13 +67,13 @@ def test_grouped_auc_weighs_the_groups_that_have_both_classes(ranks):
         [metrics.roc_auc_score(labels[keys == key], logits[keys == key]) for key in mixed],
         weights=[np.sum(keys == key) for key in mixed],
     )
-    found = merged(lambda: BinaryTally(True), ranks, logits, labels, keys)
+    found = merged(lambda: BinaryMetrics(True), ranks, logits, labels, keys)
     assert found["grouped_auc"] == pytest.approx(expected, abs=1e-9)
 
 
 def test_metrics_of_one_class_are_undefined():
     zeros = np.zeros(9, np.float32)
-    found = merged(lambda: BinaryTally(True), 2, zeros, zeros, np.arange(9))
+    found = merged(lambda: BinaryMetrics(True), 2, zeros, zeros, np.arange(9))
     assert found.pop("logloss") == pytest.approx(np.log(2))
     assert set(found.values()) == {None}
 
@@ -85,4 +85,4 @@ def test_regression_metrics_equal_scikit_learns(ranks):
         "rmse": metrics.root_mean_squared_error(labels, predicted),
         "mae": metrics.mean_absolute_error(labels, predicted),
     }
-    assert merged(RegressionTally, ranks, predicted, labels, None) == pytest.approx(expected)
+    assert merged(RegressionMetrics, ranks, predicted, labels, None) == pytest.approx(expected)

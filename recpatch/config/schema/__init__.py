@@ -1,0 +1,1 @@
+"""The config's sections, as pydantic models."""

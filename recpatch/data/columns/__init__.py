@@ -1,0 +1,1 @@
+"""Arrow columns as typed values: ids, numbers, times and lists."""

@@ -1,0 +1,1 @@
+"""Feature types, and the encoder that turns parsed columns into a model's input."""

@@ -1,0 +1,1 @@
+"""From a config's files to a cached, encoded data set."""

@@ -1,0 +1,1 @@
+"""Example data for `recpatch data`."""

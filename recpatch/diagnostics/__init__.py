@@ -1,0 +1,1 @@
+"""Checks of a config: `recpatch check`, `recpatch verify`, and warnings before a run."""

@@ -1,1 +1,0 @@
-"""Tables and their plan, optimizers, the training loop, evaluation, prediction and export."""

@@ -1,0 +1,1 @@
+"""Use a trained run: evaluate, predict, export a bundle and write vectors."""

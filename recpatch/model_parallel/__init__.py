@@ -1,0 +1,1 @@
+"""The patched `DistributedModelParallel`, and helpers for sharded models."""

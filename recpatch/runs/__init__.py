@@ -1,0 +1,1 @@
+"""The run folder: its lock, metrics log and checkpoints, and how to reopen it."""

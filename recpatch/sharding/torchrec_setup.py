@@ -1,0 +1,37 @@
+"""Set this process up for a sharded model, and afterwards put it back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from recpatch.config.schema.root import Config
+from recpatch.cpu_tuning.allocator import keep_freed_memory
+from recpatch.distributed.world import World
+from recpatch.install.require import require
+from recpatch.patches._registry import opted_in
+from recpatch.sharding.library_logs import quiet_libraries
+
+# Not id_range_check, which costs a collective a step: the encoder has checked every id.
+_OPT_IN_PATCHES = (
+    "data_parallel_optimizer",
+    "zch_even_routing",
+    "zch_unknown_ids",
+)
+
+
+@contextmanager
+def torchrec_session(world: World, config: Config) -> Iterator[None]:
+    with world.failures.fail_together():
+        require("torchrec")
+    keep_freed_memory()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(config.train.threads or world.threads())
+    try:
+        own_generators = torch.random.fork_rng(
+            [world.device] if world.device.type == "cuda" else []
+        )
+        with quiet_libraries(world.rank), opted_in(_OPT_IN_PATCHES), own_generators:
+            yield
+    finally:
+        torch.set_num_threads(threads)

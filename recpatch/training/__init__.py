@@ -1,0 +1,1 @@
+"""Train a config, resume it, or start it from an older run."""

@@ -1,0 +1,1 @@
+"""Files, terminal text and exit codes."""

@@ -1,0 +1,282 @@
+"""Train, save, load on other ranks under another plan, train on, and compare with plain PyTorch."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
+
+import recpatch
+from recpatch import parallel
+from recpatch.checkpoint import dcp as storage
+from recpatch.checkpoint import shards
+from tests.support.ranks import on_ranks
+from tests.support.runs import mistake
+from tests.support.tables import CPU, RATE, Lookup, Table, collection, jagged, plan_for, whole
+
+ROWS, DIM, BATCH = 13, 8, 6
+ADAGRAD, ROWWISE = EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD
+PLANS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
+
+
+def start():
+    return torch.randn(ROWS, DIM, generator=torch.Generator().manual_seed(1))
+
+
+def batch(step):
+    return torch.randint(ROWS, (BATCH, 2), generator=torch.Generator().manual_seed(step))
+
+
+def dense_layers(split):
+    torch.manual_seed(0)
+    if not split:
+        return nn.Sequential(nn.Linear(DIM, 5), nn.Tanh(), nn.Linear(5, 1))
+    first = parallel.ColumnParallelLinear(DIM, 5, gather_output=True, per_rank_batch=True)
+    return nn.Sequential(first, nn.Tanh(), nn.Linear(5, 1))
+
+
+class Model(Lookup):
+    def __init__(self, tables, split):
+        super().__init__(tables)
+        self.dense = dense_layers(split)
+
+    def forward(self, features):
+        return self.dense(super().forward(features)["f"])
+
+
+def build(sharding, kind=ADAGRAD, split=False, opt_in=True, dense=torch.optim.Adam):
+    recpatch.patches.apply(enable=["data_parallel_optimizer"] * opt_in)
+    tables = [Table("t", ["f"], sharding, rows=ROWS, dim=DIM)]
+    bags = collection(tables, device=CPU)
+    bags.embedding_bags["t"].weight.data.copy_(start())
+    planned = plan_for(bags, tables, optimizer=kind, eps=1e-3)
+    model = recpatch.DistributedModelParallel(Model(bags, split), device=CPU, **planned)
+    own = dict(in_backward_optimizer_filter(model.named_parameters()))
+    keyed = KeyedOptimizerWrapper(own, lambda params: dense(params, lr=RATE, eps=1e-3))
+    return model, CombinedOptimizer([model.fused_optimizer, keyed])
+
+
+def take_steps(model, optimizer, steps):
+    for step in steps:
+        own = batch(step).tensor_split(dist.get_world_size())[dist.get_rank()]
+        optimizer.zero_grad()
+        loss = (model(jagged({"f": own.tolist()})) - 1).square().sum()
+        (loss * dist.get_world_size() / BATCH).backward()
+        optimizer.step()
+
+
+def plain(steps, width_at=lambda step: 1, dense=torch.optim.Adam):
+    """`width_at` says, for each step, how many columns share one of Adagrad's sums."""
+    table, layers, sums = start().requires_grad_(), dense_layers(False), torch.zeros(ROWS, DIM)
+    optimizer = dense(layers.parameters(), lr=RATE, eps=1e-3)
+    for step in range(steps):
+        optimizer.zero_grad()
+        table.grad = None
+        (layers(table[batch(step)].sum(dim=1)) - 1).square().mean().backward()
+        optimizer.step()
+        width = width_at(step)
+        sums = (sums + table.grad.square()).view(ROWS, -1, width).mean(dim=2, keepdim=True)
+        sums = sums.expand(-1, -1, width).reshape(ROWS, DIM)
+        table.data -= RATE * table.grad / (sums.sqrt() + 1e-3)
+    return table.data, layers[0].weight.data
+
+
+def save_after_three(path, *args, **options):
+    model, optimizer = build(*args, **options)
+    take_steps(model, optimizer, range(3))
+    recpatch.save_checkpoint(path, model, optimizer)
+
+
+def load_and_take_three(path, *args, **options):
+    model, optimizer = build(*args, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        notes = recpatch.load_checkpoint(path, model, optimizer).notes
+    assert dist.get_rank() or set(notes) <= {str(warning.message) for warning in caught}
+    take_steps(model, optimizer, range(3, 6))
+    return (whole(model, "t.weight"), whole(model, "0.weight")), notes
+
+
+@pytest.mark.parametrize("saved_as", PLANS)
+def test_any_plan_on_two_ranks_goes_on_under_any_plan_on_three(tmp_path, monkeypatch, saved_as):
+    monkeypatch.setattr(shards, "BLOCK_BYTES", 64)
+    on_ranks(2, lambda: save_after_three(tmp_path, saved_as, split=True))
+    loading = lambda: [load_and_take_three(tmp_path, plan, split=True) for plan in PLANS]  # noqa: E731
+    for found, notes in [
+        *on_ranks(3, loading)[0],
+        on_ranks(1, load_and_take_three, tmp_path, "row_wise")[0],
+    ]:
+        torch.testing.assert_close(found, plain(6))
+        assert notes == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "widths"),
+    [
+        (("column_wise", ROWWISE), ("table_wise", ROWWISE), (4, 8)),
+        (("row_wise", ROWWISE), ("column_wise", ROWWISE), (8, 4)),
+        (("column_wise", ADAGRAD), ("data_parallel", ROWWISE), (1, 8)),
+        (("data_parallel", ROWWISE), ("row_wise", ADAGRAD), (8, 1)),
+    ],
+)
+def test_sums_are_averaged_over_the_same_columns_and_that_is_said(tmp_path, before, after, widths):
+    on_ranks(2, save_after_three, tmp_path, *before)
+    found, (note,) = on_ranks(2, load_and_take_three, tmp_path, *after)[0]
+    torch.testing.assert_close(found, plain(6, lambda step: widths[step >= 3]))
+    assert "tables.embedding_bags.t.weight had" in note
+
+
+@pytest.mark.parametrize("plans", [("data_parallel", "row_wise"), ("table_wise", "data_parallel")])
+def test_a_table_moves_between_the_dense_optimizer_and_the_kernel(tmp_path, plans):
+    options = {"opt_in": False, "dense": torch.optim.Adagrad}
+    on_ranks(2, lambda: save_after_three(tmp_path, plans[0], **options))
+    found, notes = on_ranks(3, lambda: load_and_take_three(tmp_path, plans[1], **options))[0]
+    torch.testing.assert_close(found, plain(6, dense=torch.optim.Adagrad))
+    assert notes == []
+
+
+def test_another_optimizer_starts_afresh_and_that_is_said(tmp_path):
+    on_ranks(1, save_after_three, tmp_path, "row_wise")
+    load = lambda: load_and_take_three(tmp_path, "row_wise", dense=torch.optim.Adagrad)  # noqa: E731
+    (note,) = on_ranks(1, load)[0][1]
+    assert "is that of adam, so adagrad starts afresh" in note
+
+
+def test_an_unsharded_model_and_torchs_own_reader_load_it(tmp_path):
+    on_ranks(3, lambda: save_after_three(tmp_path, "column_wise", split=True))
+
+    def load():
+        model = Model(collection([Table("t", ["f"], rows=ROWS, dim=DIM)], device=CPU), False)
+        recpatch.load_checkpoint(tmp_path, model)
+        state = {"model.tables.embedding_bags.t.weight": torch.empty(ROWS, DIM)}
+        dcp.load(state, checkpoint_id=tmp_path)
+        own = model.tables.embedding_bags["t"].weight.data, model.dense[0].weight.data
+        return own, *state.values()
+
+    ((found, read),) = on_ranks(0, load)
+    torch.testing.assert_close(found, plain(3))
+    assert torch.equal(read, found[0])
+
+
+def test_no_rank_reads_more_than_the_blocks_of_its_own_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "BLOCK_BYTES", 4 * DIM)
+    on_ranks(1, save_after_three, tmp_path, "table_wise")
+
+    def rows_read():
+        read, block = [], dcp.SavedCheckpoint.block
+
+        def noting(self, key, box):
+            read.extend(box[1][:1] * key.endswith("t.weight"))
+            return block(self, key, box)
+
+        storage.SavedCheckpoint.block = noting
+        recpatch.load_checkpoint(tmp_path, *build("row_wise"))
+        return sum(read)
+
+    assert on_ranks(3, rows_read) == [5, 5, 3]
+
+
+def test_a_schedule_goes_on_where_it_was(tmp_path):
+    def run(steps, load=False):
+        model, optimizer = build("table_wise")
+        stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=8, value=0.1)]
+        optimizer = WarmupOptimizer(optimizer, stages, lr=RATE)
+        if load:
+            recpatch.load_checkpoint(tmp_path, model, optimizer)
+        take_steps(model, optimizer, steps)
+        recpatch.save_checkpoint(tmp_path, model, optimizer)
+        return whole(model, "t.weight")
+
+    expected = on_ranks(1, run, range(6))[0]
+    on_ranks(2, run, range(3))
+    torch.testing.assert_close(on_ranks(3, run, range(3, 6), True)[0], expected)
+
+
+def test_plain_optimizers_get_their_state_and_options_and_the_extra_comes_back(tmp_path):
+    def run():
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        twin = copy.deepcopy(model)
+        optimizers = [
+            [
+                torch.optim.SGD(m[0].parameters(), lr, momentum=0.9),
+                torch.optim.AdamW(m[2].parameters(), lr),
+            ]
+            for m, lr in ((model, 0.05), (twin, 1.0))
+        ]
+        model(torch.randn(5, 3)).sum().backward()
+        [optimizer.step() for optimizer in optimizers[0]]
+        extra = {
+            "epoch": 3,
+            7: (torch.arange(3), [None, "é", float("inf")]),
+            "empty": torch.empty(0),
+        }
+        recpatch.save_checkpoint(tmp_path, model, optimizers[0], extra=extra)
+        loaded = recpatch.load_checkpoint(tmp_path, twin, optimizers[1])
+        assert repr(loaded.extra) == repr(extra)
+        torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+        for saved, restored in zip(*([o.state_dict() for o in both] for both in optimizers)):
+            torch.testing.assert_close(restored["state"], saved["state"], rtol=0, atol=0)
+            assert restored["param_groups"] == saved["param_groups"]
+
+    on_ranks(0, run)
+
+
+def test_a_sharded_model_inside_another_module(tmp_path):
+    def run(load, sharding):
+        model, optimizer = build(sharding)
+        outer = nn.ModuleDict({"inner": model, "beside": nn.Linear(2, 2)})
+        if load:
+            assert not recpatch.load_checkpoint(tmp_path, outer, optimizer).notes
+        take_steps(model, optimizer, range(3 * load, 3 * load + 3))
+        recpatch.save_checkpoint(tmp_path, outer, optimizer)
+        return whole(model, "t.weight")
+
+    on_ranks(2, run, False, "table_wise")
+    torch.testing.assert_close(on_ranks(3, run, True, "row_wise")[0], plain(6)[0])
+
+
+def test_state_by_row_is_cut_like_its_parallel_layer_and_other_shapes_are_refused(tmp_path):
+    def run(kind, steps):
+        torch.manual_seed(0)
+        layer = parallel.VocabParallelEmbedding(ROWS, DIM)
+        optimizer = kind(layer.parameters(), lr=RATE)
+        if steps.start:
+            recpatch.load_checkpoint(tmp_path, layer, optimizer)
+        for step in steps:
+            optimizer.zero_grad()
+            layer(batch(step)).square().sum().backward()
+            optimizer.step()
+        recpatch.save_checkpoint(tmp_path, layer, optimizer)
+        return parallel.full_state_dict(layer)
+
+    expected = on_ranks(1, run, RowWiseAdagrad, range(6))[0]
+    on_ranks(2, run, RowWiseAdagrad, range(3))
+    torch.testing.assert_close(on_ranks(3, run, RowWiseAdagrad, range(3, 6))[0], expected)
+    assert "depends on how it is split" in mistake(run, torch.optim.Adafactor, range(1), ranks=2)
+
+
+def test_what_is_not_loaded_as_it_was_is_noted(tmp_path):
+    def run():
+        warnings.simplefilter("ignore")
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 0.1}, {"params": [model.bias], "lr": 0.2}]
+        recpatch.save_checkpoint(tmp_path / "bare", nn.parallel.DistributedDataParallel(model))
+        recpatch.save_checkpoint(tmp_path / "groups", model, torch.optim.Adagrad(groups))
+        optimizer = torch.optim.Adagrad(model.half().parameters(), 0.3, initial_accumulator_value=1)
+        notes = recpatch.load_checkpoint(tmp_path / "bare", model, optimizer).notes
+        assert optimizer.state[model.bias]["sum"].tolist() == [1, 1]
+        notes += recpatch.load_checkpoint(tmp_path / "groups", model, optimizer).notes
+        assert optimizer.param_groups[0]["lr"] == 0.3
+        return " ".join(notes)
+
+    (notes,) = on_ranks(1, run)
+    for part in ("bias, weight was not saved", "torch.float32 to torch.float16", "several sets"):
+        assert part in notes

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from recpatch.distributed.world import join_world
+from recpatch.training.api import verify_in
+from tests.support.ranks import on_ranks
+from tests.support.runs import command, write_config
+
+MIXED = "sharding={user: data_parallel, item: table_wise, tags: row_wise}"
+
+
+def verified(config, *overrides, ranks=2, stock=False):
+    def run():
+        with join_world() as world:
+            return verify_in(world, config, overrides, 7, stock)
+
+    return on_ranks(ranks, run)[0]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [MIXED, "model.dropout=0.5", "train.clip_grad_norm=0.01", "train.schedule.warmup_steps=9"],
+        ["features.user.zch=30", "train.sparse_optimizer.type=rowwise_adagrad"],
+    ],
+)
+def test_a_sound_config_agrees(shop, overrides):
+    found = verified(shop, *overrides, ranks=3)
+    assert found, str(found)
+    assert (found.steps, set(found.tables)) == (7, {"user", "item", "tags", "the dense part"})
+
+
+class Centred(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.tasks, self.scale = list(spec.tasks), torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, inputs):
+        scores = self.scale * inputs.embeddings["user"][:, 0] + inputs.numbers[:, 0]
+        return dict.fromkeys(self.tasks, scores - scores.mean())
+
+
+def test_a_model_whose_rows_depend_on_each_other_is_found_out(shop):
+    found = verified(shop, f"model={{type: '{__name__}:Centred'}}")
+    assert (found.difference.what, found.difference.table) == ("output", None)
+
+
+def test_the_command_finds_the_leak_in_stock_torchrec(shop, tmp_path):
+    shop["features"]["labels"] = {"type": "id", "column": "tags", "separator": "|"}
+    shop["train"]["batch_size"] = 100
+    shop["sharding"] = {"tags": "row_wise", "labels": "table_wise"}
+    config = write_config(shop, tmp_path / "shop.yaml")
+    done = command("recpatch", "verify", config, "--nproc", 2, "--stock")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert done.stdout.splitlines()[-1].startswith(
+        "The output of table 'labels', feature 'labels' differs in step 1"
+    )
+    assert verified(shop)

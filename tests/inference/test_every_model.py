@@ -1,0 +1,112 @@
+"""For each shipped model: `predict` on three ranks, the bundle without TorchRec, and ONNX."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import recpatch
+from tests.support.commands import cli, write_rows
+from tests.support.ranks import on_ranks
+from tests.support.runs import command, train
+
+HISTORY = [
+    "data.history={user: user, time: timestamp}",
+    "features.item={type: id}",
+    "features.past={type: history, of: item, max_length: 5}",
+]
+RETRIEVAL = [*HISTORY, "data.split={by: last}"]
+MODELS = {
+    "deepfm": ["features.user.zch=15", "sharding={item: column_wise}", "model.embedding_dim=8"],
+    "dlrm": [
+        "model={type: dlrm, hidden: [8, 8], tensor_parallel: true}",
+        "features.price={type: bucket}",
+    ],
+    "dcnv2": [
+        "model={type: dcnv2, hidden: [8]}",
+        "features.both={type: id, cross: [user, item], dim: 3}",
+        "features.hour={type: time, column: timestamp, part: hour}",
+        "features.user.weights=timestamp",
+        "features.user.pooling=mean",
+    ],
+    "din": ["model={type: din, hidden: [8]}", *HISTORY, "features.item.zch=30"],
+    "mmoe": ["model={type: mmoe, hidden: [8], expert_parallel: true}", "train.precision=bf16"],
+    "sasrec": [
+        *RETRIEVAL,
+        "features={item: {type: id}, past: {type: history, of: item, max_length: 5}}",
+        "tasks={next: {type: retrieval, item: item, mask_seen: true}}",
+        "model={type: sasrec, embedding_dim: 8}",
+    ],
+    "two_tower": [
+        *RETRIEVAL,
+        "tasks={next: {type: retrieval, item: item}}",
+        "model={type: two_tower}",
+    ],
+}
+WITHOUT_TORCHREC = """
+import sys
+sys.modules.update(torchrec=None, fbgemm_gpu=None)
+import json, pyarrow.parquet, recpatch
+found = recpatch.load(sys.argv[1]).predict(json.load(open(sys.argv[2])))
+pyarrow.parquet.write_table(found, sys.argv[3])
+assert "recpatch.training" not in sys.modules
+"""
+
+
+def assert_same(found, expected):
+    assert found.schema.types == expected.schema.types
+    for name in expected.column_names:
+        values = [table[name].combine_chunks() for table in (found, expected)]
+        if pa.types.is_list(values[0].type):
+            assert values[0].value_lengths() == values[1].value_lengths()
+            values = [lists.flatten() for lists in values]
+        np.testing.assert_allclose(*values, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
+    if model == "dcnv2":  # An id needs its weight.
+        new_rows = [row for row in new_rows if row["timestamp"]]
+    run, is_ranking = train(shop, *MODELS[model], ranks=2), model not in ("sasrec", "two_tower")
+    data, output, folder = (
+        write_rows(tmp_path / "new.csv", new_rows),
+        tmp_path / "p.parquet",
+        tmp_path / "b",
+    )
+    assert cli("predict", run.folder, data, "--output", output, "--keep", "n", ranks=3) == 0
+    expected = pq.read_table(output)
+    assert expected["n"].to_pylist() == [row["n"] for row in new_rows]
+    expected = expected.drop_columns("n")
+    assert len(np.unique(expected.columns[-1].to_pandas().map(np.sum))) > 50
+    assert cli("export", run.folder, folder, *["--onnx"] * is_ranking) == 0
+    assert {path.suffix for path in folder.iterdir()} <= {".json", ".safetensors", ".onnx"}
+
+    def check():
+        bundle, options = (
+            recpatch.load(folder),
+            pyarrow.csv.ConvertOptions(strings_can_be_null=True),
+        )
+        frame = pd.read_csv(data).astype({"user": "category"})
+        for table in (new_rows, pyarrow.csv.read_csv(data, convert_options=options), frame):
+            assert_same(bundle.predict(table), expected)
+        alone = [{k: v for k, v in row.items() if v and k != "n"} for row in new_rows[:60]]
+        assert_same(pa.concat_tables(bundle.predict([row]) for row in alone), expected[:60])
+        assert_same(bundle.predict(new_rows * 5), pa.concat_tables([expected] * 5))
+        assert_same(bundle.predict([]), expected[:0])
+        for count in (1, len(new_rows)) if is_ranking else ():
+            session = onnxruntime.InferenceSession(folder / "model.onnx")
+            outputs = session.run(expected.column_names, bundle.onnx_inputs(new_rows[:count]))
+            assert_same(pa.table(outputs, names=expected.column_names), expected[:count])
+
+    on_ranks(0, check)
+    (tmp_path / "new.json").write_text(json.dumps(new_rows))
+    done = command(
+        "python", "-c", WITHOUT_TORCHREC, folder, tmp_path / "new.json", tmp_path / "q.parquet"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_same(pq.read_table(tmp_path / "q.parquet"), expected)
