@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
     value = getattr(import_module(f"recpatch.{_HOMES[name]}"), name)
     if name == "DistributedModelParallel":
         # Pipelines plan before they wrap, so the constructor would be too late.
-        import_module("recpatch.patches._registry").apply_unless_reverted()
+        import_module("recpatch.patches.internal").apply_unless_reverted()
     return value
 
 

@@ -22,7 +22,7 @@ from recpatch.distributed.failures import sync_errors
 from recpatch.distributed.groups import Group, global_rank, group_size, members, on_cpu
 from recpatch.distributed.strings import all_gather_json
 from recpatch.errors import UserError
-from recpatch.patches._registry import is_in_force
+from recpatch.patches.internal import is_in_force
 
 
 class CheckpointWarning(UserWarning):

@@ -9,7 +9,7 @@ from torch import nn
 from recpatch.checkpoint.fqn import is_sharded_collection, keyed_modules
 from recpatch.checkpoint.optimizer_state import OptimizerState
 from recpatch.checkpoint.shards import Shard, ShardedView
-from recpatch.patches._tables import LocalShard, local_shards, table_modules, weight_key
+from recpatch.patches.internal.tables import LocalShard, local_shards, table_modules, weight_key
 
 _ADAGRAD, _ADAM = ("adagrad", ["sum"]), ("adam", ["exp_avg", "exp_avg_sq"])
 _FAMILIES = {

@@ -11,9 +11,14 @@ from torch import nn
 from recpatch.checkpoint.fqn import keyed_modules
 from recpatch.checkpoint.reader import IndexMap, TensorReader
 from recpatch.checkpoint.shards import Shard, ShardedView
-from recpatch.patches._registry import is_in_force
-from recpatch.patches._tables import weight_key
-from recpatch.patches._zch_ids import FREE, Residents, owners, settle
+from recpatch.patches.internal import is_in_force
+from recpatch.patches.internal.tables import (
+    Residents,
+    is_resident,
+    owner_ranks,
+    replace_residents,
+    weight_key,
+)
 
 IDS, ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
 _SEGMENTS, _CLOCK = "_output_segments_tensor", "_current_iter_tensor"
@@ -77,7 +82,7 @@ class ZchTable:
                 source.fill(prefix + name, Shard((first,), getattr(id_map, name)))
             return None, 0
         mine = self._own_residents(source, prefix, history)
-        kept = settle(id_map, mine)
+        kept = replace_residents(id_map, mine)
         rows = torch.full((id_map.output_size(),), -1)
         rows[: len(kept.ids)] = kept.rows
         rows[-1] = spare_row(source, key)
@@ -89,7 +94,7 @@ class ZchTable:
         return [segments, list(routing) if self.ranks > 1 else None]
 
     def _is_mine(self, ids: torch.Tensor) -> torch.Tensor:
-        return (ids != FREE) & (owners(ids, self.id_map, self.ranks) == self.rank)
+        return is_resident(ids) & (owner_ranks(ids, self.id_map, self.ranks) == self.rank)
 
     def _own_residents(self, source: TensorReader, prefix: str, history: list[str]) -> Residents:
         others = [prefix + name for name in (ROWS, *(f"_mch_{name}" for name in history))]

@@ -17,7 +17,7 @@ from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.summary import describe_data
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.table_specs import describe_tables
-from recpatch.patches._registry import apply_unless_reverted
+from recpatch.patches.internal import apply_unless_reverted
 from recpatch.sharding.library_logs import quiet_libraries
 from recpatch.sharding.memory_estimate import GIB, dense_bytes, machine_memory, table_bytes
 from recpatch.sharding.network import Network

@@ -27,7 +27,7 @@ from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
-from recpatch.patches._zch_ids import FREE
+from recpatch.patches.internal.tables import FREE
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.tasks.evaluation import evaluate
 from recpatch.tasks.objective import Objective, StepResult

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recpatch.patches._tables import local_shards
+from recpatch.patches.internal.tables import local_shards
 
 
 def set_fused_params(weight: Any, params: dict[str, Any]) -> None:

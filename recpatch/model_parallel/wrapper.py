@@ -12,7 +12,7 @@ from recpatch.model_parallel.parallel_parameters import (
     with_own_parts,
 )
 from recpatch.parallel.base import parallel_modules
-from recpatch.patches._registry import apply_unless_reverted
+from recpatch.patches.internal import apply_unless_reverted
 
 
 class DistributedModelParallel(StockDistributedModelParallel):

@@ -7,7 +7,7 @@ import torch
 
 from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group
-from recpatch.patches._zch_ids import FREE
+from recpatch.patches.internal.tables import count_residents
 
 
 class ZchMeter:
@@ -44,7 +44,7 @@ class ZchMeter:
         self._residents = self._count_residents()
 
     def _count_residents(self) -> int:
-        return int(torch.searchsorted(self._id_map._mch_sorted_raw_ids, FREE))
+        return count_residents(self._id_map)
 
     def _count_before_admission(self, features: dict[str, Any]) -> Any:
         """In other steps, the lookup's own result says which ids had a row."""

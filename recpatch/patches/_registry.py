@@ -100,7 +100,7 @@ def is_in_force(name: str) -> bool:
 def catalogue() -> dict[str, Patch]:
     require("torchrec")
     files = pkgutil.iter_modules([str(Path(__file__).parent)])
-    names = sorted(file.name for file in files if not file.name.startswith("_"))
+    names = sorted(file.name for file in files if not (file.ispkg or file.name.startswith("_")))
     return {name: import_module(f"{__package__}.{name}").PATCH for name in names}
 
 

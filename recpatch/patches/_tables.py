@@ -62,6 +62,12 @@ def placed_tables(sharding: Any) -> list[Any]:
     return [t for groups in groups_per_rank for group in groups for t in group.embedding_tables]
 
 
+def sharded_table_config(sharded: Any, name: str) -> Any:
+    """Return a table's config after sharding, which has its `fused_params`, on any rank."""
+    tables = (table for sharding in shardings(sharded) for table in placed_tables(sharding))
+    return next(table for table in tables if table.name == name)
+
+
 def frozen_names(unsharded: Any) -> frozenset[str]:
     tables = table_modules(unsharded).items()
     return frozenset(name for name, table in tables if not table.weight.requires_grad)

@@ -7,7 +7,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from recpatch.patches._features import replaced
 from recpatch.patches._record import Hook, Original, Patch
 from recpatch.patches._targets import ZCH_ID_MAPS
-from recpatch.patches._zch_ids import block_size, spread
+from recpatch.patches._zch_ids import block_size, mix_bits
 
 
 def create_input_dists(original: Original, self: Any, input_feature_names: list[str]) -> None:
@@ -22,7 +22,7 @@ def create_input_dists(original: Original, self: Any, input_feature_names: list[
 
 def route(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:
     if getattr(self, "_recpatch_spreads_ids", False):
-        sparse_features = replaced(sparse_features, values=spread(sparse_features.values()))
+        sparse_features = replaced(sparse_features, values=mix_bits(sparse_features.values()))
     return original(self, sparse_features)
 
 
@@ -31,7 +31,7 @@ def compute(original: Original, self: Any, ctx: Any, dist_input: KJTList) -> KJT
     # Batches with a vector for each id travel by another router.
     if is_spread and not getattr(self, "_use_2d_weights", False):
         dist_input = KJTList(
-            [replaced(f, values=spread(f.values(), undo=True)) for f in dist_input]
+            [replaced(f, values=mix_bits(f.values(), undo=True)) for f in dist_input]
         )
     return original(self, ctx, dist_input)
 

@@ -6,7 +6,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from recpatch.patches._record import Hook, Original, Patch, warn_once
 from recpatch.patches._tables import holds_values, table_modules
 from recpatch.patches._targets import ZCH_BASE
-from recpatch.patches._zch_ids import Residents, owners, settle
+from recpatch.patches._zch_ids import owner_ranks, read_residents, replace_residents
 
 
 def construct(original: Original, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -19,12 +19,14 @@ def construct(original: Original, self: Any, module: Any, *args: Any, **kwargs: 
 
 
 def _move_in(sharded: Any, name: str, source: Any, vectors: torch.Tensor) -> None:
-    everyone = Residents.of(source)
+    everyone = read_residents(source)
     if not len(everyone.ids):
         return
     id_map = sharded._managed_collision_collection._managed_collision_modules[name]
-    mine = everyone.take(owners(everyone.ids, source, sharded._env.world_size) == sharded._env.rank)
-    kept = settle(id_map, mine)
+    mine = everyone.select(
+        owner_ranks(everyone.ids, source, sharded._env.world_size) == sharded._env.rank
+    )
+    kept = replace_residents(id_map, mine)
     id_map._current_iter_tensor.copy_(source._current_iter_tensor)
     weight = table_modules(sharded._embedding_module)[name].weight.data
     weight[: len(kept.ids)] = vectors[kept.rows.to(vectors.device)]

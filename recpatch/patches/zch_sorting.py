@@ -7,7 +7,7 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy
 
 from recpatch.patches._record import Hook, Original, Patch
 from recpatch.patches._targets import ZCH_ID_MAP
-from recpatch.patches._zch_ids import FREE, places
+from recpatch.patches._zch_ids import FREE, find_slots
 
 _POLICY = "torchrec.modules.mc_modules:MCHEvictionPolicy"
 
@@ -86,7 +86,7 @@ def match(
     if not _is_plain(sorted_sequence, search_values):
         return original(self, sorted_sequence, search_values)
     known, ids = sorted_sequence.numpy(), search_values.numpy()
-    found = places(known, ids)
+    found = find_slots(known, ids)
     is_known = known[found] == ids
     return torch.from_numpy(is_known), torch.from_numpy(found[is_known])
 
@@ -100,7 +100,7 @@ def remap(
     known, rows = self._mch_sorted_raw_ids.numpy(), self._mch_remapped_ids_mapping.numpy()
     spare, remapped = self._output_global_offset + self._zch_size - 1, {}
     for (name, feature), ids in zip(features.items(), all_ids, strict=True):
-        found = places(known, ids.numpy())
+        found = find_slots(known, ids.numpy())
         own_rows = torch.from_numpy(
             np.where(known.take(found) == ids.numpy(), rows.take(found), spare)
         )

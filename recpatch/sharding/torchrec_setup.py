@@ -9,7 +9,7 @@ from recpatch.config.schema.root import Config
 from recpatch.cpu_tuning.allocator import keep_freed_memory
 from recpatch.distributed.world import World
 from recpatch.install.require import require
-from recpatch.patches._registry import opted_in
+from recpatch.patches.internal import opted_in
 from recpatch.sharding.library_logs import quiet_libraries
 
 # Not id_range_check, which costs a collective a step: the encoder has checked every id.

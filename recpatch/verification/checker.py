@@ -11,8 +11,8 @@ from torchrec.distributed.types import LazyNoWait, ShardedModule
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recpatch.patches._features import as_jagged
-from recpatch.patches._tables import frozen_names, table_configs
+from recpatch.patches.internal.kernels import as_jagged
+from recpatch.patches.internal.tables import frozen_names, table_configs
 from recpatch.verification.reference_lookup import PlainBags
 from recpatch.verification.reference_table import TableTwin
 from recpatch.verification.report import Comparator, magnitude

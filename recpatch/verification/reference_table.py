@@ -6,11 +6,14 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed.comm_ops import get_gradient_division
 
-from recpatch.patches._kernel_options import asks_for_optimizer
-from recpatch.patches._registry import is_in_force
-from recpatch.patches._tables import local_shards, placed_tables, shardings, table_modules
-from recpatch.patches._update_rule import UpdateRule
-from recpatch.patches._zch_ids import Residents
+from recpatch.patches.internal import is_in_force
+from recpatch.patches.internal.kernels import UpdateRule, asks_for_optimizer
+from recpatch.patches.internal.tables import (
+    local_shards,
+    read_residents,
+    sharded_table_config,
+    table_modules,
+)
 from recpatch.verification.reference_lookup import PlainBags
 from recpatch.verification.report import Comparator, magnitude
 
@@ -28,8 +31,7 @@ class TableTwin:
         self._hashes_ids = id_maps is not None and id_maps.need_preprocess
         self._placement = self._collection.module_sharding_plan[config.name]
         self._shards = local_shards(self._collection).get(config.name, [])
-        placed = (t for sharding in shardings(self._collection) for t in placed_tables(sharding))
-        self._placed = next(table for table in placed if table.name == config.name)
+        self._placed = sharded_table_config(self._collection, config.name)
         options = self._placed.fused_params or {}
         self._rule = UpdateRule(options)
         types = {config.data_type.name, getattr(options.get("output_dtype"), "name", "FP32")}
@@ -122,7 +124,7 @@ class TableTwin:
                     f"{self.config.num_embeddings} rows and got the id {int(outside[0])}"
                 )
             return self._ids
-        here = Residents.of(self._id_map)
+        here = read_residents(self._id_map)
         known = torch.cat([self._seen, self._ids]).unique()
         rows = torch.full_like(known, _NO_ROW)
         wanted = torch.isin(here.ids.cpu(), known)
