@@ -1,30 +1,106 @@
-"""What earlier releases wrote, from made-up rows. Never write these files anew; add a folder."""
+"""Runs and bundles that earlier releases wrote from made-up rows must open and resume.
 
+Never write the files of `tests/formats` anew. Add a folder, written by the released code.
+"""
+
+import json
 import shutil
 
 import pytest
 
 import recpatch
-from tests.support.commands import cli, read_rows
+from tests.support.commands import cli, read_rows, write_rows
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, Run
 
-# Of the steps after the saved one, in a run that was not interrupted.
-NEXT_LOSSES = {"1": [0.6667955, 0.6561434, 0.6828549]}
+# Each sample's folder, and the losses of the steps after its checkpoint in an uninterrupted run.
+NEXT_LOSSES = {
+    "1": [0.6667955, 0.6561434, 0.6828549],
+    "1/zch": [1.3234813, 1.110777, 1.1629758, 1.1394238],
+    "1/sasrec": [2.4016733, 2.4106944, 2.3764293, 2.3867505],
+    "1/two_tower": [2.2241416, 1.8969868, 2.0189321, 2.0632312],
+}
 
 
-@pytest.mark.parametrize("version", NEXT_LOSSES)
-def test_its_bundle_scores_and_its_run_predicts_and_goes_on(version, tmp_path):
-    old = shutil.copytree(ROOT / "tests/formats" / version, tmp_path / "old")
-    expected = pytest.approx([float(r["clicked"]) for r in read_rows(old / "scores.csv")], abs=1e-6)
-    (found,) = on_ranks(
-        0, lambda: recpatch.load(old / "bundle").predict(read_rows(old / "events.csv"))
-    )
-    assert found["clicked"].to_pylist() == expected
+def copy_sample(name, tmp_path):
+    return shutil.copytree(ROOT / "tests/formats" / name, tmp_path / "sample")
 
-    moved, output = f"data.root={old}", tmp_path / "p.csv"
-    assert cli("predict", old / "run", old / "events.csv", "--set", moved, "--output", output) == 0
-    assert [float(row["clicked"]) for row in read_rows(output)] == expected
-    overrides = [moved, f"output_dir={old / 'run'}", "train.max_steps=6"]
-    on_ranks(1, recpatch.train, old / "run/config.yaml", overrides)
-    assert Run(old / "run").losses[3:] == pytest.approx(NEXT_LOSSES[version], abs=1e-6)
+
+def read_predictions(path):
+    """By column. Each cell is a number or a JSON list."""
+    rows = read_rows(path)
+    return {column: [json.loads(row[column]) for row in rows] for column in rows[0]}
+
+
+def predict_with_bundle(sample, data):
+    def predict():
+        return recpatch.load(sample / "bundle").predict(read_rows(data)).to_pydict()
+
+    (predictions,) = on_ranks(0, predict)
+    return predictions
+
+
+def predict_with_run(sample, data, ranks=0):
+    output = sample / "predictions.csv"
+    options = ["--set", f"data.root={sample}", "--output", output]
+    assert cli("predict", sample / "run", data, *options, ranks=ranks) == 0
+    return read_predictions(output)
+
+
+@pytest.mark.parametrize("predict", [predict_with_bundle, predict_with_run])
+@pytest.mark.parametrize("name", NEXT_LOSSES)
+def test_a_sample_predicts_what_its_release_did(name, predict, tmp_path):
+    sample = copy_sample(name, tmp_path)
+    expected = read_predictions(sample / "scores.csv")
+    actual = predict(sample, sample / "events.csv")
+    assert list(actual) == list(expected)
+    for column, cells in expected.items():
+        if column == "next_item":
+            assert actual[column] == cells
+        else:
+            # Within 1e-6 for a probability. Larger scores get the same number of digits.
+            assert actual[column] == [pytest.approx(cell, abs=1e-6, rel=1e-6) for cell in cells]
+
+
+@pytest.mark.parametrize("name", NEXT_LOSSES)
+def test_a_sample_resumes_as_if_it_had_never_stopped(name, tmp_path):
+    sample = copy_sample(name, tmp_path)
+    run = Run(sample / "run")
+    saved_step = run.result["steps"]
+    overrides = [
+        f"data.root={sample}",
+        f"output_dir={run.folder}",
+        f"train.max_steps={saved_step + len(NEXT_LOSSES[name])}",
+    ]
+    saved_records = run.records("train")
+    on_ranks(run.result["world_size"], recpatch.train, run.folder / "config.yaml", overrides)
+    # The records hold times, so a run that started over would not have repeated them.
+    assert run.records("train")[:saved_step] == saved_records
+    assert run.losses[saved_step:] == pytest.approx(NEXT_LOSSES[name], abs=1e-6)
+
+
+def test_a_full_zch_table_keeps_every_id(tmp_path):
+    sample = copy_sample("1/zch", tmp_path)
+    run = Run(sample / "run")
+    meters = [record["zch"]["user"] for record in run.records("train")]
+    assert meters[-1]["occupancy"] == 1
+    assert sum(meter["evictions"] for meter in meters) > 0
+
+    rows = read_rows(sample / "events.csv")
+    users = {int(row["user"]) for row in rows}
+    (weights,) = on_ranks(0, run.weights)
+    (slots,) = [ids for key, ids in weights.items() if key.endswith("._mch_sorted_raw_ids")]
+    saved_users = users & set(slots.tolist())
+    assert len(saved_users) == 6  # Eight rows, less one on each of two ranks for unknown ids.
+
+    # The rows differ only in the user, so one without a row in the table scores like a stranger.
+    probed_users = [999, *sorted(users)]
+    probe = write_rows(tmp_path / "probe.csv", [{**rows[0], "user": u} for u in probed_users])
+    for predictions in (
+        predict_with_bundle(sample, probe),
+        predict_with_run(sample, probe, ranks=1),
+        predict_with_run(sample, probe, ranks=2),
+    ):
+        scores = dict(zip(probed_users, predictions["clicked"]))
+        known_users = {user for user in users if abs(scores[user] - scores[999]) > 1e-5}
+        assert known_users == saved_users
