@@ -4,6 +4,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import gc
 import random
 import sys
 from pathlib import Path
@@ -12,13 +13,31 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+# Every Python that a test starts runs the sitecustomize.py of this folder.
+STARTUP_FOLDER = Path(__file__).parent / "support" / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), str(STARTUP_FOLDER)])
+# Without cached bytecode, each of them would compile recpatch anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch, whose million objects stay, so looking for garbage is wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
 
 @pytest.fixture(autouse=True)
 def _no_charts(request, monkeypatch):
-    """Drawing them takes longer than most runs here do."""
-    reporter = sys.modules.get("recpatch.reporting.reporter")
-    if reporter and request.module.__name__ != "tests.reporting.test_report":
-        monkeypatch.setattr(reporter, "write_report", lambda folder, result: None)
+    """Skip the HTML report, whose charts take longer to draw than most runs here take to train."""
+    can_train = "tests.support.ranks" in sys.modules
+    if can_train and not request.module.__name__.startswith("tests.reporting."):
+        monkeypatch.setattr("recpatch.reporting.reporter.write_report", lambda *args: None)
 
 
 @pytest.fixture(scope="session")

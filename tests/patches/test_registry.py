@@ -13,6 +13,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 import recpatch
 from recpatch import patches
 from recpatch.patches._registry import catalogue, opted_in
+from tests.support.fast_forks import search_every_module
 from tests.support.ranks import on_ranks
 from tests.support.tables import Table, collection, jagged, shard, zch_collection
 
@@ -22,7 +23,11 @@ MEAN, ROUTING = "mean_pooling_divisor", "zch_even_routing"
 def forked(function):
     @wraps(function)
     def test(*args, **kwargs):
-        on_ranks(1, lambda: function(*args, **kwargs))
+        def run():
+            search_every_module()
+            function(*args, **kwargs)
+
+        on_ranks(1, run)
 
     return test
 

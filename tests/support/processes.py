@@ -34,7 +34,7 @@ class Started:
         self.process = subprocess.Popen(
             [BIN / words[0] if (BIN / words[0]).exists() else words[0], *map(str, words[1:])],
             cwd=cwd,
-            env={**os.environ, "PYTHONPATH": str(ROOT), **environment, self._mark: "1"},
+            env={**os.environ, **environment, self._mark: "1"},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -4,75 +4,151 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import sys
+import re
+import signal
 import tempfile
 import time
 import traceback
+from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
-import torch._dynamo  # noqa: F401  (optimizers load it, and each fork would pay for that)
 import torch.distributed as dist
 
 from recpatch.distributed.world import batch_scheduling
+from tests.support import fast_forks
 
-_SKIPPED = "skipped"
+# What gloo raises on a healthy rank when another one dies.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
+_SECONDS_TO_FIND_THE_LOST_PEER = 5
 
 
 class RankError(AssertionError):
-    """A rank raised, died or hung."""
+    """A rank raised, died or hung.
+
+    `failure` holds only the final error, such as "KeyError: 'a'", "it died of SIGABRT" or
+    "it hangs". The message adds the rank and its traceback.
+    """
+
+    def __init__(self, rank, failure, stack):
+        super().__init__(f"rank {rank}: {failure}\n\n{stack}")
+        self.failure = failure
+
+
+@dataclass
+class _Outcome:
+    result: object = None
+    skip_reason: str | None = None
+    failure: str | None = None
+    stack: str = ""
 
 
 def on_ranks(count, function, *args, deadline_s=60, local_size=None):
-    """Each rank's result. With a count of 0 it runs in one fork that has no process group."""
-    context = multiprocessing.get_context("fork")
+    """Call `function(*args)` on `count` ranks, and return each rank's result.
+
+    With a count of 0 it runs in one fork that has no process group. The first rank that fails
+    ends all of them with a RankError.
+    """
+    fast_forks.prepare_parent()
     with tempfile.TemporaryDirectory() as folder:
-        ranks = {}
+        ranks = []
         try:
-            for rank in range(max(1, count)):
-                results, sender = context.Pipe(duplex=False)
-                setting = (rank, count, local_size or count, folder, sender, deadline_s)
-                ranks[results] = context.Process(target=_be_rank, args=(*setting, function, args))
-                ranks[results].start()
-                sender.close()
-            return _collect(list(ranks), time.monotonic() + deadline_s)
+            for number in range(max(1, count)):
+                rank = _Rank(number, count, local_size or count, Path(folder), deadline_s)
+                rank.start(function, args)
+                ranks.append(rank)
+            return _collect_results(ranks, time.monotonic() + deadline_s)
         finally:
-            for process in ranks.values():
-                process.kill()
-                process.join()
+            for rank in ranks:
+                rank.process.kill()
+            for rank in ranks:
+                rank.process.join()
 
 
-def _be_rank(rank, count, local_size, folder, sender, deadline_s, function, args):
-    faulthandler.dump_traceback_later(deadline_s - 1, file=sys.__stderr__)  # Shows where it hangs.
-    try:
-        if count:
-            os.environ.update(LOCAL_WORLD_SIZE=str(local_size), LOCAL_RANK=str(rank % local_size))
-            with batch_scheduling():
-                store = dist.FileStore(f"{folder}/store", count)
-                dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
-        message = pickle.dumps((None, function(*args)))
-    except pytest.skip.Exception as skipped:
-        message = pickle.dumps((_SKIPPED, skipped.msg))
-    except BaseException:
-        message = pickle.dumps((traceback.format_exc(), None))
-    sender.send_bytes(message)
-    # Leaving now would free a peer that hangs, and hide that it does.
-    time.sleep(deadline_s)
+class _Rank:
+    def __init__(self, number, world_size, local_size, folder, deadline_s):
+        self.number = number
+        self.world_size = world_size
+        self.local_size = local_size
+        self.deadline_s = deadline_s
+        self.store_path = folder / "store"
+        self.stack_path = folder / f"stack-{number}"
+
+    def start(self, function, args):
+        context = multiprocessing.get_context("fork")
+        self.stack_path.touch()
+        self.pipe, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=self._run, args=(function, args, sender))
+        self.process.start()
+        sender.close()
+
+    def fileno(self):
+        """Lets `wait` watch this rank."""
+        return self.pipe.fileno()
+
+    def receive(self):
+        try:
+            return pickle.loads(self.pipe.recv_bytes())
+        except EOFError:
+            self.process.join()
+        code = self.process.exitcode
+        cause = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
+        return _Outcome(failure=f"it died {cause}", stack=self.stack_path.read_text())
+
+    def _run(self, function, args, sender):
+        fast_forks.prepare_child()
+        # The stack of a crash or a hang goes into the RankError, so an expected one prints nothing.
+        with open(self.stack_path, "w") as stack_file:
+            faulthandler.enable(stack_file)
+            faulthandler.dump_traceback_later(self.deadline_s - 1, file=stack_file)
+            sender.send_bytes(self._pickled_outcome(function, args))
+            # Leaving now would free a peer that hangs, and hide that it does.
+            time.sleep(self.deadline_s)
+
+    def _pickled_outcome(self, function, args):
+        try:
+            if self.world_size:
+                self._join_process_group()
+            return pickle.dumps(_Outcome(result=function(*args)))
+        except pytest.skip.Exception as skipped:
+            return pickle.dumps(_Outcome(skip_reason=skipped.msg))
+        except BaseException as error:
+            failure = f"{type(error).__name__}: {error}"
+            return pickle.dumps(_Outcome(failure=failure, stack=traceback.format_exc()))
+
+    def _join_process_group(self):
+        os.environ["LOCAL_WORLD_SIZE"] = str(self.local_size)
+        os.environ["LOCAL_RANK"] = str(self.number % self.local_size)
+        with batch_scheduling():
+            store = dist.FileStore(str(self.store_path), self.world_size)
+            dist.init_process_group(
+                "gloo", store=store, rank=self.number, world_size=self.world_size
+            )
 
 
-def _collect(pipes, deadline):
+def _collect_results(ranks, deadline):
     results = {}
-    while waiting := [pipe for pipe in pipes if pipe not in results]:
-        ready = wait(waiting, deadline - time.monotonic())
-        if not ready:
-            raise RankError(f"ranks {[pipes.index(pipe) for pipe in waiting]} hang")
-        for pipe in ready:
-            try:
-                failure, results[pipe] = pickle.loads(pipe.recv_bytes())
-            except EOFError:
-                failure = "it died"
-            if failure == _SKIPPED:
-                pytest.skip(results[pipe])
-            if failure:
-                raise RankError(f"rank {pipes.index(pipe)}: {failure}")
-    return [results[pipe] for pipe in pipes]
+    waiting = list(ranks)
+    lost_peer = None
+    while waiting and (ready := wait(waiting, deadline - time.monotonic())):
+        for rank in ready:
+            waiting.remove(rank)
+            outcome = rank.receive()
+            if outcome.skip_reason is not None:
+                pytest.skip(outcome.skip_reason)
+            if outcome.failure is None:
+                results[rank.number] = outcome.result
+                continue
+            error = RankError(rank.number, outcome.failure, outcome.stack)
+            if not _LOST_PEER.search(outcome.failure):
+                raise error
+            # This is only the symptom, so the rank with the cause gets time to be heard.
+            lost_peer = error
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_THE_LOST_PEER)
+    if lost_peer:
+        raise lost_peer
+    if waiting:
+        stacks = [f"Rank {rank.number}: {rank.stack_path.read_text()}" for rank in waiting]
+        raise RankError(waiting[0].number, "it hangs", "\n".join(stacks))
+    return [results[rank.number] for rank in ranks]
