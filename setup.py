@@ -1,19 +1,28 @@
-"""What needs code: `cuda` comes from the one table of matched sets, and `configs/` moves inside."""
+"""The packaging that pyproject.toml cannot express.
+
+The `cuda` extra takes its versions from the table of matched sets, and the folder `configs/` is
+installed as the package `recpatch.configs`.
+"""
 
 import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
-pinned = runpy.run_path(str(Path(__file__).parent / "recpatch/install/matched_sets.py"))["PINNED"]
+matched_sets = runpy.run_path(str(Path(__file__).parent / "recpatch/install/matched_sets.py"))
+pinned = matched_sets["PINNED"]
 
 onnx = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.2"]
 
 setup(
     packages=[*find_packages(include=["recpatch*"]), "recpatch.configs"],
     package_dir={"recpatch.configs": "configs"},
-    package_data={"recpatch": ["py.typed"], "recpatch.configs": ["*.yaml"]},
-    # It needs the checkout's `examples/`.
+    package_data={
+        "recpatch": ["py.typed"],
+        "recpatch.configs": ["*.yaml"],
+        "recpatch.reporting": ["*.jinja"],
+    },
+    # This config imports from `examples/`, which only a checkout has.
     exclude_package_data={"recpatch.configs": ["demo_own_model.yaml"]},
     extras_require={
         "cuda": [

@@ -1,1 +1,1 @@
-"""What a run shows: the console and the HTML report."""
+"""Show a run's progress and results on the console and in an HTML report."""

@@ -1,25 +1,26 @@
-"""A run's charts, each as an SVG element."""
+"""Draw a run's charts with matplotlib, each as an SVG element."""
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from recpatch.runs.metrics_log import Record, scalars
+from recpatch.runs.metrics_log import Record, flatten_scalars, metric_values
 from recpatch.utils.formatting import printable
 
-# By name, the positions and the values.
-Series = dict[str, tuple[list[float], list[float]]]
-
-_MOST_POINTS, _MOST_NAMED_LINES = 500, 8
-_COLOURS = {"train": "C0", "eval": "C1", "test": "C2"}
-_NOT_METRICS = ("step", "epoch", "elapsed_s", "rows")
-_SETTINGS: Any = {
+_MAX_POINTS = 500
+_MAX_POINTS_WITH_MARKERS = 29
+_MAX_LEGEND_ENTRIES = 8
+_SPLIT_COLORS = {"train": "C0", "eval": "C1", "test": "C2"}
+_RC_PARAMS: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "recpatch",
     "text.parse_math": False,
@@ -31,104 +32,129 @@ _SETTINGS: Any = {
     "axes.formatter.useoffset": False,
     "axes.formatter.use_mathtext": False,
 }
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-def curves(records: list[Record]) -> Iterator[str]:
-    held_out = (record for record in records if record["split"] != "train")
-    names = {"loss": None} | {
-        n: None for r in held_out for n, _ in scalars(r) if n not in _NOT_METRICS
-    }
-    by_split = {split: _series(records, split) for split in _COLOURS}
-    for name in names:
-        yield _lines(
-            name, {split: found[name] for split, found in by_split.items() if name in found}
-        )
+@dataclass
+class _Curve:
+    steps: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
 
 
-def calibration(tasks: dict[str, list[dict[str, float]]]) -> Iterator[str]:
-    for task, groups in tasks.items():
-        rates = [[group[key] for group in groups] for key in ("predicted", "actual")]
-
-        def draw(axes: Any, rates: list[list[float]] = rates) -> None:
-            ends = [np.min(rates), np.max(rates)]
-            axes.plot(ends, ends, color="0.7", linestyle="--", linewidth=1)
-            axes.plot(*rates, marker="o", markersize=4)
-            axes.set(xlabel="predicted rate, by tenths of the rows", ylabel="actual rate")
-
-        yield _chart(task, draw)
-
-
-def throughput(records: list[Record], ranks: list[dict[str, Any]]) -> Iterator[str]:
-    speeds = _series(records, "train").get("rows_per_s", ([], []))
-    yield _lines("rows a second, all ranks", {"train": speeds}, from_zero=True)
-    for key, title in (
-        ("rows_per_s", "rows a second"),
-        ("data_wait_s", "seconds waiting for data"),
-    ):
-
-        def draw(axes: Any, key: str = key) -> None:
-            axes.bar([rank["rank"] for rank in ranks], [rank[key] for rank in ranks], width=0.6)
-            axes.set(xlabel="rank", xlim=(-0.7, len(ranks) - 0.3))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-
-        yield _chart(title, draw)
+def metric_charts(records: list[Record]) -> list[str]:
+    """Draw a chart for the loss and one for each metric, with a line for each split."""
+    names = ["loss"]
+    for record in records:
+        if record["split"] != "train":
+            names.extend(metric_values(record))
+    curves_by_split = {split: _curves(records, split) for split in _SPLIT_COLORS}
+    charts = []
+    for name in dict.fromkeys(names):
+        lines = {split: curves[name] for split, curves in curves_by_split.items() if name in curves}
+        charts.append(_line_chart(name, lines))
+    return charts
 
 
-def zch(records: list[Record]) -> Iterator[str]:
-    found = _series(records, "train")
-    for key in ("occupancy", "hit_rate", "evictions"):
-        ours = [name for name in found if name.startswith("zch/") and name.endswith(f"/{key}")]
-        if ours:
-            tables = {name[len("zch/") : -len(key) - 1]: found[name] for name in ours}
-            yield _lines(key.replace("_", " "), tables, from_zero=True)
+def calibration_charts(bins_by_task: dict[str, list[dict[str, float]]]) -> list[str]:
+    """Draw each binary task's actual rate of positives against its predicted rate."""
+    return [_render(task, partial(_draw_calibration, bins)) for task, bins in bins_by_task.items()]
 
 
-def _series(records: list[Record], split: str) -> Series:
-    found: Series = {}
-    for record in (record for record in records if record["split"] == split):
-        for name, value in scalars(record):
-            steps, values = found.setdefault(name, ([], []))
-            steps.append(record["step"])
-            values.append(value)
-    return found
+def throughput_charts(records: list[Record], ranks: list[dict[str, Any]]) -> list[str]:
+    """Draw the run's speed over time, and each rank's speed and wait for data."""
+    speed = _curves(records, "train").get("rows_per_s", _Curve())
+    return [
+        _line_chart("rows a second, all ranks", {"train": speed}, from_zero=True),
+        _render("rows a second", partial(_draw_rank_bars, ranks, "rows_per_s")),
+        _render("seconds waiting for data", partial(_draw_rank_bars, ranks, "data_wait_s")),
+    ]
 
 
-def _lines(title: str, series: Series, from_zero: bool = False) -> str:
-    def draw(axes: Any) -> None:
-        drawn = []
-        for name, points in series.items():
-            # Long runs are averaged down, or the page would grow with them.
-            count = min(len(points[0]), _MOST_POINTS) or 1
-            steps, values = ([part.mean() for part in np.array_split(p, count)] for p in points)
-            marker = "o" if len(steps) < 30 else None
-            drawn += axes.plot(steps, values, marker=marker, markersize=4, color=_COLOURS.get(name))
-        if list(series) != ["train"] and len(series) <= _MOST_NAMED_LINES:
-            axes.legend(drawn, list(map(_short, series)))
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.set_ylim(
-            bottom=0 if from_zero else None, top=axes.get_ylim()[1] * 1.05 if from_zero else None
-        )
-
-    return _chart(title, draw)
+def zch_charts(records: list[Record]) -> list[str]:
+    """Draw a chart for each statistic of the zero-collision tables, with a line for each table."""
+    curves = _curves(records, "train")
+    charts = []
+    for statistic in ("occupancy", "hit_rate", "evictions"):
+        lines = {}
+        for name, curve in curves.items():
+            if name.startswith("zch/") and name.endswith(f"/{statistic}"):
+                table = name.removeprefix("zch/").removesuffix(f"/{statistic}")
+                lines[table] = curve
+        if lines:
+            charts.append(_line_chart(statistic.replace("_", " "), lines, from_zero=True))
+    return charts
 
 
-def _chart(title: str, draw: Callable[[Any], None]) -> str:
-    svg = io.StringIO()
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About glyphs, which the browser has and matplotlib not.
+def _curves(records: list[Record], split: str) -> dict[str, _Curve]:
+    curves: dict[str, _Curve] = {}
+    for record in records:
+        if record["split"] != split:
+            continue
+        for name, value in flatten_scalars(record):
+            curve = curves.setdefault(name, _Curve())
+            curve.steps.append(record["step"])
+            curve.values.append(value)
+    return curves
+
+
+def _line_chart(title: str, lines: dict[str, _Curve], from_zero: bool = False) -> str:
+    return _render(title, partial(_draw_lines, lines, from_zero))
+
+
+def _draw_lines(lines: dict[str, _Curve], from_zero: bool, axes: Axes) -> None:
+    handles = []
+    for name, curve in lines.items():
+        steps = _downsample(curve.steps)
+        values = _downsample(curve.values)
+        marker = "o" if len(steps) <= _MAX_POINTS_WITH_MARKERS else None
+        color = _SPLIT_COLORS.get(name)
+        handles += axes.plot(steps, values, marker=marker, markersize=4, color=color)
+    if list(lines) != ["train"] and len(lines) <= _MAX_LEGEND_ENTRIES:
+        axes.legend(handles, [_shorten(name) for name in lines])
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    if from_zero:
+        axes.set_ylim(bottom=0, top=axes.get_ylim()[1] * 1.05)
+
+
+def _downsample(points: list[float]) -> list[float]:
+    """Average neighbouring points, so that the page does not grow with the length of the run."""
+    count = min(len(points), _MAX_POINTS) or 1
+    return [group.mean() for group in np.array_split(points, count)]
+
+
+def _draw_calibration(bins: list[dict[str, float]], axes: Axes) -> None:
+    predicted = [rates["predicted"] for rates in bins]
+    actual = [rates["actual"] for rates in bins]
+    diagonal = [np.min(predicted + actual), np.max(predicted + actual)]
+    axes.plot(diagonal, diagonal, color="0.7", linestyle="--", linewidth=1)
+    axes.plot(predicted, actual, marker="o", markersize=4)
+    axes.set(xlabel="predicted rate, by tenths of the rows", ylabel="actual rate")
+
+
+def _draw_rank_bars(ranks: list[dict[str, Any]], key: str, axes: Axes) -> None:
+    axes.bar([rank["rank"] for rank in ranks], [rank[key] for rank in ranks], width=0.6)
+    axes.set(xlabel="rank", xlim=(-0.7, len(ranks) - 0.3))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _render(title: str, draw: Callable[[Axes], None]) -> str:
+    """Return the `<svg>` element of a chart. matplotlib escapes the text inside it."""
+    output = io.StringIO()
+    with matplotlib.rc_context(_RC_PARAMS), warnings.catch_warnings():
+        # matplotlib warns of glyphs that its fonts lack, but the browser draws the text.
+        warnings.simplefilter("ignore")
         figure = Figure(figsize=(4.2, 2.9))
         axes = figure.add_axes((0.16, 0.16, 0.8, 0.73))
-        axes.set_title(_short(title))
+        axes.set_title(_shorten(title))
         axes.grid(axis="y", color="0.92")
         axes.set_axisbelow(True)
         draw(axes)
-        figure.savefig(
-            svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+        figure.savefig(output, format="svg", metadata=_NO_METADATA)
+    document = output.getvalue()
+    return document[document.index("<svg") :]
 
 
-def _short(name: str) -> str:
+def _shorten(name: str) -> str:
     name = printable(name)
     return name if len(name) <= 44 else f"{name[:20]}…{name[-23:]}"

@@ -1,21 +1,33 @@
-"""What a run shows: a progress bar on a terminal, plain lines elsewhere."""
+"""Print a run's progress and its summary. The HTML report shows the same tables."""
 
+import math
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from recpatch.runs.metrics_log import scalars
+from recpatch.runs.metrics_log import Record, flatten_scalars, metric_values
 from recpatch.utils.formatting import format_table, format_value, printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 5
+# The keys of an entry of a result's `ranks`, and the heading of each one's column.
+_RANK_COLUMNS = {
+    "rank": "rank",
+    "host": "host",
+    "rows": "rows",
+    "rows_per_s": "rows/s",
+    "data_wait_s": "data wait (s)",
+    "peak_memory_mb": "peak memory (MB)",
+}
 
 
 class Console:
+    """Shows a progress bar on a terminal, and a plain line every few seconds elsewhere."""
+
     def __init__(self, first_step: int, total_steps: int) -> None:
         self._total_steps = total_steps
-        self._last_line = -float("inf")
+        self._last_plain_line_at = -math.inf
         self._bar = tqdm(
             initial=first_step,
             total=total_steps,
@@ -26,46 +38,68 @@ class Console:
             bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}",
         )
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
+        """Print a line above the progress bar."""
         tqdm.write(text, sys.stdout)
         sys.stdout.flush()
 
     def advance(self) -> None:
         self._bar.update()
 
-    def show(self, record: dict[str, Any]) -> None:
-        step = record["step"]
-        if record["split"] != "train":
-            hidden = ("step", "epoch", "elapsed_s", "rows")
-            shown = [f"{k} {format_value(v)}" for k, v in scalars(record) if k not in hidden]
-            self.say(printable(f"step {step} {record['split']}: {', '.join(shown)}"))
-            return
-        state = f"loss {record['loss']:.4f}, {record['rows_per_s']:,.0f} rows/s"
-        if not self._bar.disable:
-            self._bar.set_postfix_str(state)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_PLAIN_LINES:
-            self._last_line = time.monotonic()
-            left = tqdm.format_interval(record["elapsed_s"] * (self._total_steps / step - 1))
-            self.say(f"step {step}/{self._total_steps}: {state}, {left} left")
+    def show(self, record: Record) -> None:
+        if record["split"] == "train":
+            self._show_training(record)
+        else:
+            self._show_evaluation(record)
 
     def close(self) -> None:
         self._bar.close()
 
+    def _show_training(self, record: Record) -> None:
+        status = f"loss {record['loss']:.4f}, {record['rows_per_s']:,.0f} rows/s"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status)
+        elif time.monotonic() - self._last_plain_line_at > _SECONDS_BETWEEN_PLAIN_LINES:
+            self._last_plain_line_at = time.monotonic()
+            step = record["step"]
+            remaining = tqdm.format_interval(record["elapsed_s"] * (self._total_steps / step - 1))
+            self.print(f"step {step}/{self._total_steps}: {status}, {remaining} left")
 
-def metrics_table(sets: dict[str, dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
-    """The header and the rows, with a column for each set."""
-    columns = [dict(scalars(metrics)) for metrics in sets.values()]
+    def _show_evaluation(self, record: Record) -> None:
+        metrics = [f"{name} {format_value(value)}" for name, value in metric_values(record).items()]
+        self.print(printable(f"step {record['step']} {record['split']}: {', '.join(metrics)}"))
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+
+
+def metrics_table(sets: dict[str, dict[str, Any]]) -> Table:
+    """Return a table with a row for each metric and a column for each named set of metrics."""
+    columns = [dict(flatten_scalars(metrics)) for metrics in sets.values()]
     names = dict.fromkeys(name for column in columns for name in column)
-    return ["metric", *sets], [[name, *(column.get(name) for column in columns)] for name in names]
+    rows = [[name, *(column.get(name) for column in columns)] for name in names]
+    return Table(["metric", *sets], rows)
+
+
+def results_table(result: dict[str, Any]) -> Table | None:
+    """Return a run's eval and test metrics, or None if it has neither set."""
+    sets = {name: result[name] for name in ("eval", "test") if result.get(name)}
+    return metrics_table(sets) if sets else None
+
+
+def ranks_table(result: dict[str, Any]) -> Table:
+    """Return each rank's throughput, wait for data and peak memory."""
+    rows = [[rank[key] for key in _RANK_COLUMNS] for rank in result["ranks"]]
+    return Table(list(_RANK_COLUMNS.values()), rows)
 
 
 def summarize(result: dict[str, Any], folder: str) -> str:
-    sets = {name: result[name] for name in ("eval", "test") if result.get(name)}
-    blocks = [format_table(*metrics_table(sets))] if sets else []
-    ranks = (
-        [r["rank"], r["host"], r["rows"], r["rows_per_s"], r["data_wait_s"], r["peak_memory_mb"]]
-        for r in result["ranks"]
-    )
-    header = ["rank", "host", "rows", "rows/s", "data wait (s)", "peak memory (MB)"]
-    blocks.append(format_table(header, ranks))
-    return "\n" + "\n\n".join([*blocks, f"Results are in {printable(folder)}"])
+    """Return the text that is printed at the end of a run."""
+    paragraphs = []
+    if results := results_table(result):
+        paragraphs.append(format_table(*results))
+    paragraphs.append(format_table(*ranks_table(result)))
+    paragraphs.append(f"Results are in {printable(folder)}")
+    return "\n" + "\n\n".join(paragraphs)

@@ -1,4 +1,4 @@
-"""Send each record of a run to its folder, the console and the user's function."""
+"""Send each record of a run to its folder, the console and the user's callback."""
 
 import copy
 import time
@@ -20,7 +20,11 @@ OnLog = Callable[[Record], object]
 
 
 class Reporter:
-    """Every rank calls it and the first one writes. If that fails, all ranks raise."""
+    """The trainer's one way to show and store what happens.
+
+    Only rank 0 prints and writes. Every rank must construct the reporter and call `log`, `fsync`
+    and `finish`, so that all of them raise if rank 0 fails.
+    """
 
     def __init__(
         self,
@@ -31,51 +35,60 @@ class Reporter:
         total_steps: int,
         on_log: OnLog | None,
     ) -> None:
-        self._world, self._on_log, self._folder = world, on_log, Path(config.output_dir)
-        self._started = time.perf_counter() - start.elapsed_s
-        self._outputs: tuple[MetricsLog, Console] | None = None
+        self._world = world
+        self._on_log = on_log
+        self._folder = Path(config.output_dir)
+        self._started_at = time.perf_counter() - start.elapsed_s
+        self._metrics_log: MetricsLog | None = None
+        self._console: Console | None = None
         with world.failures.fail_together(), writing_to(self._folder):
             if world.rank == 0:
-                run_folder.begin(config, dataset)
-                self._outputs = (
-                    MetricsLog(self._folder, start.includes),
-                    Console(start.step, total_steps),
-                )
+                run_folder.write_run_files(config, dataset)
+                self._metrics_log = MetricsLog(self._folder, should_keep=start.includes)
+                self._console = Console(start.step, total_steps)
 
     @property
     def elapsed_s(self) -> float:
-        return round(time.perf_counter() - self._started, 4)
+        """The run's duration so far, including the time before it was resumed."""
+        return round(time.perf_counter() - self._started_at, 4)
 
     def say(self, text: str) -> None:
-        if self._outputs:
-            self._outputs[1].say(text)
+        """Print a line on rank 0."""
+        if self._console:
+            self._console.print(text)
 
     def advance(self) -> None:
-        if self._outputs:
-            self._outputs[1].advance()
+        """Move the progress bar one step."""
+        if self._console:
+            self._console.advance()
 
     def log(self, step: int, split: str, values: dict[str, Any]) -> Record:
+        """Make a record of `values`, send it to every output, and return it."""
         record = {"step": step, "split": split, "elapsed_s": self.elapsed_s, **values}
         with self._world.failures.fail_together():
-            if self._outputs:
+            if self._metrics_log and self._console:
                 with writing_to(self._folder):
-                    self._outputs[0].add(record)
-                self._outputs[1].show(record)
+                    self._metrics_log.add(record)
+                self._console.show(record)
                 if self._on_log:
                     self._on_log(copy.deepcopy(record))
         return record
 
     def fsync(self) -> None:
+        """Force the logged records onto the disk. Call this before saving a checkpoint."""
         with self._world.failures.fail_together(), writing_to(self._folder):
-            if self._outputs:
-                self._outputs[0].fsync()
+            if self._metrics_log:
+                self._metrics_log.fsync()
 
     def finish(self, result: dict[str, Any]) -> None:
+        """Write the HTML report, and then the result, which marks the run as finished."""
         with self._world.failures.fail_together(), writing_to(self._folder):
-            if self._outputs:
+            if self._world.rank == 0:
                 write_report(self._folder, run_folder.finite(result))
-                run_folder.finish(self._folder, result)
+                run_folder.write_result(self._folder, result)
 
     def close(self) -> None:
-        for output in self._outputs or ():
-            output.close()
+        if self._metrics_log:
+            self._metrics_log.close()
+        if self._console:
+            self._console.close()

@@ -1,4 +1,4 @@
-"""A run's folder of checkpoints: which to go on from, and which to keep."""
+"""Choose which of a run's checkpoints to resume from, and which to keep."""
 
 import json
 import re
@@ -6,12 +6,12 @@ import sys
 import uuid
 from pathlib import Path
 
-from recpatch.checkpoint import folder as files
+from recpatch.checkpoint import folder as checkpoint_folder
 from recpatch.checkpoint.api import open_checkpoint
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
-from recpatch.runs.run_folder import is_run, result_of, steps_of_earlier_results
+from recpatch.runs import run_folder
 from recpatch.runs.trainer_state import TrainerCheckpoint
 from recpatch.utils.atomic_io import writing_to
 from recpatch.utils.filesystem import describe_missing
@@ -19,33 +19,45 @@ from recpatch.utils.formatting import printable
 
 
 class CheckpointManager:
-    """Collective."""
+    """Manages the folders `checkpoints/step-N` of a run. Only rank 0 lists and changes them."""
 
     def __init__(self, run: Path, world: World) -> None:
-        self._run, self._folder, self._world = run, run / "checkpoints", world
+        self._run = run
+        self._folder = run / run_folder.CHECKPOINTS_FOLDER
+        self._world = world
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:08}"
 
     def open(self, step: int) -> TrainerCheckpoint:
-        if saved := TrainerCheckpoint.of(open_checkpoint(self.path(step), self._world.control)):
-            return saved
-        raise UserError(f"{self.path(step)} was not saved by the trainer")
+        """Verify the checksums of a step's checkpoint and open it. Every rank must call this."""
+        path = self.path(step)
+        checkpoint = TrainerCheckpoint.of(open_checkpoint(path, self._world.control))
+        if checkpoint is None:
+            raise UserError(f"{path} was not saved by the trainer")
+        return checkpoint
 
     def newest(self) -> TrainerCheckpoint | None:
-        """The newest that is whole, with a warning for each that is not."""
-        with self._world.failures.fail_together():
-            own = json.dumps(self._complete_steps() if self._world.rank == 0 else None)
+        """Open the newest intact checkpoint, and warn of each newer one that is damaged.
+
+        Every rank must call this.
+
+        Returns:
+            The checkpoint, or None if the run has saved none.
+
+        Raises:
+            UserError: The run has checkpoints, and all of them are damaged.
+        """
         problems = []
-        for step in reversed(json.loads(broadcast_string(own, group=self._world.control))):
+        for step in reversed(self._broadcast_saved_steps()):
             try:
-                saved = self.open(step)
-            except files.DamagedCheckpoint as damage:
+                checkpoint = self.open(step)
+            except checkpoint_folder.DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 continue
             for problem in problems:
                 self.warn(f"{problem}; falling back to the checkpoint of step {step}")
-            return saved
+            return checkpoint
         if problems:
             remedy = f"restore one, or remove {self._folder} to start afresh"
             raise UserError(f"no checkpoint is whole: {'; '.join(problems)}; {remedy}")
@@ -56,43 +68,80 @@ class CheckpointManager:
             print(printable(f"Warning: {text}."), file=sys.stderr, flush=True)
 
     def tidy(self, step: int) -> None:
-        """Before going on from `step`. Later ones are damaged; they are set aside, not deleted."""
+        """Clear the way for a run that continues from `step`. Every rank must call this.
+
+        Unfinished saves are deleted. Checkpoints after `step` must be damaged, or the run would
+        continue from them. They are renamed, so that the user can still inspect them.
+        """
         with self._world.failures.fail_together(), writing_to(self._folder):
-            for number, path in self._by_step().items() if self._world.rank == 0 else ():
-                if not files.was_saved(path):
-                    files.remove(path)
-                elif number > step:
+            if self._world.rank != 0:
+                return
+            for saved_step, path in self._paths_by_step().items():
+                if not checkpoint_folder.was_saved(path):
+                    checkpoint_folder.remove(path)
+                elif saved_step > step:
                     path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
 
     def prune(self, keep: int, improved_at: list[int]) -> None:
-        """Each that stays also keeps the best up to it, in case the run falls back to it."""
+        """Delete all but the newest `keep` checkpoints, and the best one as of each of them.
+
+        A run that falls back to an older checkpoint needs the best one as of that. The models of
+        archived results stay too. Every rank must call this.
+
+        Args:
+            keep: How many of the newest checkpoints stay.
+            improved_at: The steps at which the early-stopping metric reached a new best.
+        """
         with self._world.failures.fail_together(), writing_to(self._folder):
-            if self._world.rank == 0:
-                steps = self._complete_steps()
-                best = (max((s for s in improved_at if s <= n), default=n) for n in steps[-keep:])
-                for step in set(steps[:-keep]) - {*best, *steps_of_earlier_results(self._run)}:
-                    files.remove(self.path(step))
+            if self._world.rank != 0:
+                return
+            steps = self._saved_steps()
+            newest = steps[-keep:]
+            kept = set(newest)
+            for step in newest:
+                kept.add(max((best for best in improved_at if best <= step), default=step))
+            for result in run_folder.archived_results(self._run):
+                kept.add(run_folder.final_model_step(result))
+            for step in set(steps) - kept:
+                checkpoint_folder.remove(self.path(step))
 
-    def _by_step(self) -> dict[int, Path]:
-        ours = (path for path in self._folder.glob("*") if re.fullmatch(r"step-\d{8,}", path.name))
-        return {int(path.name.removeprefix("step-")): path for path in ours}
+    def _broadcast_saved_steps(self) -> list[int]:
+        """Return rank 0's listing, since shared storage may show other ranks a stale one."""
+        with self._world.failures.fail_together():
+            steps = self._saved_steps() if self._world.rank == 0 else None
+        return json.loads(broadcast_string(json.dumps(steps), group=self._world.control))
 
-    def _complete_steps(self) -> list[int]:
-        return sorted(step for step, path in self._by_step().items() if files.was_saved(path))
+    def _saved_steps(self) -> list[int]:
+        paths = self._paths_by_step()
+        return sorted(step for step, path in paths.items() if checkpoint_folder.was_saved(path))
+
+    def _paths_by_step(self) -> dict[int, Path]:
+        paths = {}
+        for path in self._folder.glob("*"):
+            if match := re.fullmatch(r"step-(\d{8,})", path.name):
+                paths[int(match[1])] = path
+        return paths
 
 
 def open_run(folder: Path, world: World) -> TrainerCheckpoint:
-    """The model that a finished run's result is about, or the newest of an unfinished one."""
-    if not is_run(folder):
-        missing = "it has no run.json" if folder.exists() else describe_missing(folder)
-        raise UserError(f"{folder} is not a run's folder: {missing}")
-    checkpoints = CheckpointManager(folder, world)
-    if result := result_of(folder):
+    """Open a finished run's final model, or an unfinished run's newest checkpoint.
+
+    Every rank must call this.
+
+    Raises:
+        UserError: `folder` is not a run's, has no checkpoint, or the checkpoint is damaged.
+    """
+    if not run_folder.is_run(folder):
+        reason = "it has no run.json" if folder.exists() else describe_missing(folder)
+        raise UserError(f"{folder} is not a run's folder: {reason}")
+    manager = CheckpointManager(folder, world)
+    if result := run_folder.result_of(folder):
         try:
-            return checkpoints.open(result.get("best_step", result["steps"]))
-        except files.DamagedCheckpoint as damage:
-            hint = "train.warm_start also takes the folder of another of its checkpoints"
+            return manager.open(run_folder.final_model_step(result))
+        except checkpoint_folder.DamagedCheckpoint as damage:
+            hint = "to use another of its checkpoints, set train.warm_start to that one's folder"
             raise UserError(f"{damage}. That is the run's final model; {hint}") from None
-    if saved := checkpoints.newest():
-        return saved
-    raise UserError(f"{folder} has no checkpoint yet")
+    checkpoint = manager.newest()
+    if checkpoint is None:
+        raise UserError(f"{folder} has no checkpoint yet")
+    return checkpoint

@@ -1,6 +1,5 @@
-"""Who may write in a run's folder, and its config and result. Only the first rank writes."""
+"""Lock a run's folder, and read and write its marker, config and result. Only rank 0 writes."""
 
-import fcntl
 import json
 import math
 import os
@@ -11,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from recpatch.config.loader import dump_config
 from recpatch.config.schema.root import Config
 from recpatch.data.features import serving_context
@@ -20,115 +21,165 @@ from recpatch.errors import UserError
 from recpatch.utils.atomic_io import atomic_write, atomic_write_text, writing_to
 
 FORMAT_VERSION = 1
-# Marks a folder as a run of ours, and says which files it read.
-_MARKER = "run.json"
-_LOCK, _RESULT = ".lock", "result.json"
-_OWN_FILES = (
-    "config.yaml",
-    "metrics.jsonl",
-    _RESULT,
-    "checkpoints",
-    "tensorboard",
-    "report.html",
+
+CHECKPOINTS_FOLDER = "checkpoints"
+CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
+TENSORBOARD_FOLDER = "tensorboard"
+_LOCK_FILE = ".lock"
+# Marks a folder as a run's, and identifies the data files that the run read.
+_MARKER_FILE = "run.json"
+_RESULT_FILE = "result.json"
+_RUN_OUTPUTS = (
+    CONFIG_FILE,
+    METRICS_FILE,
+    _RESULT_FILE,
+    CHECKPOINTS_FOLDER,
+    TENSORBOARD_FOLDER,
+    REPORT_FILE,
     "profile",
     serving_context.FILE,
 )
-# NFS goes on believing for so long that a file is not there.
+# An NFS client caches for up to a minute that a file does not exist.
 _SHARED_STORAGE_LAG_S = 65
 
 
 @contextmanager
 def locked(config: Config, world: World) -> Iterator[None]:
-    """Collective. No other run can use the folder meanwhile. The lock goes with its process."""
+    """Create the run's folder and keep other runs out of it. Every rank must call this.
+
+    Rank 0 holds the lock, which ends with the block or with its process.
+
+    Raises:
+        UserError: The folder is in use, is not writable, holds files that the run would overwrite,
+            or is not visible to every rank.
+    """
     folder = Path(config.output_dir)
     with ExitStack() as stack:
         with world.failures.fail_together():
             if world.rank == 0:
-                _check_free(config)
-                with writing_to(folder):
-                    folder.mkdir(parents=True, exist_ok=True)
-                    lock = stack.enter_context((folder / _LOCK).open("a"))
-                    try:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        problem = (
-                            f"another run is using {folder}; stop it, or set another output_dir"
-                        )
-                        raise UserError(problem) from None
+                _check_usable(config)
+                stack.callback(_acquire_lock(folder).release)
         with world.failures.fail_together():
-            deadline = time.monotonic() + _SHARED_STORAGE_LAG_S
-            while not (folder / _LOCK).exists():
-                if time.monotonic() > deadline:
-                    problem = f"rank {world.rank} cannot see {folder}; it must be on shared storage"
-                    raise config.error(("output_dir",), problem)
-                time.sleep(0.2)
+            _wait_until_visible(config, world.rank)
         yield
 
 
-def is_run(folder: Path) -> bool:
-    if not (folder / _MARKER).is_file():
-        return False
-    if (version := _read(folder / _MARKER).get("format_version", 0)) > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {version}, which takes a newer recpatch")
-    return True
-
-
-def result_of(folder: Path) -> dict[str, Any] | None:
-    return _read(folder / _RESULT) if (folder / _RESULT).exists() else None
-
-
-def result_of_the_same_run(config: Config, data_key: str) -> dict[str, Any] | None:
+def _check_usable(config: Config) -> None:
     folder = Path(config.output_dir)
-    if not (result := result_of(folder)) or not (folder / "config.yaml").exists():
-        return None
-    has_config = (folder / "config.yaml").read_text("utf-8") == dump_config(config)
-    return result if has_config and _read(folder / _MARKER).get("data") == data_key else None
-
-
-def steps_of_earlier_results(folder: Path) -> set[int]:
-    results = map(_read, folder.glob("result-step-*.json"))
-    return {result.get("best_step", result["steps"]) for result in results}
-
-
-def begin(config: Config, dataset: Dataset) -> None:
-    """A finished run that is to go on keeps its result and its config under other names."""
-    folder = Path(config.output_dir)
-    if result := result_of(folder):
-        for path in (folder / "config.yaml", folder / _RESULT):
-            kept = path.with_stem(f"{path.stem}-step-{result['steps']}")
-            if path.exists() and not kept.exists():
-                atomic_write_text(kept, path.read_text("utf-8"))
-        (folder / _RESULT).unlink()
-    marker = {"format_version": FORMAT_VERSION, "data": dataset.key}
-    atomic_write_text(folder / _MARKER, json.dumps(marker) + "\n")
-    with atomic_write(folder / serving_context.FILE) as copy:
-        shutil.copyfile(dataset.context_file, copy)
-    atomic_write_text(folder / "config.yaml", dump_config(config))
-
-
-def finish(folder: Path, result: dict[str, Any]) -> None:
-    atomic_write_text(folder / _RESULT, json.dumps(finite(result), indent=2) + "\n")
-
-
-def finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _check_free(config: Config) -> None:
-    folder = Path(config.output_dir)
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise config.error(("output_dir",), f"cannot write inside {nearest}")
-    for name in _OWN_FILES if not is_run(folder) else ():
+    nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK):
+        raise config.error(("output_dir",), f"cannot write inside {nearest_existing}")
+    if is_run(folder):
+        return
+    for name in _RUN_OUTPUTS:
         if (folder / name).exists():
             raise UserError(f"a run would overwrite {folder / name}; set another output_dir")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _acquire_lock(folder: Path) -> FileLock:
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        # A soft lock would outlive a killed run.
+        lock = FileLock(folder / _LOCK_FILE, fallback_to_soft=False)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            problem = f"another run is using {folder}; stop it, or set another output_dir"
+            raise UserError(problem) from None
+    return lock
+
+
+def _wait_until_visible(config: Config, rank: int) -> None:
+    """Wait for rank 0's lock file, which shows that this rank sees the same folder."""
+    folder = Path(config.output_dir)
+    deadline = time.monotonic() + _SHARED_STORAGE_LAG_S
+    while not (folder / _LOCK_FILE).exists():
+        if time.monotonic() > deadline:
+            problem = f"rank {rank} cannot see {folder}; it must be on shared storage"
+            raise config.error(("output_dir",), problem)
+        time.sleep(0.2)
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether `folder` is a run's. Raises a UserError if its format is too new."""
+    if not (folder / _MARKER_FILE).is_file():
+        return False
+    version = _read_json(folder / _MARKER_FILE).get("format_version", 0)
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {version}, which needs a newer recpatch")
+    return True
+
+
+def result_of(folder: Path) -> dict[str, Any] | None:
+    """Return the run's result, or None if the run has not finished."""
+    path = folder / _RESULT_FILE
+    return _read_json(path) if path.exists() else None
+
+
+def result_of_the_same_run(config: Config, data_key: str) -> dict[str, Any] | None:
+    """Return the folder's result if it came from exactly this config and data, or else None."""
+    folder = Path(config.output_dir)
+    result = result_of(folder)
+    if not result or not (folder / CONFIG_FILE).exists():
+        return None
+    if (folder / CONFIG_FILE).read_text("utf-8") != dump_config(config):
+        return None
+    if _read_json(folder / _MARKER_FILE).get("data") != data_key:
+        return None
+    return result
+
+
+def final_model_step(result: dict[str, Any]) -> int:
+    """Return the step of the model that a result describes: the best one, or else the last."""
+    return result.get("best_step", result["steps"])
+
+
+def archived_results(folder: Path) -> list[dict[str, Any]]:
+    """Return the results that the run had each time it finished and was then extended."""
+    return [_read_json(path) for path in folder.glob("result-step-*.json")]
+
+
+def write_run_files(config: Config, dataset: Dataset) -> None:
+    """Write the marker, the serving context and the config, before the first step."""
+    folder = Path(config.output_dir)
+    _archive_result(folder)
+    marker = {"format_version": FORMAT_VERSION, "data": dataset.key}
+    atomic_write_text(folder / _MARKER_FILE, json.dumps(marker) + "\n")
+    with atomic_write(folder / serving_context.FILE) as destination:
+        shutil.copyfile(dataset.context_file, destination)
+    atomic_write_text(folder / CONFIG_FILE, dump_config(config))
+
+
+def _archive_result(folder: Path) -> None:
+    """Keep a finished run's result and config under names such as `result-step-100.json`."""
+    result = result_of(folder)
+    if not result:
+        return
+    for path in (folder / CONFIG_FILE, folder / _RESULT_FILE):
+        archived = path.with_stem(f"{path.stem}-step-{result['steps']}")
+        if path.exists() and not archived.exists():
+            atomic_write_text(archived, path.read_text("utf-8"))
+    (folder / _RESULT_FILE).unlink()
+
+
+def write_result(folder: Path, result: dict[str, Any]) -> None:
+    """Write `result.json`, which marks the run as finished."""
+    atomic_write_text(folder / _RESULT_FILE, json.dumps(finite(result), indent=2) + "\n")
+
+
+def finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, by None throughout nested dicts."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text("utf-8")))
     except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged, or not of a run") from None
+        raise UserError(f"{path} is damaged, or was not written by recpatch") from None

@@ -1,40 +1,56 @@
-"""Share work among all the processes that see one folder, be they ranks or other runs.
+"""Share jobs among all the processes that see one folder, whether they are ranks or other runs.
 
-A job's result is a folder that appears by a rename, so it is whole or absent. A file lock says that
-someone is on the job, and goes with its holder, so the work of a killed process is taken up again.
+A job's output is a folder that appears by a rename, so it is either complete or absent. A process
+holds a file lock while it runs a job. The lock ends with the process, so if that is killed, another
+one takes the job over.
 """
 
-import errno
-import fcntl
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 Job = Callable[[Path], object]
 
+_POLL_INTERVAL_S = 0.02
+
 
 def run_once_across_processes(jobs: dict[Path, Job], while_waiting: Callable[[], None]) -> None:
-    """Return once every folder exists. Each job fills the scratch folder that it is given."""
-    pending = dict(jobs)
+    """Return once every job's output folder exists, whichever process made it.
+
+    Args:
+        jobs: By output folder, a function that fills the scratch folder that it is given.
+        while_waiting: Called repeatedly while other processes run the remaining jobs.
+    """
+    pending = list(jobs)
     while True:
-        pending = {folder: job for folder, job in pending.items() if not _attempt(folder, job)}
+        for folder in pending:
+            _run_unless_taken(folder, jobs[folder])
+        pending = [folder for folder in pending if not folder.exists()]
         if not pending:
             return
         while_waiting()
-        time.sleep(0.02)
+        time.sleep(_POLL_INTERVAL_S)
 
 
-def _attempt(folder: Path, job: Job) -> bool:
+def _run_unless_taken(folder: Path, job: Job) -> None:
     if folder.exists():
-        return True
-    with _claimed(folder.with_name(f".{folder.name}.lock")) as claimed:
-        if claimed and not folder.exists():
+        return
+    # A soft lock would outlive a killed process.
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return
+    try:
+        if not folder.exists():  # Another process may have finished just before we got the lock.
             _run(folder, job)
-    return folder.exists()
+    finally:
+        lock.release()
 
 
 def _run(folder: Path, job: Job) -> None:
@@ -47,16 +63,3 @@ def _run(folder: Path, job: Job) -> None:
         os.rename(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def _claimed(lock: Path) -> Iterator[bool]:
-    with lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                raise
-            yield False
-        else:
-            yield True
