@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# An idle worker takes tests from the other, since the slow ones stand side by side.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 ROUNDS ?= 3
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test soak test-matrix test-install bench lint docs
+.PHONY: setup demo test test-fast soak test-matrix test-install bench lint docs
 
 setup: $(INSTALLED)
 
@@ -21,7 +23,10 @@ demo: setup
 	$(BIN)/recpatch train configs/demo.yaml --nproc 2 output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2
+	$(PYTEST)
+
+test-fast: setup
+	$(PYTEST) --fast
 
 soak: setup
 	$(BIN)/python scripts/soak.py

@@ -1,8 +1,8 @@
 import os
 
 # Before torch loads: ranks are forked, and neither OpenMP's threads nor CUDA survive a fork.
-os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import gc
 import random
@@ -19,6 +19,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), str(
 # Without cached bytecode, each of them would compile recpatch anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run a quick sample of every test file")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("fast"):
+        return
+    from tests.support.fast_selection import select_fast
+
+    selected = select_fast(items)
+    config.hook.pytest_deselected(items=list(set(items) - set(selected)))
+    items[:] = selected
 
 
 @pytest.hookimpl(wrapper=True)
@@ -85,6 +99,7 @@ def shop(shop_data, tmp_path):
 
 @pytest.fixture
 def refusal(capfd):
+    """Runs a command that must exit with code 2, and returns its one line of error."""
     from tests.support.commands import cli
 
     def run(*words):
@@ -98,13 +113,14 @@ def refusal(capfd):
 
 @pytest.fixture
 def new_rows(shop_data):
-    """No labels, and with unseen ids and missing values in every column."""
+    """Rows to predict: no labels, and unseen ids and missing values in every column."""
     from tests.support.commands import read_rows
 
-    draw, rows = random.Random(0), read_rows(shop_data / "events.csv")[::7]
+    rng = random.Random(0)
+    rows = read_rows(shop_data / "events.csv")[::7]
     unseen = {"user": "stranger", "item": "9999", "timestamp": "1600000000"}
     return [
-        {name: draw.choice([row[name]] * 8 + [other, None]) for name, other in unseen.items()}
+        {name: rng.choice([row[name]] * 8 + [other, None]) for name, other in unseen.items()}
         | {"n": str(n)}
         for n, row in enumerate(rows)
     ]

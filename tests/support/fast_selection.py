@@ -1,0 +1,36 @@
+"""The tests of `make test-fast`: a sample of every test file, chosen by rule."""
+
+from collections import defaultdict
+
+from tests.support.processes import started
+from tests.support.runs import command, train
+
+_FUNCTIONS_OF_A_FILE_THAT_TRAINS = 3
+
+
+def select_fast(items):
+    """Pick the first case of each test function that is not slow.
+
+    Of a file whose tests train whole models, only the first few such functions count.
+    """
+    selected = []
+    functions_by_file = defaultdict(set)
+    for item in items:
+        if _is_slow(item):
+            continue
+        functions = functions_by_file[item.path]
+        trains = getattr(item.module, "train", None) is train
+        if trains and len(functions) == _FUNCTIONS_OF_A_FILE_THAT_TRAINS:
+            continue
+        if item.originalname not in functions:
+            functions.add(item.originalname)
+            selected.append(item)
+    return selected
+
+
+def _is_slow(item):
+    """A test is slow if it is marked so, reads the real data, or runs a command of its own."""
+    if item.get_closest_marker("slow") or "real_data" in item.fixturenames:
+        return True
+    used_names = item.function.__code__.co_names
+    return command.__name__ in used_names or started.__name__ in used_names
