@@ -23,7 +23,10 @@ MODELS = {
 
 
 def build(kind, patched, **options):
-    patches.apply() if patched else patches.revert()
+    if patched:
+        patches.apply()
+    else:
+        patches.revert()
     make, tables = MODELS[kind]
     return shard(make(tables), tables, **options)
 
@@ -70,17 +73,22 @@ class WaitCounter(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.count, self.tolist = 0, torch.Tensor.tolist
+        self.count = 0
+        self.tolist = torch.Tensor.tolist
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func.overloadpacket.__name__ in self.WAITING
+        if func.overloadpacket.__name__ in self.WAITING:
+            self.count += 1
         return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("zch", [False, True])
 def test_the_default_patches_make_a_step_wait_for_the_device_no_more_often(zch):
     def count(**choices):
-        patches.apply(**choices) if choices else patches.revert()
+        if choices:
+            patches.apply(**choices)
+        else:
+            patches.revert()
         tables = [
             Table("m", ["a"], pooling="sum" if zch else "mean"),
             Table("t", ["b"], "row_wise" if zch else "table_wise", "sum" if zch else "mean"),
@@ -94,11 +102,14 @@ def test_the_default_patches_make_a_step_wait_for_the_device_no_more_often(zch):
             counter.count += 1
             return counter.tolist(tensor)
 
-        torch.Tensor.tolist, features = tolist, sample.features()
+        features = sample.features()
+        torch.Tensor.tolist = tolist
         with counter:
             probe_loss(model(features), 0).backward()
         return counter.count
 
-    stock, patched = on_ranks(2, count)[0], on_ranks(2, lambda: count(skip=[]))[0]
+    stock = on_ranks(2, count)[0]
+    patched = on_ranks(2, lambda: count(skip=[]))[0]
     assert patched <= stock
-    assert zch or on_ranks(2, lambda: count(enable=["id_range_check"]))[0] > stock
+    if not zch:  # The count does notice a patch that waits.
+        assert on_ranks(2, lambda: count(enable=["id_range_check"]))[0] > stock

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recpatch import patches
-from tests.support.oracle import Sample, plain_lookup, probe_loss
-from tests.support.proofs import proves
+from tests.support.oracle import Sample, assert_matches, plain_lookup, probe_loss
+from tests.support.proofs import proves, wrong
 from tests.support.ranks import on_ranks
 from tests.support.tables import RATE, Table, collection, shard, whole
 
@@ -29,23 +29,27 @@ def sample(step, rank):
 
 
 @proves(
-    "data_parallel_optimizer", cases=[*((name, "sum") for name in OPTIMIZERS), ("adagrad", None)]
+    "data_parallel_optimizer",
+    cases=[*((name, "sum") for name in OPTIMIZERS), ("adagrad", None)],
+    stock_fails_with=wrong("data-parallel weights"),
 )
 def test_a_data_parallel_table_learns_as_a_sharded_one_does(optimizer, pooling):
     trained = []
+    dense_parameters = []
     for sharding in ("table_wise", "data_parallel"):
         # A CPU decays the weights of a table with two features, and not those of one with one.
         tables = [Table("a", ["a"], sharding, pooling), Table("b", ["a", "b"], sharding, pooling)]
         torch.manual_seed(0)
         model = shard(collection(tables), tables, **OPTIMIZERS[optimizer])
-        assert not list(in_backward_optimizer_filter(model.named_parameters()))
+        dense_parameters += in_backward_optimizer_filter(model.named_parameters())
         for step in range(4):
             probe_loss(model(sample(step, dist.get_rank()).features()), dist.get_rank()).backward()
             for group in model.fused_optimizer.param_groups:
                 group["lr"] *= 0.5
             model.fused_optimizer.step()
         trained.append([whole(model, f"{name}.weight") for name in "ab"])
-    assert_close(*trained)
+    assert_matches(*trained, "data-parallel weights")
+    assert not dense_parameters
 
 
 def test_adam_touches_only_the_rows_of_the_batch():

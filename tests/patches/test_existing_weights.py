@@ -5,13 +5,12 @@ import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
-from torch.testing import assert_close
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recpatch import patches
 from recpatch.patches._tables import table_modules
-from tests.support.oracle import Sample, check_steps, probe_loss
-from tests.support.proofs import proves
+from tests.support.oracle import Sample, assert_matches, check_steps, probe_loss
+from tests.support.proofs import proves, wrong, wrong_output
 from tests.support.ranks import on_ranks
 from tests.support.tables import (
     CPU,
@@ -29,20 +28,26 @@ SHARDINGS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 SAMPLE = Sample({"a": [[2, 10], [7]], "b": [[1, 4], [3]], "c": [[5], [5, 6]]})
 
 
-@proves("pretrained_weights", cases=[*((s, False) for s in SHARDINGS), ("row_wise", True)])
+@proves(
+    "pretrained_weights",
+    cases=[*((s, False) for s in SHARDINGS), ("row_wise", True)],
+    stock_fails_with=wrong("pretrained weights"),
+)
 def test_weights_on_the_cpu_are_kept(sharding, zch):
-    table, values = Table("t", ["a"], sharding), torch.arange(96.0).view(12, 8)
+    table = Table("t", ["a"], sharding)
+    values = torch.arange(96.0).view(12, 8)
     module = (zch_collection if zch else collection)([table], device=CPU)
     table_modules(getattr(module, "_embedding_module", module))["t"].weight.data.copy_(values)
-    assert_close(whole(shard(module, [table]), "t.weight"), values)
+    assert_matches(whole(shard(module, [table]), "t.weight"), values, "pretrained weights")
 
 
-@proves("pretrained_weights")
+@proves("pretrained_weights", stock_fails_with=wrong("copy of the first rank's weights"))
 def test_the_copies_of_a_sequence_table_agree():
     table = Table("t", ["a"], "data_parallel", None)
     module = collection([table], device=CPU)
     module.embeddings["t"].weight.data.fill_(7 + dist.get_rank())
-    assert_close(whole(shard(module, [table]), "t.weight"), torch.full((12, 8), 7.0))
+    weights = whole(shard(module, [table]), "t.weight")
+    assert_matches(weights, torch.full((12, 8), 7.0), "copy of the first rank's weights")
 
 
 def trained_zch(table, ids):
@@ -52,19 +57,25 @@ def trained_zch(table, ids):
     return model.eval()
 
 
-@proves("zch_pretrained_ids", ranks=3, cases=[("sum", False), ("sum", True), (None, False)])
+@proves(
+    "zch_pretrained_ids",
+    ranks=3,
+    cases=[("sum", False), ("sum", True), (None, False)],
+    stock_fails_with=wrong("vectors of trained ids"),
+)
 @torch.no_grad()
 def test_every_id_of_a_trained_zch_module_keeps_its_vector(pooling, even_routing):
     if even_routing:
         patches.apply(enable=["zch_even_routing"])
-    table, ids = Table("t", ["a"], pooling=pooling, rows=48), [3, 9, -1, -2, -7, 2**62, 2**63 - 2]
-    plain, batch = trained_zch(table, [*ids, 9]), jagged({"a": [[i] for i in ids]})
+    table = Table("t", ["a"], pooling=pooling, rows=48)
+    ids = [3, 9, -1, -2, -7, 2**62, 2**63 - 2]
+    plain = trained_zch(table, [*ids, 9])
+    batch = jagged({"a": [[i] for i in ids]})
     expected = plain(batch)["a"].clone()
     model = shard(plain.tables, [table]).eval()
-    assert_close(model(batch)["a"], expected)
-    counts = dict(
-        zip(whole(model, "t._mch_sorted_raw_ids").tolist(), whole(model, "t._mch_counts").tolist())
-    )
+    assert_matches(model(batch)["a"], expected, "vectors of trained ids")
+    stored_ids = whole(model, "t._mch_sorted_raw_ids").tolist()
+    counts = dict(zip(stored_ids, whole(model, "t._mch_counts").tolist()))
     assert (counts[3], counts[9]) == (1, 2)
 
 
@@ -90,13 +101,18 @@ def with_middle_frozen(sharding, pooling):
 @proves(
     "frozen_tables",
     cases=[(s, k, False) for s in SHARDINGS for k in ("sum", None)] + [("row_wise", "mean", True)],
+    stock_fails_with=wrong_output("b", step=2),
 )
 def test_a_frozen_table_stays_while_its_neighbours_train(sharding, pooling, pipelined):
     module, tables = with_middle_frozen(sharding, pooling)
     check_steps(shard(module, tables), tables, [SAMPLE] * 2, frozen=["b"], pipelined=pipelined)
 
 
-@proves("frozen_tables", cases=[("row_wise",), ("data_parallel",)])
+@proves(
+    "frozen_tables",
+    cases=[("row_wise",), ("data_parallel",)],
+    stock_fails_with=wrong("frozen weights"),
+)
 def test_neither_a_schedule_nor_weight_decay_moves_a_frozen_table(sharding):
     tables = [Table("t", ["a", "b"], sharding)]
     options = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.L2}
@@ -110,10 +126,14 @@ def test_neither_a_schedule_nor_weight_decay_moves_a_frozen_table(sharding):
             group["lr"] = 1.0
         model.fused_optimizer.step()
         torch.optim.AdamW([{"params": dense}], lr=1.0).step()
-    assert_close(whole(model, "t.weight"), before, rtol=0, atol=0)
+    assert_matches(whole(model, "t.weight"), before, "frozen weights", rtol=0, atol=0)
 
 
-@proves("frozen_tables", cases=[("row_wise",), ("data_parallel",)])
+@proves(
+    "frozen_tables",
+    cases=[("row_wise",), ("data_parallel",)],
+    stock_fails_with=wrong_output("b", step=2),
+)
 def test_a_frozen_table_can_thaw(sharding):
     module, tables = with_middle_frozen(sharding, "sum")
     model = shard(module, tables)
@@ -122,7 +142,7 @@ def test_a_frozen_table_can_thaw(sharding):
     check_steps(model.requires_grad_(True), tables, [SAMPLE] * 2)
 
 
-@proves("frozen_tables")
+@proves("frozen_tables", stock_fails_with=wrong("weights in table 'b'"))
 def test_a_frozen_table_under_variable_batches():
     module, tables = with_middle_frozen("row_wise", "sum")
     sample = Sample(SAMPLE.bags, inverse={key: [1, 0, 1] for key in "abc"})

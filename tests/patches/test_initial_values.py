@@ -14,32 +14,40 @@ from tests.support.tables import Table, collection, shard, whole, zch_collection
 KINDS = [(collection, "sum"), (collection, None), (zch_collection, "sum"), (zch_collection, None)]
 
 
-def start(table, build=collection, seed=0):
+def initial_weights(table, build=collection, seed=0):
     torch.manual_seed(seed)
     return whole(shard(build([table]), [table]), f"{table.name}.weight")
 
 
-@proves("initial_values", cases=[(kind,) for kind in range(len(KINDS))])
-def test_shards_do_not_repeat_each_other(kind):
-    build, pooling = KINDS[kind]
-    assert len(start(Table("t", ["a"], pooling=pooling), build).unique(dim=0)) == 12
+@proves("initial_values", cases=KINDS, stock_fails_with="AssertionError: 6 distinct rows")
+def test_shards_do_not_repeat_each_other(build, pooling):
+    weights = initial_weights(Table("t", ["a"], pooling=pooling), build)
+    distinct = len(weights.unique(dim=0))
+    assert distinct == 12, f"{distinct} distinct rows"
 
 
-@proves("initial_values", ranks=3)
+# Stock sees the 1,000 rows of a shard, and (2 / 1016) ** 0.5 is 0.044.
+@proves("initial_values", ranks=3, stock_fails_with=r"AssertionError: the deviation is 0\.04[45]")
 def test_xavier_sees_the_whole_shape():
     table = Table("t", ["a"], rows=3000, dim=16, options={"init_fn": torch.nn.init.xavier_uniform_})
-    assert start(table).std() == pytest.approx((2 / 3016) ** 0.5, rel=0.02)
+    std = initial_weights(table).std()
+    assert std == pytest.approx((2 / 3016) ** 0.5, rel=0.02), f"the deviation is {std:.3f}"
 
 
-@proves("initial_values", cases=[("row_wise",), ("column_wise",)])
+@proves(
+    "initial_values",
+    cases=[("row_wise",), ("column_wise",)],
+    stock_fails_with=r"RuntimeError: The size of tensor a \([46]\) must match",
+)
 def test_an_init_fn_may_copy_a_whole_table(sharding):
     pretrained = torch.arange(96.0).view(12, 8)
     options = {"init_fn": lambda weight: weight.data.copy_(pretrained)}
-    assert_close(start(Table("t", ["a"], sharding, options=options)), pretrained)
+    assert_close(initial_weights(Table("t", ["a"], sharding, options=options)), pretrained)
 
 
 def use_blocks_for_small_tables():
-    initial_values.WHOLE_TABLE_LIMIT, initial_values.BLOCK_SIZE = 100, 56
+    initial_values.WHOLE_TABLE_LIMIT = 100
+    initial_values.BLOCK_SIZE = 56
 
 
 @pytest.mark.parametrize("in_blocks", [False, True])
@@ -50,26 +58,28 @@ def test_values_and_later_draws_are_the_same_under_any_plan(init_fn, in_blocks):
     def build():
         if in_blocks:
             use_blocks_for_small_tables()
-        found = []
+        draws = []
         for sharding in ("row_wise", "table_wise", "column_wise", "data_parallel"):
             table = Table("t", ["a"], sharding, rows=31, options={"init_fn": init_fn})
-            found.append((start(table), torch.rand(3)))
-        return found
+            draws.append((initial_weights(table), torch.rand(3)))
+        return draws
 
-    results = [
-        found for ranks in (1, 2, 3) for of_rank in on_ranks(ranks, build) for found in of_rank
-    ]
+    results = []
+    for ranks in (1, 2, 3):
+        for draws_of_rank in on_ranks(ranks, build):
+            results += draws_of_rank
     assert len(results[0][0].unique(dim=0)) == 31
-    for found in results:
-        assert_close(found, results[0], rtol=0, atol=0)
+    for draws in results:
+        assert_close(draws, results[0], rtol=0, atol=0)
 
 
 def test_values_follow_the_first_ranks_seed_and_the_tables_name():
     def build():
-        table, rank = Table("t", ["a"]), dist.get_rank()
-        assert_close(start(table, seed=rank), start(table, seed=0))
-        assert not torch.equal(start(table, seed=1), start(table, seed=0))
-        assert not torch.equal(start(Table("u", ["a"])), start(table))
+        table = Table("t", ["a"])
+        rank = dist.get_rank()
+        assert_close(initial_weights(table, seed=rank), initial_weights(table, seed=0))
+        assert not torch.equal(initial_weights(table, seed=1), initial_weights(table, seed=0))
+        assert not torch.equal(initial_weights(Table("u", ["a"])), initial_weights(table))
 
     on_ranks(2, build)
 
@@ -78,7 +88,7 @@ def test_blocks_keep_the_scale_and_the_rows_of_the_whole_table():
     def build():
         use_blocks_for_small_tables()
         xavier = {"init_fn": partial(torch.nn.init.xavier_normal_, gain=2)}
-        values = start(Table("t", ["a"], rows=2000, options=xavier))
+        values = initial_weights(Table("t", ["a"], rows=2000, options=xavier))
         assert values.std() == pytest.approx(2 * (2 / 2008) ** 0.5, rel=0.03)
         pretrained = torch.arange(320.0).view(40, 8)
 
@@ -89,7 +99,9 @@ def test_blocks_keep_the_scale_and_the_rows_of_the_whole_table():
 
         expected = torch.empty(40, 8)
         copy_and_pad(expected)
-        assert_close(start(Table("t", ["a"], rows=40, options={"init_fn": copy_and_pad})), expected)
+        assert_close(
+            initial_weights(Table("t", ["a"], rows=40, options={"init_fn": copy_and_pad})), expected
+        )
 
     on_ranks(2, build)
 
@@ -99,7 +111,7 @@ def test_an_init_fn_that_only_gets_blocks_is_warned_about():
         use_blocks_for_small_tables()
         options = {"init_fn": torch.nn.init.orthogonal_}
         with pytest.warns(PatchWarning, match="'t' is too large to build whole.*blocks of 7 rows"):
-            start(Table("t", ["a"], rows=40, options=options))
+            initial_weights(Table("t", ["a"], rows=40, options=options))
 
     on_ranks(1, build)
 
@@ -113,5 +125,6 @@ def test_a_large_table_is_never_built_whole():
         shard(collection([table]), [table])
         return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
-    shard_mb, table_mb = 128, 384
+    shard_mb = 128
+    table_mb = 384
     assert all(shard_mb * 0.9 < grown < table_mb * 0.6 for grown in on_ranks(3, build))

@@ -13,9 +13,14 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, dynamic_threshold_fi
 from recpatch import patches
 from recpatch.install.matched_sets import PINNED
 from recpatch.patches._registry import catalogue, torchrec_version
-from tests.patches.test_warnings import ROWWISE, id_maps_in_order, shard_twice
-from tests.patches.test_zch_sorting import longest_sort
-from tests.support.proofs import PROVEN
+from tests.support.patch_examples import (
+    ROWWISE,
+    STOCK_CRASHES,
+    id_maps_in_order,
+    longest_sort,
+    shard_twice,
+)
+from tests.support.proofs import PROVEN, assert_fails_with
 from tests.support.ranks import RankError, on_ranks
 from tests.support.tables import (
     CPU,
@@ -33,58 +38,58 @@ from tests.support.tables import (
 )
 
 
-def numbered(*tables, module=None, **options):
+def numbered_model(*tables, module=None, **options):
     model = shard(module or collection(tables), tables, **options)
     for table in tables:
         overwrite(model, table, row_numbers(table))
     return model
 
 
-def first(model, key, bags, weights=None):
+def first_output(model, key, bags, weights=None):
     return model(jagged(bags, weights))[key][0, 0].item()
 
 
 def zch_ones(tables, key, weights=None):
     model = shard(zch_collection(tables, weighted=bool(weights)), tables)
-    first(model, key, {"a": [[1, 2]]}, weights)
+    first_output(model, key, {"a": [[1, 2]]}, weights)
     for table in tables:
         overwrite(model, table, torch.ones(table.rows, table.dim))
-    return first(model, key, {"a": [[1, 2]]}, weights)
+    return first_output(model, key, {"a": [[1, 2]]}, weights)
 
 
 def after_backward(table, module=None):
-    model = numbered(table, module=module)
+    model = numbered_model(table, module=module)
     model(jagged({"a": [[3]]}))["a"].sum().backward()
     return whole(model, "t.weight")[3, 0].item()
 
 
-def residents(table, *batches, **options):
+def count_admitted(table, *batches, **options):
     model = shard(zch_collection([table], **options), [table])
     for ids in batches:
-        first(model, "a", {"a": [list(ids)]})
+        first_output(model, "a", {"a": [list(ids)]})
     return sum(raw >= 1000 for raw in zch_rows(model, table))
 
 
-def runs(function):
+def no_error(function):
     function()
     return "no error"
 
 
-def warning(function):
+def warning_or_silence(function):
     with warnings.catch_warnings(record=True, action="always") as caught:
         function()
     return "a warning" if patches.PatchWarning in [w.category for w in caught] else "silence"
 
 
 def key_order():
-    model = numbered(Table("s", ["a", "b"], "table_wise"))
-    first(model, "a", {"a": [[2, 10]], "b": [[1]]})
-    return first(model, "a", {"b": [[1]], "a": [[2, 10]]})
+    model = numbered_model(Table("s", ["a", "b"], "table_wise"))
+    first_output(model, "a", {"a": [[2, 10]], "b": [[1]]})
+    return first_output(model, "a", {"b": [[1]], "a": [[2, 10]]})
 
 
 def id_range_check():
     try:
-        return first(numbered(Table("t", ["a"])), "a", {"a": [[15]]})
+        return first_output(numbered_model(Table("t", ["a"])), "a", {"a": [[15]]})
     except IndexError:
         return "IndexError"
 
@@ -96,10 +101,10 @@ def initial_values():
 
 
 def output_dtype():
-    model = numbered(Table("t", ["a"], "table_wise"), output_dtype=SparseType.FP16)
-    found = torch.tensor([first(model, "a", {"a": [[2, 10]]}) == 12]).int()
-    dist.all_reduce(found)
-    return 12 if found == 2 else "garbage"
+    model = numbered_model(Table("t", ["a"], "table_wise"), output_dtype=SparseType.FP16)
+    correct_ranks = torch.tensor([first_output(model, "a", {"a": [[2, 10]]}) == 12]).int()
+    dist.all_reduce(correct_ranks)
+    return 12 if correct_ranks == 2 else "garbage"
 
 
 def pretrained_weights():
@@ -120,7 +125,7 @@ def zch_eviction_state():
     table = Table("t", ["a"], rows=2, options={"init_fn": lambda weight: weight.data.zero_()})
     model = shard(zch_collection([table]), [table], optimizer=EmbOptimType.EXACT_ADAGRAD)
     (5 * model(jagged({"a": [[10] * 4]}))["a"].sum()).backward()
-    first(model, "a", {"a": [[20] * 5]})
+    first_output(model, "a", {"a": [[20] * 5]})
     model(jagged({"a": [[20]]}))["a"].sum().backward()
     return f"{-whole(model, 't.weight')[0, 0]:.1g}"
 
@@ -132,57 +137,79 @@ def zch_pretrained_ids():
     return len(zch_rows(shard(module, [table]), table))
 
 
-T = Table("t", ["a"])
-MEAN, SUM = Table("m", ["a"], pooling="mean"), Table("s", ["b"], "table_wise")
+TABLE = Table("t", ["a"])
+MEAN = Table("m", ["a"], pooling="mean")
+SUM = Table("s", ["b"], "table_wise")
 WEIGHTED = Table("t", ["a"], "table_wise", "mean")
 SEQUENCES = Table("t", ["a", "b"], "data_parallel", None)
+# For each patch, the number of ranks and a function that returns the value in its record.
 EXAMPLES = {
     "data_parallel_optimizer": (1, lambda: after_backward(Table("t", ["a"], "data_parallel"))),
     "dense_sequence_lookup": (
         1,
-        lambda: numbered(SEQUENCES)(jagged({"a": [[1], [2]], "b": [[3], [4]]}))["a"][1, 0].item(),
+        lambda: numbered_model(SEQUENCES)(jagged({"a": [[1], [2]], "b": [[3], [4]]}))["a"][
+            1, 0
+        ].item(),
     ),
     "empty_batches": (
         2,
-        lambda: runs(
-            lambda: numbered(Table("t", ["a"], pooling=None))(
+        lambda: no_error(
+            lambda: numbered_model(Table("t", ["a"], pooling=None))(
                 jagged({"a": [[1]] * dist.get_rank()})
             )
         ),
     ),
     "empty_shards": (
         3,
-        lambda: runs(lambda: first(numbered(Table("t", ["a"], rows=4)), "a", {"a": [[3]]})),
+        lambda: no_error(
+            lambda: first_output(numbered_model(Table("t", ["a"], rows=4)), "a", {"a": [[3]]})
+        ),
     ),
-    "frozen_tables": (1, lambda: after_backward(T, collection([T]).requires_grad_(False))),
+    "frozen_tables": (1, lambda: after_backward(TABLE, collection([TABLE]).requires_grad_(False))),
     "id_range_check": (2, id_range_check),
     "initial_values": (2, initial_values),
     "key_order": (1, key_order),
     "mean_pooling_divisor": (
         2,
-        lambda: first(numbered(MEAN, SUM), "b", {"a": [[2]], "b": [[1, 4, 7]]}),
+        lambda: first_output(numbered_model(MEAN, SUM), "b", {"a": [[2]], "b": [[1, 4, 7]]}),
     ),
     "output_dtype": (2, output_dtype),
     "pretrained_weights": (2, pretrained_weights),
     "uneven_row_wise_batches": (
         2,
-        lambda: runs(
-            numbered(T)(jagged({"a": [[1]] * (3 - 2 * dist.get_rank())}))["a"].sum().backward
+        lambda: no_error(
+            numbered_model(TABLE)(jagged({"a": [[1]] * (3 - 2 * dist.get_rank())}))["a"]
+            .sum()
+            .backward
         ),
     ),
-    "warn_column_wise_adagrad": (2, lambda: warning(lambda: shard_twice("column_wise", **ROWWISE))),
-    "warn_data_parallel_optimizer": (1, lambda: warning(lambda: shard_twice("data_parallel"))),
-    "warn_dense_kernel": (1, lambda: warning(lambda: shard_twice("table_wise", kernel=None))),
-    "warn_ignored_options": (1, lambda: warning(lambda: shard_twice("table_wise", momentum=0.9))),
+    "warn_column_wise_adagrad": (
+        2,
+        lambda: warning_or_silence(lambda: shard_twice("column_wise", **ROWWISE)),
+    ),
+    "warn_data_parallel_optimizer": (
+        1,
+        lambda: warning_or_silence(lambda: shard_twice("data_parallel")),
+    ),
+    "warn_dense_kernel": (
+        1,
+        lambda: warning_or_silence(lambda: shard_twice("table_wise", kernel=None)),
+    ),
+    "warn_ignored_options": (
+        1,
+        lambda: warning_or_silence(lambda: shard_twice("table_wise", momentum=0.9)),
+    ),
     "warn_stray_weights": (
         1,
-        lambda: warning(lambda: first(numbered(T), "a", {"a": [[1]]}, {"a": [[2.0]]})),
+        lambda: warning_or_silence(
+            lambda: first_output(numbered_model(TABLE), "a", {"a": [[1]]}, {"a": [[2.0]]})
+        ),
     ),
-    "warn_zch_module_order": (1, lambda: warning(lambda: id_maps_in_order("ba"))),
+    "warn_zch_module_order": (1, lambda: warning_or_silence(lambda: id_maps_in_order("ba"))),
     "weighted_mean": (
         1,
-        lambda: first(
-            numbered(WEIGHTED, module=collection([WEIGHTED], True)),
+        lambda: first_output(
+            numbered_model(WEIGHTED, module=collection([WEIGHTED], True)),
             "a",
             {"a": [[1, 4, 7]]},
             {"a": [[2.0, 3.0, 4.0]]},
@@ -190,29 +217,31 @@ EXAMPLES = {
     ),
     "zch_admission": (
         1,
-        lambda: residents(Table("t", ["a"], rows=120), range(4), range(1000, 1040)),
+        lambda: count_admitted(Table("t", ["a"], rows=120), range(4), range(1000, 1040)),
     ),
     "zch_admitted_rows": (1, zch_admitted_rows),
-    "zch_even_routing": (3, lambda: residents(Table("t", ["a"], rows=120), range(1000, 1100))),
+    "zch_even_routing": (3, lambda: count_admitted(Table("t", ["a"], rows=120), range(1000, 1100))),
     "zch_eviction_state": (1, zch_eviction_state),
     "zch_idle_rank": (
         2,
-        lambda: runs(
-            lambda: residents(T, [1], policy=LFU_EvictionPolicy(dynamic_threshold_filter))
+        lambda: no_error(
+            lambda: count_admitted(TABLE, [1], policy=LFU_EvictionPolicy(dynamic_threshold_filter))
         ),
     ),
-    "zch_input_dist": (2, lambda: zch_ones([MEAN, T], "a@m")),
+    "zch_input_dist": (2, lambda: zch_ones([MEAN, TABLE], "a@m")),
     "zch_planning": (
         2,
-        lambda: runs(lambda: DistributedModelParallel(Lookup(zch_collection([T])))),
+        lambda: no_error(lambda: DistributedModelParallel(Lookup(zch_collection([TABLE])))),
     ),
     "zch_pretrained_ids": (2, zch_pretrained_ids),
     "zch_sorting": (1, longest_sort),
     "zch_unknown_ids": (
         2,
-        lambda: first(numbered(T, module=zch_collection([T])).eval(), "a", {"a": [[1]]}),
+        lambda: first_output(
+            numbered_model(TABLE, module=zch_collection([TABLE])).eval(), "a", {"a": [[1]]}
+        ),
     ),
-    "zch_weights": (2, lambda: zch_ones([T], "a", {"a": [[2.0, 3.0]]})),
+    "zch_weights": (2, lambda: zch_ones([TABLE], "a", {"a": [[2.0, 3.0]]})),
 }
 
 
@@ -228,12 +257,22 @@ def test_the_recorded_values_are_real(name):
         pytest.skip("the examples' stock values are those of the pinned TorchRec")
     ranks, example = EXAMPLES[name]
 
-    def outcome(choose):
-        try:
-            found = on_ranks(ranks, lambda: (choose(), example())[1])[0]
-        except RankError:
-            return "a crash"
-        return found if isinstance(found, str) else f"{found:.3g}"
+    def outcome(patched):
+        def run():
+            if patched:
+                patches.apply(enable=[name])
+            else:
+                patches.revert()
+            return example()
 
-    found = outcome(patches.revert), outcome(lambda: patches.apply(enable=[name]))
-    assert found == (catalogue()[name].stock, catalogue()[name].right)
+        value = on_ranks(ranks, run)[0]
+        return value if isinstance(value, str) else f"{value:.3g}"
+
+    record = catalogue()[name]
+    assert outcome(patched=True) == record.right
+    if record.stock == "a crash":
+        with pytest.raises(RankError) as raised:
+            outcome(patched=False)
+        assert_fails_with(raised.value, STOCK_CRASHES[name])
+    else:
+        assert outcome(patched=False) == record.stock

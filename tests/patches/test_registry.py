@@ -17,7 +17,8 @@ from tests.support.fast_forks import search_every_module
 from tests.support.ranks import on_ranks
 from tests.support.tables import Table, collection, jagged, shard, zch_collection
 
-MEAN, ROUTING = "mean_pooling_divisor", "zch_even_routing"
+MEAN = "mean_pooling_divisor"
+ROUTING = "zch_even_routing"
 
 
 def forked(function):
@@ -38,13 +39,13 @@ def state(name):
 
 def everything_in_torchrec():
     """Each function of its modules and their classes, by identity."""
-    found = {}
+    functions = {}
     for name, module in list(sys.modules.items()):
         if name.startswith(("torchrec", "fbgemm_gpu")):
             for key, value in vars(module).items():
                 members = vars(value).items() if isinstance(value, type) else [("", value)]
-                found |= {(name, key, k): id(v) for k, v in members if inspect.isfunction(v)}
-    return found
+                functions |= {(name, key, k): id(v) for k, v in members if inspect.isfunction(v)}
+    return functions
 
 
 def test_importing_the_package_loads_no_torch():
@@ -184,7 +185,8 @@ def test_a_newer_torchrec_is_patched_with_a_warning():
 @forked
 def test_another_librarys_wrapper_survives_apply_and_revert():
     patches.apply()
-    inner, calls = ShardedEmbeddingBagCollection.input_dist, []
+    inner = ShardedEmbeddingBagCollection.input_dist
+    calls = []
 
     @wraps(inner)
     def profiled(*args):

@@ -1,17 +1,17 @@
+import re
 import warnings
 from contextlib import contextmanager
 
-import pytest
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
-from torchrec.modules import mc_modules
 
 from recpatch import patches
+from tests.support.patch_examples import ROWWISE, id_maps_in_order, shard_twice
 from tests.support.proofs import proves
 from tests.support.ranks import on_ranks
-from tests.support.tables import META, Table, collection, jagged, shard, zch_collection
+from tests.support.tables import Table, jagged, shard, zch_collection
 
-ROWWISE = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
+NO_WARNING = "AssertionError: 0 patch warnings"
 L2 = {**ROWWISE, "weight_decay": 0.1, "weight_decay_mode": WeightDecayMode.L2}
 IGNORED = {
     "momentum": ({"momentum": 0.9}, "momentum .EXACT_SGD has none"),
@@ -26,57 +26,47 @@ IGNORED = {
 
 @contextmanager
 def warns_once(pattern):
-    with pytest.warns(patches.PatchWarning, match=pattern) as caught:
+    """Unlike pytest.warns, this lets an error of the block through as it is."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
         yield
-    assert sum(warning.category is patches.PatchWarning for warning in caught) == 1
+    messages = [str(w.message) for w in caught if w.category is patches.PatchWarning]
+    assert len(messages) == 1, f"{len(messages)} patch warnings"
+    assert re.search(pattern, messages[0])
 
 
-def shard_twice(sharding, pooling="sum", **options):
-    tables = [Table(name, [name], sharding, pooling) for name in "ab"]
-    return [shard(collection(tables), tables, **options) for _ in range(2)]
-
-
-def id_maps_in_order(names):
-    id_maps = {
-        name: mc_modules.MCHManagedCollisionModule(12, META, mc_modules.LFU_EvictionPolicy(), 1)
-        for name in names
-    }
-    return mc_modules.ManagedCollisionCollection(id_maps, [Table(n, [n]).config() for n in "ab"])
-
-
-@proves("warn_dense_kernel", cases=[("sum",), (None,)])
+@proves("warn_dense_kernel", cases=[("sum",), (None,)], stock_fails_with=NO_WARNING)
 def test_the_dense_kernel_of_a_hand_built_plan(pooling):
     with warns_once("tables 'a', 'b': the plan has the dense kernel.*compute_kernel = 'fused'"):
         shard_twice("table_wise", pooling, kernel=None)
 
 
-@proves("warn_data_parallel_optimizer", cases=[("sum",), (None,)])
+@proves("warn_data_parallel_optimizer", cases=[("sum",), (None,)], stock_fails_with=NO_WARNING)
 def test_a_data_parallel_table_with_a_fused_optimizer(pooling):
     with warns_once(r"enable=\['data_parallel_optimizer'\]"):
         shard_twice("data_parallel", pooling)
 
 
-@proves("warn_column_wise_adagrad")
+@proves("warn_column_wise_adagrad", stock_fails_with=NO_WARNING)
 def test_column_shards_with_a_row_wise_optimizer():
     with warns_once("one sum for each column shard"):
         shard_twice("column_wise", **ROWWISE)
 
 
-@proves("warn_ignored_options", cases=[(name,) for name in IGNORED])
+@proves("warn_ignored_options", cases=[(name,) for name in IGNORED], stock_fails_with=NO_WARNING)
 def test_options_that_the_kernel_ignores(name):
     options, pattern = IGNORED[name]
     with warns_once(pattern):
         shard_twice("table_wise", **options)
 
 
-@proves("warn_stray_weights")
+@proves("warn_stray_weights", stock_fails_with=NO_WARNING)
 def test_weights_for_a_collection_without():
     with warns_once("is_weighted=False"):
         for model in shard_twice("table_wise"):
             model(jagged({"a": [[1]], "b": [[2]]}, {"a": [[0.5]], "b": [[0.5]]}))
 
 
-@proves("warn_zch_module_order", ranks=1)
+@proves("warn_zch_module_order", ranks=1, stock_fails_with=NO_WARNING)
 def test_id_maps_in_another_order_than_their_tables():
     with warns_once(r"not in the order of their tables, \['a', 'b'\]"):
         id_maps_in_order("ba")
@@ -90,8 +80,7 @@ def test_a_sound_pipeline_gets_no_warning():
             shard_twice(sharding, "mean", **ROWWISE)[0](jagged({"a": [[1]], "b": [[2]]}))
         shard_twice("column_wise", optimizer=EmbOptimType.EXACT_ADAGRAD)
         shared = [Table("t", ["a", "b"])]
-        return shard(zch_collection(shared), shared, **L2)(
-            jagged({"a": [[1]], "b": [[2]]})
-        ).keys() == {"a", "b"}
+        model = shard(zch_collection(shared), shared, **L2)
+        return set(model(jagged({"a": [[1]], "b": [[2]]})))
 
-    assert on_ranks(2, build) == [True, True]
+    assert on_ranks(2, build) == [{"a", "b"}] * 2

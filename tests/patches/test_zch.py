@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torch.testing import assert_close
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.modules.mc_modules import (
@@ -13,8 +12,9 @@ from torchrec.modules.mc_modules import (
     dynamic_threshold_filter,
 )
 
-from tests.support.oracle import Sample, check_steps
-from tests.support.proofs import proves
+from tests.support.oracle import Sample, assert_matches, check_steps
+from tests.support.patch_examples import STOCK_CRASHES
+from tests.support.proofs import proves, wrong
 from tests.support.tables import (
     CPU,
     DistributedModelParallel,
@@ -31,14 +31,22 @@ from tests.support.tables import (
 )
 
 POOLED_AND_NOT = [("sum",), (None,)]
+IDS_WITHOUT_A_ROW = r"AssertionError: [1-9]\d* ids have no row"
+
+
+def assert_holds_exactly(model, table, ids):
+    stored = set(zch_rows(model, table))
+    assert stored == set(ids), f"{len(set(ids) - stored)} ids have no row"
 
 
 @proves(
     "zch_planning",
     cases=[(pooling, early) for pooling in ("mean", None) for early in (False, True)],
+    stock_fails_with=STOCK_CRASHES["zch_planning"],
 )
 def test_the_default_planner_places_a_zch_table(pooling, before_wrapping):
-    model, plan = Lookup(zch_collection([Table("t", ["a"], pooling=pooling, rows=48)])), None
+    model = Lookup(zch_collection([Table("t", ["a"], pooling=pooling, rows=48)]))
+    plan = None
     if pooling is None:
         skip_without_sequence_kernel()
     if before_wrapping:
@@ -50,7 +58,12 @@ def test_the_default_planner_places_a_zch_table(pooling, before_wrapping):
     assert sharded(jagged({"a": [[5]]}))["a"].shape == (1, 8)
 
 
-@proves("zch_admission", ranks=1, cases=[("sum", "lfu", 1), ("sum", "lru", 3), (None, "lfu", 3)])
+@proves(
+    "zch_admission",
+    ranks=1,
+    cases=[("sum", "lfu", 1), ("sum", "lru", 3), (None, "lfu", 3)],
+    stock_fails_with=IDS_WITHOUT_A_ROW,
+)
 @torch.no_grad()
 def test_a_small_first_batch_does_not_cap_later_ones(pooling, policy, interval):
     table = Table("t", ["a"], pooling=pooling, rows=120)
@@ -58,13 +71,21 @@ def test_a_small_first_batch_does_not_cap_later_ones(pooling, policy, interval):
     model = shard(zch_collection([table], policy=policy, interval=interval), [table])
     for ids in ([1, 2, 3, 4], range(1000, 1040), range(2000, 2050)):
         model(jagged({"a": [list(ids)]}))
-    assert set(zch_rows(model, table)) == {1, 2, 3, 4, *range(1000, 1040), *range(2000, 2050)}
+    assert_holds_exactly(model, table, [1, 2, 3, 4, *range(1000, 1040), *range(2000, 2050)])
+
+
+def stale_state_failure(pooling, optimizer):
+    if optimizer == "EXACT_ROWWISE_ADAGRAD":
+        return "(NotImplementedError|AttributeError): .*fbgemm.*reset_weight_momentum"
+    # The old id's squared gradient, 16, still damps the step: 0.5 - 0.1 / 17 ** 0.5.
+    return "AssertionError: the recycled row is 0.476"
 
 
 @proves(
     "zch_eviction_state",
     ranks=1,
     cases=[(p, o) for p in ("sum", None) for o in ("EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD")],
+    stock_fails_with=stale_state_failure,
 )
 def test_a_recycled_row_starts_afresh_and_others_keep_their_state(pooling, optimizer):
     halves = {"init_fn": lambda weight: weight.data.fill_(0.5)}
@@ -72,41 +93,46 @@ def test_a_recycled_row_starts_afresh_and_others_keep_their_state(pooling, optim
     model = shard(zch_collection(tables), tables, optimizer=EmbOptimType[optimizer])
 
     def step(ids_of_b):
-        sum(
-            output.sum() for output in model(jagged({"a": [[7]], "b": [ids_of_b]})).values()
-        ).backward()
+        outputs = model(jagged({"a": [[7]], "b": [ids_of_b]}))
+        sum(output.sum() for output in outputs.values()).backward()
 
     step([10] * 4)
     with torch.no_grad():
         model(jagged({"a": [[7]], "b": [[20] * 5]}))
     step([20])
-    assert whole(model, "b.weight")[zch_rows(model, tables[1])[20], 0] == pytest.approx(0.4)
+    recycled = whole(model, "b.weight")[zch_rows(model, tables[1])[20], 0]
+    assert recycled == pytest.approx(0.4), f"the recycled row is {recycled:.3f}"
     assert whole(model, "a.weight")[0, 0] == pytest.approx(0.4 - 0.1 / 2**0.5)
 
 
-@proves("zch_even_routing", ranks=3, cases=[("sum", 1), ("sum", 6), ("sum", 2**22), (None, 1)])
+@proves(
+    "zch_even_routing",
+    ranks=3,
+    cases=[("sum", 1), ("sum", 6), ("sum", 2**22), (None, 1)],
+    stock_fails_with=IDS_WITHOUT_A_ROW,
+)
 def test_small_ids_reach_every_rank_and_are_stored_as_they_came(pooling, stride):
     table = Table("t", ["a"], pooling=pooling, rows=120)
     ids = [1000 + stride * n for n in range(98)] + [-5, -(2**62)]
     model = shard(zch_collection([table]), [table])
     with torch.no_grad():
         model(jagged({"a": [ids]}))
-    assert set(zch_rows(model, table)) == set(ids)
+    assert_holds_exactly(model, table, ids)
     check_steps(model, [table], [Sample({"a": [ids[:9], ids[-4:]]})])
 
 
-@proves("zch_unknown_ids", cases=POOLED_AND_NOT)
+@proves("zch_unknown_ids", cases=POOLED_AND_NOT, stock_fails_with=wrong("vectors of unknown ids"))
 def test_an_id_without_a_row_reads_zeros_even_after_training_on_it(pooling):
     table = Table("t", ["a"], pooling=pooling)
     model = shard(zch_collection([table], interval=100), [table])
     overwrite(model, table, row_numbers(table))
     for _ in range(2):
         output = model(jagged({"a": [[3], [2**62 + 3]]}))["a"]
-        assert_close(output, torch.zeros(2, 8))
+        assert_matches(output, torch.zeros(2, 8), "vectors of unknown ids")
         output.sum().backward()
 
 
-@proves("zch_idle_rank", cases=POOLED_AND_NOT)
+@proves("zch_idle_rank", cases=POOLED_AND_NOT, stock_fails_with=STOCK_CRASHES["zch_idle_rank"])
 @torch.no_grad()
 def test_a_threshold_filter_on_a_rank_without_ids(pooling):
     table = Table("t", ["a"], pooling=pooling, rows=24)
@@ -116,7 +142,9 @@ def test_a_threshold_filter_on_a_rank_without_ids(pooling):
     assert set(zch_rows(model, table)) == {1}
 
 
-@proves("zch_admitted_rows", cases=POOLED_AND_NOT)
+@proves(
+    "zch_admitted_rows", cases=POOLED_AND_NOT, stock_fails_with="AssertionError: 100 distinct rows"
+)
 @torch.no_grad()
 def test_admitted_rows_have_the_tables_scale_and_differ_between_ranks(pooling):
     options = {"init_fn": torch.nn.init.xavier_uniform_}
@@ -126,5 +154,6 @@ def test_admitted_rows_have_the_tables_scale_and_differ_between_ranks(pooling):
     overwrite(model, table, torch.zeros(3000, 16))
     batches = [[[n + at] for n in range(step, 100, 2) for at in (0, 2**62)] for step in (0, 1)]
     rows = torch.cat([model(jagged({"a": ids}))["a"] for ids in batches])
-    assert len(rows.unique(dim=0)) == 200
+    distinct = len(rows.unique(dim=0))
+    assert distinct == 200, f"{distinct} distinct rows"
     assert rows.std() == pytest.approx((2 / 3016) ** 0.5, rel=0.05)

@@ -7,7 +7,7 @@ from tests.support.ranks import on_ranks
 
 
 def cli(*words, ranks=0):
-    """A command, on forked ranks."""
+    """Run a `recpatch` command on forked ranks, and return the exit code that they agree on."""
     (code,) = set(on_ranks(ranks, main, list(map(str, words)), deadline_s=300))
     return code
 

@@ -1,4 +1,4 @@
-"""Commands that go on in the background, and whatever they start."""
+"""Run commands in the background, and keep track of the processes that they start."""
 
 import os
 import signal
@@ -10,15 +10,15 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.runs import BIN, ROOT
+from tests.support.runs import ROOT, command_line
 
 
 def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s in vain"
         time.sleep(0.05)
-    return found
+    return result
 
 
 def free_port():
@@ -27,14 +27,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Started:
+class BackgroundCommand:
     def __init__(self, words, cwd, environment, output):
-        # Ranks get sessions of their own, so they are known by a mark in their environment.
-        self._mark, self._output = f"STARTED_BY_TEST_{uuid.uuid4().hex}", output
+        # Ranks get sessions of their own, so a variable in their environment identifies them.
+        self._marker = f"STARTED_BY_TEST_{uuid.uuid4().hex}"
+        self._output = output
         self.process = subprocess.Popen(
-            [BIN / words[0] if (BIN / words[0]).exists() else words[0], *map(str, words[1:])],
+            command_line(words),
             cwd=cwd,
-            env={**os.environ, **environment, self._mark: "1"},
+            env={**os.environ, **environment, self._marker: "1"},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -48,24 +49,26 @@ class Started:
         return self.process.wait(seconds)
 
     def processes(self):
-        found = []
+        """Return the ids of the command's processes that are still alive."""
+        pids = []
         for environment in Path("/proc").glob("[0-9]*/environ"):
             with suppress(OSError):
-                if self._mark.encode() in environment.read_bytes():
-                    found.append(int(environment.parent.name))
-        return found
+                if self._marker.encode() in environment.read_bytes():
+                    pids.append(int(environment.parent.name))
+        return pids
 
     def kill_all(self):
-        for process in self.processes():
+        for pid in self.processes():
             with suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
         self.process.wait()
 
 
 @contextmanager
 def started(*words, cwd=ROOT, **environment):
+    """Start a command, and kill what is left of it at the end of the block."""
     with tempfile.NamedTemporaryFile("w") as output:
-        running = Started(words, cwd, environment, output)
+        running = BackgroundCommand(words, cwd, environment, output)
         try:
             yield running
         finally:

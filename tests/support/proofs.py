@@ -1,4 +1,6 @@
-"""A proof of a patch passes with the patch, and fails without it."""
+"""A proof of a patch passes with the patch, and without it fails in the way that it names."""
+
+import re
 
 import pytest
 
@@ -9,32 +11,64 @@ from tests.support.ranks import RankError, on_ranks
 PROVEN = set()
 
 
-def with_patches(function, *args, skip=(), enable=()):
-    patches.apply(skip=skip, enable=enable)
-    return function(*args)
+def proves(name, *, stock_fails_with, ranks=2, cases=((),)):
+    """Turn a function that runs on each rank into tests with the patch `name` on and off.
 
-
-def proves(name, ranks=2, cases=None, stock_fails_with=None):
-    """Make two tests of a function that runs on each rank, for each tuple of `cases`."""
+    Args:
+        name: The patch. All other default patches are on in both tests.
+        stock_fails_with: A regular expression for the start of `RankError.failure` with the patch
+            off. Where the cases differ, a function that takes a case's arguments and returns one.
+        ranks: The number of ranks.
+        cases: A tuple of arguments for each pair of tests.
+    """
     PROVEN.add(name)
     enable = [name] if catalogue()[name].opt_in else []
 
     def make_test(function):
+        def run(case, **choices):
+            def on_each_rank():
+                patches.apply(**choices)
+                function(*case)
+
+            on_ranks(ranks, on_each_rank)
+
         @pytest.mark.parametrize("patch", ["on", "off"])
-        @pytest.mark.parametrize(
-            "case",
-            cases or [()],
-            ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in case),
-        )
+        @pytest.mark.parametrize("case", cases, ids=_case_id)
         def test(case, patch):
             if patch == "on":
-                on_ranks(ranks, lambda: with_patches(function, *case, enable=enable))
+                run(case, enable=enable)
                 return
-            if (found := patches.status()[name]).state == "not needed":
-                pytest.skip(found.reason)
-            with pytest.raises(RankError, match=stock_fails_with):
-                on_ranks(ranks, lambda: with_patches(function, *case, skip=[name]))
+            status = patches.status()[name]
+            if status.state == "not needed":
+                pytest.skip(status.reason)
+            with pytest.raises(RankError) as raised:
+                run(case, skip=[name])
+            pattern = stock_fails_with(*case) if callable(stock_fails_with) else stock_fails_with
+            assert_fails_with(raised.value, pattern)
 
         return test
 
     return make_test
+
+
+def assert_fails_with(error, pattern):
+    """Assert that a RankError's final error starts with `pattern`, and not by its type alone."""
+    if not re.match(pattern, error.failure):
+        raise AssertionError(f"expected a failure like {pattern!r}, but got another") from error
+    error_type, colon, _ = error.failure.partition(": ")
+    if re.match(pattern, error_type + colon if colon else ""):
+        raise AssertionError(f"{pattern!r} does not say what went wrong") from error
+
+
+def wrong(what):
+    """The failure of `assert_matches` for `what`, when the shapes agree and the values do not."""
+    return f"AssertionError: wrong {re.escape(what)}: Tensor-likes are not"
+
+
+def wrong_output(key, step=1):
+    """The failure of `check_steps` when the output for `key` is the first that is wrong."""
+    return wrong(f"output {key!r} in step {step}")
+
+
+def _case_id(case):
+    return "-".join(getattr(value, "__name__", str(value)) for value in case)

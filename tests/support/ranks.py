@@ -96,15 +96,24 @@ class _Rank:
         cause = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
         return _Outcome(failure=f"it died {cause}", stack=self.stack_path.read_text())
 
+    def stack_of_hang(self):
+        """Wait for the stack that the rank dumps once it has run for `deadline_s`."""
+        for _ in range(50):
+            has_begun = self.stack_path.stat().st_size > 0
+            time.sleep(0.1)
+            if has_begun:
+                break
+        return f"Rank {self.number}: {self.stack_path.read_text()}"
+
     def _run(self, function, args, sender):
         fast_forks.prepare_child()
         # The stack of a crash or a hang goes into the RankError, so an expected one prints nothing.
         with open(self.stack_path, "w") as stack_file:
             faulthandler.enable(stack_file)
-            faulthandler.dump_traceback_later(self.deadline_s - 1, file=stack_file)
+            faulthandler.dump_traceback_later(self.deadline_s, file=stack_file)
             sender.send_bytes(self._pickled_outcome(function, args))
             # Leaving now would free a peer that hangs, and hide that it does.
-            time.sleep(self.deadline_s)
+            time.sleep(2 * self.deadline_s)
 
     def _pickled_outcome(self, function, args):
         try:
@@ -149,6 +158,6 @@ def _collect_results(ranks, deadline):
     if lost_peer:
         raise lost_peer
     if waiting:
-        stacks = [f"Rank {rank.number}: {rank.stack_path.read_text()}" for rank in waiting]
+        stacks = [rank.stack_of_hang() for rank in waiting]
         raise RankError(waiting[0].number, "it hangs", "\n".join(stacks))
     return [results[rank.number] for rank in ranks]

@@ -13,7 +13,6 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 import recpatch
-import recpatch.training.trainer  # Once, before the ranks fork.
 from tests.support.ranks import RankError, on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +20,8 @@ BIN = Path(sys.executable).parent
 
 
 class Run:
+    """The folder of a training run."""
+
     def __init__(self, folder):
         self.folder = Path(folder)
 
@@ -29,8 +30,11 @@ class Run:
         return json.loads((self.folder / "result.json").read_text())
 
     def records(self, split):
+        return [record for record in self._all_records() if record["split"] == split]
+
+    def _all_records(self):
         lines = (self.folder / "metrics.jsonl").read_text().splitlines()
-        return [record for record in map(json.loads, lines) if record["split"] == split]
+        return [json.loads(line) for line in lines]
 
     @property
     def losses(self):
@@ -38,15 +42,18 @@ class Run:
 
     @property
     def checkpoints(self):
-        return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step-*"))
+        paths = self.folder.glob("checkpoints/step-*")
+        return sorted(int(path.name.removeprefix("step-")) for path in paths)
 
     def history(self):
-        """Every record, without what depends on the clock."""
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        return [{k: v for k, v in r.items() if k not in ("elapsed_s", "rows_per_s")} for r in lines]
+        """Return every record, without the values that depend on the clock."""
+        return [
+            {key: value for key, value in record.items() if key not in ("elapsed_s", "rows_per_s")}
+            for record in self._all_records()
+        ]
 
     def weights(self):
-        """The newest checkpoint's model, whole."""
+        """Return the unsharded state dict of the newest checkpoint's model."""
         reader = dcp.FileSystemReader(max(self.folder.glob("checkpoints/step-*")))
         state = {
             key: torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -57,19 +64,24 @@ class Run:
         return {key.removeprefix("model."): value for key, value in state.items()}
 
 
-def train(config, *overrides, ranks=1, name=None):
+def _with_run_name(config, name):
     folder = Path(config["output_dir"])
-    folder = folder.with_name(name) if name else folder
-    config = {**config, "output_dir": str(folder)}
+    if name:
+        folder = folder.with_name(name)
+    return {**config, "output_dir": str(folder)}
+
+
+def train(config, *overrides, ranks=1, name=None):
+    """Train on forked ranks. A `name` replaces the last part of the config's `output_dir`."""
+    config = _with_run_name(config, name)
     # Only a hang may reach the deadline, not a whole run on a busy machine.
     on_ranks(ranks, recpatch.train, config, overrides, deadline_s=300)
-    return Run(folder)
+    return Run(config["output_dir"])
 
 
 def killed(config, *overrides, ranks=1, at, name=None):
     """Train until step `at` is logged, and die there with SIGKILL."""
-    folder = Path(config["output_dir"])
-    config = {**config, "output_dir": str(folder.with_name(name) if name else folder)}
+    config = _with_run_name(config, name)
 
     def die(record):
         if record["step"] == at:
@@ -81,7 +93,7 @@ def killed(config, *overrides, ranks=1, at, name=None):
 
 
 def mistake(function, *args, ranks=1):
-    """The message of the UserError that every rank must raise."""
+    """Assert that every rank raises the same UserError, and return its message."""
 
     def attempt():
         try:
@@ -99,12 +111,19 @@ def write_config(config, path):
     return path
 
 
+def command_line(words):
+    """Return the arguments for Popen, preferring a program of this Python's environment."""
+    program, *arguments = words
+    if (BIN / program).exists():
+        program = BIN / program
+    return [program, *map(str, arguments)]
+
+
 def command(*words, cwd=ROOT, timeout=180, **options):
     """Run a real command. On a timeout, whatever it started ends with it."""
-    program = BIN / words[0] if (BIN / words[0]).exists() else words[0]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     with subprocess.Popen(
-        [program, *map(str, words[1:])], cwd=cwd, text=True, start_new_session=True, **options
+        command_line(words), cwd=cwd, text=True, start_new_session=True, **options
     ) as process:
         try:
             output, errors = process.communicate(timeout=timeout)

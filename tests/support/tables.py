@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torchrec
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as kernels
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec.distributed import sharding_plan as placing
+from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
@@ -18,9 +18,10 @@ from torchrec.modules import mc_embedding_modules, mc_modules
 
 from recpatch.model_parallel.wrapper import DistributedModelParallel
 
-CPU, META = torch.device("cpu"), torch.device("meta")
-RATE = 0.1
-FREE = 2**63 - 1
+CPU = torch.device("cpu")
+META = torch.device("meta")
+RATE = 0.1  # The learning rate of every table.
+FREE = 2**63 - 1  # The id that a ZCH table stores for a free row.
 
 
 @dataclass
@@ -41,14 +42,16 @@ class Table:
         return torchrec.EmbeddingBagConfig(self.rows, self.dim, pooling=pooling, **shared)
 
     def placement(self, index):
-        ranks = dist.get_world_size()
+        """How to shard the table. Its `index` in the collection picks the ranks."""
+        rank = index % dist.get_world_size()
+        next_rank = (index + 1) % dist.get_world_size()
         return {
-            "table_wise": placing.table_wise(rank=index % ranks),
-            "row_wise": placing.row_wise(),
-            "column_wise": placing.column_wise(ranks=[index % ranks, (index + 1) % ranks]),
-            "data_parallel": placing.data_parallel(),
-            "table_row_wise": placing.table_row_wise(host_index=0),
-            "grid": placing.grid_shard(host_indexes=[0]),
+            "table_wise": sharding_plan.table_wise(rank=rank),
+            "row_wise": sharding_plan.row_wise(),
+            "column_wise": sharding_plan.column_wise(ranks=[rank, next_rank]),
+            "data_parallel": sharding_plan.data_parallel(),
+            "table_row_wise": sharding_plan.table_row_wise(host_index=0),
+            "grid": sharding_plan.grid_shard(host_indexes=[0]),
         }[self.sharding]
 
 
@@ -74,8 +77,12 @@ def zch_collection(tables, weighted=False, device=META, policy=None, interval=1,
     return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(inner, collisions)
 
 
+def is_zch(module):
+    return hasattr(module, "_managed_collision_collection")
+
+
 class Lookup(torch.nn.Module):
-    """Features in, and a tensor for each output key out."""
+    """A model that is only a collection, and returns a tensor for each output key."""
 
     def __init__(self, tables):
         super().__init__()
@@ -87,12 +94,16 @@ class Lookup(torch.nn.Module):
 
 
 class Unpack(torch.nn.Module):
-    def forward(self, found):
-        found = found[0] if isinstance(found, tuple) else found
-        found = found.wait() if hasattr(found, "wait") else found
-        if isinstance(found, dict):
-            return {key: jagged.values() for key, jagged in found.items()}
-        return found.to_dict()
+    """Turns the output of any kind of collection into a dict of tensors."""
+
+    def forward(self, output):
+        if isinstance(output, tuple):
+            output = output[0]
+        if hasattr(output, "wait"):
+            output = output.wait()
+        if isinstance(output, dict):
+            return {key: sequences.values() for key, sequences in output.items()}
+        return output.to_dict()
 
 
 def skip_without_sequence_kernel():
@@ -105,19 +116,22 @@ def skip_without_sequence_kernel():
 
 
 def plan_for(module, tables, kernel="fused", **fused_params):
-    """The `plan` and the `sharders` of a Lookup around `module`."""
+    """Return the `plan` and `sharders` arguments for sharding `Lookup(module)`."""
     fused_params = {"learning_rate": RATE, **fused_params}
-    is_zch = hasattr(module, "_managed_collision_collection")
     if tables[0].pooling is None:
         if any(table.sharding != "data_parallel" for table in tables):
             skip_without_sequence_kernel()
         sharder = EmbeddingCollectionSharder(fused_params)
-        sharder = ManagedCollisionEmbeddingCollectionSharder(sharder) if is_zch else sharder
+        if is_zch(module):
+            sharder = ManagedCollisionEmbeddingCollectionSharder(sharder)
     else:
         sharder = EmbeddingBagCollectionSharder(fused_params)
-        sharder = ManagedCollisionEmbeddingBagCollectionSharder(sharder) if is_zch else sharder
+        if is_zch(module):
+            sharder = ManagedCollisionEmbeddingBagCollectionSharder(sharder)
     placements = {table.name: table.placement(index) for index, table in enumerate(tables)}
-    plan = placing.construct_module_sharding_plan(module, placements, sharder, device_type="cpu")
+    plan = sharding_plan.construct_module_sharding_plan(
+        module, placements, sharder, device_type="cpu"
+    )
     for table in tables:
         if kernel and table.sharding != "data_parallel":
             plan[table.name].compute_kernel = kernel
@@ -130,7 +144,10 @@ def shard(module, tables, **fused_params):
 
 
 def jagged(bags, weights=None, inverse=None):
-    """`bags` and `weights` map each key to a list for each row. `inverse` makes it variable."""
+    """Build a KeyedJaggedTensor. `bags` and `weights` map each key to a list for each row.
+
+    With `inverse`, which maps each key to its inverse indices, keys may differ in batch size.
+    """
     variable = {}
     if inverse:
         variable["stride_per_key_per_rank"] = [[len(rows)] for rows in bags.values()]
@@ -149,44 +166,45 @@ def jagged(bags, weights=None, inverse=None):
     )
 
 
-def _local_parts(model, suffix):
-    (value,) = (value for key, value in model.state_dict().items() if key.endswith(f".{suffix}"))
-    if not isinstance(value, ShardedTensor):
-        return value, [(value, tuple(map(slice, value.shape)))]
-    return value, [
-        (
-            part.tensor,
-            tuple(
-                slice(at, at + n) for at, n in zip(part.metadata.shard_offsets, part.tensor.shape)
-            ),
-        )
-        for part in value.local_shards()
-    ]
+def _state_entry(model, suffix):
+    (entry,) = (value for key, value in model.state_dict().items() if key.endswith(f".{suffix}"))
+    return entry
+
+
+def _local_shards(entry):
+    """Yield each of this rank's shards, with the slices that it covers of the full tensor."""
+    if not isinstance(entry, ShardedTensor):
+        yield entry, tuple(slice(size) for size in entry.shape)
+        return
+    for local in entry.local_shards():
+        spans = zip(local.metadata.shard_offsets, local.tensor.shape)
+        yield local.tensor, tuple(slice(offset, offset + size) for offset, size in spans)
 
 
 def whole(model, suffix):
-    """Collective: the state entry that ends in `suffix`, put together from all ranks."""
-    value, parts = _local_parts(model, suffix)
-    result = torch.zeros(value.size(), dtype=value.dtype)
-    for part, where in parts:
-        result[where] = part.detach()
-    if isinstance(value, ShardedTensor):
-        dist.all_reduce(result)
-    return result
+    """Gather the state-dict entry whose key ends in `suffix`. Every rank must call this."""
+    entry = _state_entry(model, suffix)
+    full = torch.zeros(entry.size(), dtype=entry.dtype)
+    for tensor, slices in _local_shards(entry):
+        full[slices] = tensor.detach()
+    if isinstance(entry, ShardedTensor):
+        dist.all_reduce(full)
+    return full
 
 
 def overwrite(model, table, values):
-    for part, where in _local_parts(model, f"{table.name}.weight")[1]:
-        part.data.copy_(values[where])
+    """Set this rank's shards of a table from the full tensor `values`."""
+    for tensor, slices in _local_shards(_state_entry(model, f"{table.name}.weight")):
+        tensor.data.copy_(values[slices])
 
 
 def row_numbers(table):
-    """Values that can be checked by eye: row r holds r."""
+    """Return weights that can be checked by eye: row r holds r."""
     return torch.arange(table.rows).float()[:, None].repeat(1, table.dim)
 
 
 def zch_rows(model, table):
-    """Collective: the row of each id that has one."""
+    """Return the row of each id that a ZCH table holds. Every rank must call this."""
     ids = whole(model, f"{table.name}._mch_sorted_raw_ids").tolist()
     rows = whole(model, f"{table.name}._mch_remapped_ids_mapping").tolist()
-    return {raw: row for raw, row in zip(ids, rows) if raw != FREE}
+    return {raw_id: row for raw_id, row in zip(ids, rows) if raw_id != FREE}
