@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 import recpatch
 from tests.support.commands import cli, read_rows
+from tests.support.overrides import STILL
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, mistake, train
-from tests.training.test_warm_start import STILL
 
 
 def contents(folder):

@@ -1,20 +1,9 @@
 import pytest
 import torch
 
-from recpatch.distributed.world import join_world
-from recpatch.training.api import verify_in
-from tests.support.ranks import on_ranks
-from tests.support.runs import command, write_config
+from tests.support.runs import command, verified, write_config
 
 MIXED = "sharding={user: data_parallel, item: table_wise, tags: row_wise}"
-
-
-def verified(config, *overrides, ranks=2, stock=False):
-    def run():
-        with join_world() as world:
-            return verify_in(world, config, overrides, 7, stock)
-
-    return on_ranks(ranks, run)[0]
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,8 @@ def test_a_tables_vectors_by_raw_id(shop, tmp_path, refusal):
     for name, found in (("user", users), ("item", items), ("tags", tags)):
         (table,) = (value for key, value in weights.items() if key.endswith(f"t_{name}.weight"))
         assert {tuple(v) for v in found.values()} <= set(map(tuple, table[:, :6].tolist()))
+    for found in (users, tags):  # Only the hashed items may share a row.
+        assert len({tuple(v) for v in found.values()}) == len(found)
     assert "did you mean 'tags'" in refusal(
         "vectors", run.folder, "tag", "--output", tmp_path / "v.parquet"
     )

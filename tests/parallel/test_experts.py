@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from recpatch.parallel import Experts, combine, dispatch, full_state_dict, split_sizes
-from tests.parallel.test_layers import RANKS, compare, own_rows, twins
+from tests.support.parallel_layers import RANKS, compare, own_rows, twins
 from tests.support.ranks import on_ranks
 
 # Of three ranks the last sends nothing, and with 5 experts receives nothing.

@@ -1,6 +1,5 @@
 """Each layer against its single-process counterpart."""
 
-import copy
 import subprocess
 import sys
 
@@ -20,53 +19,8 @@ from recpatch.parallel import (
     initialization,
     split_sizes,
 )
+from tests.support.parallel_layers import RANKS, compare, own_rows, twins
 from tests.support.ranks import on_ranks
-
-RANKS = pytest.mark.parametrize("ranks", [1, 2, 3])
-
-
-def twins(plain, parallel):
-    """Built from one seed, they start from the same values and leave the same generator."""
-    torch.manual_seed(0)
-    plain, next_draw = plain(), torch.rand(1)
-    torch.manual_seed(0)
-    parallel = parallel()
-    assert torch.rand(1) == next_draw
-    assert_close(full_state_dict(parallel), dict(plain.state_dict()), rtol=0, atol=0)
-    return plain, parallel
-
-
-def gradients(module):
-    holder = copy.deepcopy(module)
-    for target, source in zip(holder.parameters(), module.parameters()):
-        target.data = source.grad.to_dense()
-    return full_state_dict(holder)
-
-
-def own_rows(values, dim=0):
-    """An uneven share, and none for the last of three ranks."""
-    count = values.shape[dim]
-    sizes = {1: [count], 2: [1, count - 1], 3: [count - 2, 2, 0], 4: [1, 0, count - 1, 0]}
-    return values.split(sizes[dist.get_world_size()], dim)[dist.get_rank()]
-
-
-def compare(plain, parallel, inputs, share=lambda whole: whole, share_output=None, call=None):
-    share_output = share_output or share
-    needs_grad = inputs.is_floating_point()
-    whole, part = (
-        inputs.clone().requires_grad_(needs_grad),
-        share(inputs).clone().requires_grad_(needs_grad),
-    )
-    expected, found = plain(whole), (call or parallel)(part)
-    assert_close(found, share_output(expected))
-    probe = torch.randn_like(expected)
-    expected.backward(probe)
-    found.backward(share_output(probe))
-    assert_close(gradients(parallel), gradients(plain))
-    assert_close(full_state_dict(parallel), dict(plain.state_dict()))
-    if needs_grad:
-        assert_close(part.grad, share(whole.grad))
-
 
 EMBEDDING_OPTIONS = [
     {},

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import split_sizes, vocab_parallel_cross_entropy, vocab_parallel_topk
 from recpatch.parallel.topk import places_of_targets
-from tests.parallel.test_layers import RANKS, own_rows
+from tests.support.parallel_layers import RANKS, own_rows
 from tests.support.ranks import on_ranks
 
 

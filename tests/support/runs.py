@@ -13,6 +13,8 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 import recpatch
+from recpatch.distributed.world import join_world
+from recpatch.training.api import verify_in
 from tests.support.ranks import RankError, on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -104,6 +106,16 @@ def mistake(function, *args, ranks=1):
 
     (message,) = set(on_ranks(ranks, attempt))
     return message
+
+
+def verified(config, *overrides, ranks=2, stock=False):
+    """Return the report of `recpatch verify` for 7 steps of a config."""
+
+    def run():
+        with join_world() as world:
+            return verify_in(world, config, overrides, 7, stock)
+
+    return on_ranks(ranks, run)[0]
 
 
 def write_config(config, path):

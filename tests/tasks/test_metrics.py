@@ -62,7 +62,7 @@ def test_grouped_auc_weighs_the_groups_that_have_both_classes(ranks):
     keys = np.random.default_rng(1).integers(-100, 100, len(labels)) + 2**62
     keys[:50] = np.iinfo(np.int64).min
     mixed = [key for key in np.unique(keys[50:]) if len(set(labels[keys == key])) == 2]
-    assert 0 < len(mixed) < 200
+    assert len(mixed) < len(np.unique(keys[50:])), "some group must have only one class"
     expected = np.average(
         [metrics.roc_auc_score(labels[keys == key], logits[keys == key]) for key in mixed],
         weights=[np.sum(keys == key) for key in mixed],

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import recpatch
-from tests.diagnostics.test_verify_command import verified
-from tests.support.runs import ROOT, Run, mistake, train
+from tests.support.runs import ROOT, Run, mistake, train, verified
 
 EVERY_KIND = [
     "features.user={type: id, dim: 3, init: xavier_normal, min_count: 2}",

@@ -3,42 +3,9 @@
 import pytest
 
 import recpatch
-from tests.diagnostics.test_verify_command import verified
-from tests.support.runs import mistake, train
+from tests.support.overrides import MODELS
+from tests.support.runs import mistake, train, verified
 
-LOG = "data.history={user: user, time: timestamp}"
-RETRIEVAL = [
-    LOG,
-    "data.split={by: last}",
-    "tasks={next: {type: retrieval, item: item, k: [1, 10], mask_seen: true}}",
-]
-HISTORY = "features.history={type: history, of: item, max_length: 5}"
-MODELS = {
-    "deepfm": ["model.tensor_parallel=true", "model.hidden=[7, 5, 4]"],
-    "dlrm": ["model={type: dlrm, hidden: [7, 5], tensor_parallel: true}"],
-    "dcnv2": ["model={type: dcnv2, hidden: [2], tensor_parallel: true}"],
-    "din": [
-        LOG,
-        HISTORY,
-        "model={type: din, embedding_dim: 6, hidden: [7, 5], tensor_parallel: true}",
-    ],
-    "mmoe": [
-        "model={type: mmoe, hidden: [8], experts: 5, balance_weight: 0.5, expert_parallel: true}"
-    ],
-    "sasrec": [
-        *RETRIEVAL,
-        "features={item: {type: id}}",
-        HISTORY,
-        "model={type: sasrec, embedding_dim: 8}",
-        "train.batch_size=131",
-    ],
-    "two_tower": [
-        *RETRIEVAL,
-        "features.item={type: id}",
-        HISTORY,
-        "model={type: two_tower, embedding_dim: 6, hidden: [5], item_features: [tags, price]}",
-    ],
-}
 # Plain SGD shows a wrong scale, and the clipping a norm that is not global.
 SGD = [
     "train.dense_optimizer={type: sgd, lr: 0.2}",

@@ -10,18 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import recpatch
 from recpatch.sharding import sharded_model
 from recpatch.training import trainer
+from tests.support.overrides import SASREC
 from tests.support.runs import killed, mistake, train
 
 LONGER = ["train.max_steps=30", "train.checkpoint_every=5", "train.batch_size=200"]
-HISTORY = ["data.history={user: user, time: timestamp}", "features.item={type: id}"]
-PAST = "features.past={type: history, of: item, max_length: 5}"
-SASREC = [
-    *HISTORY,
-    "data.split={by: last}",
-    "features={item: {type: id}, past: {type: history, of: item, max_length: 5}}",
-    "tasks={next: {type: retrieval, item: item}}",
-    "model={type: sasrec, embedding_dim: 8}",
-]
 MMOE = ["model={type: mmoe, hidden: [8], tower_hidden: [4], expert_parallel: true}"]
 
 

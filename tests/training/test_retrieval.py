@@ -17,8 +17,8 @@ from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.inputs import make_inputs
 from recpatch.tasks.objective import Objective
+from tests.support.overrides import MODELS
 from tests.support.runs import ROOT, train
-from tests.training.test_parallel_models import MODELS
 
 
 @pytest.fixture
@@ -95,7 +95,8 @@ def test_sasrec_metrics(shop, timelines, mask_seen):
         places.append(scores.argsort(descending=True).tolist().index(items.index(last)) + 1)
         gains.append(ndcg_score([np.equal(items, last)], [scores.numpy()], k=10))
     found, places = run.result["test"]["next"], np.array(places)
-    assert 0 < found["hr@10"] < 1
+    # With targets on both sides of the cut-off, a wrong cut-off changes the metrics.
+    assert places.min() <= 10 < places[np.isfinite(places)].max()
     expected = {
         "hr@1": np.mean(places <= 1),
         "hr@10": np.mean(places <= 10),
@@ -174,13 +175,17 @@ def test_a_config_that_cannot_work_says_why(shop, model, override, message):
 
 @pytest.mark.parametrize(
     ("model", "short", "least"),
-    [("sasrec", "train.epochs=8", 2 * 0.0197), ("two_tower", "train.epochs=1", 0.0197)],
+    [
+        ("sasrec", ["train.epochs=4", "train.batch_size=16"], 2 * 0.0197),
+        ("two_tower", ["train.epochs=1"], 0.0197),
+    ],
+    ids=["sasrec", "two_tower"],
 )
 def test_movielens_beats_popularity_even_in_a_short_run(real_data, tmp_path, model, short, least):
     config = {
         "extends": str(ROOT / f"configs/movielens_{model}.yaml"),
         "output_dir": str(tmp_path / "run"),
     }
-    test = train(config, f"data.root={real_data}/ml-latest-small", short, ranks=2).result["test"]
+    test = train(config, f"data.root={real_data}/ml-latest-small", *short, ranks=2).result["test"]
     assert test["rows"] == 610
     assert test["next_movie"]["hr@10"] > least

@@ -24,6 +24,7 @@ def sharded(*kinds):
     return "sharding={{user: {}, item: {}, tags: {}}}".format(*(kinds * 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizers", [SGD, []], ids=["sgd", "default"])
 def test_fifty_losses_agree_on_any_number_of_ranks_under_each_sharding(shop, optimizers):
     settings = [*optimizers, "train.max_steps=50", "train.eval_every=50"]

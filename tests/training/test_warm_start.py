@@ -12,10 +12,9 @@ import recpatch
 from recpatch.checkpoint.dcp import SavedCheckpoint
 from recpatch.data.columns.ids import id_codes
 from recpatch.runs.trainer_state import TrainerCheckpoint
+from tests.support.overrides import HISTORY, PAST, SASREC, STILL
 from tests.support.runs import killed, mistake, train
-from tests.training.test_resuming import HISTORY, PAST, SASREC
 
-STILL = ["train.max_steps=1", "train.dense_optimizer.lr=0", "train.sparse_optimizer.lr=0"]
 USERS = "tables.plain.embedding_bags.t_user.weight"
 
 
