@@ -1,9 +1,9 @@
-"""`recpatch init`: a commented config, guessed from the first rows of some data."""
+"""`recpatch init`: guess a commented config from the first rows of some data."""
 
 import json
 import re
 from collections.abc import Callable
-from itertools import islice
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +16,13 @@ from recpatch.data.columns.lists import is_list
 from recpatch.data.columns.numbers import read_binary_labels, read_numbers
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import BadValue, is_text
-from recpatch.data.io.base import ColumnRequest, folded
+from recpatch.data.io.base import ColumnRequest, DataFile, folded
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file
 from recpatch.errors import UserError, suggest
-from recpatch.utils.filesystem import find_files
+from recpatch.utils.filesystem import FileInfo, find_files
 
+# In order of preference.
 _LABEL_NAMES = (
     "label",
     "target",
@@ -37,29 +38,38 @@ _ID_NAME = re.compile(r"(?i:(^|[_. ])(id|key|code|user|item|movie|product|sku|zi
 _TIME_NAME = re.compile(r"time|date|(^|_)ts$|_at$", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """The first rows of the first file that is not empty."""
+
+    file_name: str
+    columns: dict[str, pa.Array]
+    has_header: bool
+
+
 def starting_config(path: str, name: str, label: str | None) -> str:
-    file, columns, headerless = _sample(path)
-    label = _choose_label(file, columns, label)
-    features = [
-        line for n, column in columns.items() if n != label for line in _features(n, column)
-    ]
-    if not any(re.match(r"[^#].*\{type: (id|time)", line) for line in features):
-        # A model needs a table, and buckets give numbers one.
-        features = [
-            re.sub(r"type: number(, transform: log1p)?\}", "type: bucket}", f) for f in features
-        ]
-    task = "target" if label in RECORD_KEYS else _quoted(label)
+    """Return the YAML of a config for the data at `path`, whose run is called `name`.
+
+    `label` is the column to predict. It is guessed if it is not given.
+    """
+    sample = _read_sample(path)
+    label = _choose_label(sample, label)
+    task_name = "target" if label in RECORD_KEYS else _yaml_text(label)
+    task_options = _task_options(label, sample.columns[label])
     lines = [
         "# Guessed from the first rows. `recpatch check` shows what is in all of them.",
-        f"output_dir: {_quoted(f'runs/{name}')}",
+        f"output_dir: {_yaml_text(f'runs/{name}')}",
         "data:",
-        f"  train: {_quoted(path)}",
+        f"  train: {_yaml_text(path)}",
         "  split: {by: row, eval: 0.1, test: 0.1}  # of every ten rows, the 9th and the 10th",
-        *([f"  columns: [{', '.join(columns)}]  # the file has no header"] if headerless else []),
+    ]
+    if not sample.has_header:
+        lines.append(f"  columns: [{', '.join(sample.columns)}]  # the file has no header")
+    lines += [
         "features:",
-        *(f"  {line}" for line in features),
+        *(f"  {line}" for line in _all_feature_lines(sample, label)),
         "tasks:",
-        f"  {task}: {{{_task(label, columns[label])}}}  # --label chooses another column",
+        f"  {task_name}: {{{task_options}}}  # --label chooses another column",
         "model: {type: deepfm, embedding_dim: 16, hidden: [256, 128]}  # or dlrm, dcnv2",
         "train:",
         "  batch_size: 1024  # over all ranks together",
@@ -68,108 +78,167 @@ def starting_config(path: str, name: str, label: str | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _sample(path: str) -> tuple[str, dict[str, pa.Array], bool]:
-    files = (open_file(found, Files(), ColumnRequest([])) for found in find_files(".", path))
-    if (file := next((file for file in files if file.column_names()), None)) is None:
-        raise UserError(f"{path} is empty")
-    stored = file.stored_names()
-    headerless = isinstance(file, CsvFile) and any(re.fullmatch(r"-?[\d.]+", n) for n in stored)
-    options = Files(columns=[f"c{n}" for n in range(1, len(stored) + 1)] if headerless else None)
-    names = options.columns or [n for n in file.column_names() if n and len(file.matches(n)) == 1]
+def _read_sample(path: str) -> _Sample:
+    file = _first_file_with_columns(path)
+    stored_names = file.stored_names()
+    has_number_as_name = any(re.fullmatch(r"-?[\d.]+", name) for name in stored_names)
+    has_header = not (isinstance(file, CsvFile) and has_number_as_name)
+    if has_header:
+        names = [name for name in file.column_names() if name and len(file.matches(name)) == 1]
+        options = Files()
+    else:
+        names = [f"c{number}" for number in range(1, len(stored_names) + 1)]
+        options = Files(columns=names)
 
-    def first_block(numeric: set[str]) -> dict[str, pa.Array]:
-        for block in islice(
-            open_file(file.found, options, ColumnRequest(names, frozenset(numeric))).read(names), 1
-        ):
-            if len(block):
-                return {name: block.columns[name] for name in names}
-        raise UserError(f"{file.name} has no rows")
-
-    # Read twice, since only columns that hold numbers get their decimal commas mended.
-    texts = {n: column for n, column in first_block(set()).items() if is_text(column)}
-    numeric = {
-        n
-        for n, c in texts.items()
-        if pc.all(pc.match_substring_regex(c, r"^[-+]?[\d.,]+$")).as_py()
-    }
-    return file.name, first_block(numeric), headerless
+    # Read twice, because decimal commas are converted only in columns that are known as numeric.
+    columns = _first_block(file.found, options, ColumnRequest(names))
+    numeric = [name for name in names if _all_match(columns[name], r"^[-+]?[\d.,]+$")]
+    columns = _first_block(file.found, options, ColumnRequest(names, frozenset(numeric)))
+    return _Sample(file.name, columns, has_header)
 
 
-def _choose_label(file: str, columns: dict[str, pa.Array], chosen: str | None) -> str:
-    if chosen:
-        if chosen not in columns:
-            raise UserError(f"--label: there is no column {chosen!r}; {suggest(chosen, columns)}")
-        return chosen
-    named = [name for word in _LABEL_NAMES for name in columns if folded(name) == word]
-    binary = [name for name, column in columns.items() if _is_binary(column)]
-    if named or len(binary) == 1:
-        return (named or binary)[0]
-    choices = ", ".join(binary or columns)
-    raise UserError(f"{file}: cannot tell what to predict; name one of {choices} with --label")
+def _first_file_with_columns(path: str) -> DataFile:
+    for file_info in find_files(".", path):
+        file = open_file(file_info, Files(), ColumnRequest([]))
+        if file.column_names():
+            return file
+    raise UserError(f"{path} is empty")
 
 
-def _attempt(read: Callable[[], np.ndarray]) -> np.ndarray | None:
+def _first_block(
+    file_info: FileInfo, options: Files, request: ColumnRequest
+) -> dict[str, pa.Array]:
+    block = next(open_file(file_info, options, request).read(request.names), None)
+    if block is None or len(block) == 0:
+        raise UserError(f"{file_info.name} has no rows")
+    return {name: block.columns[name] for name in request.names}
+
+
+def _choose_label(sample: _Sample, requested: str | None) -> str:
+    columns = sample.columns
+    if requested:
+        if requested not in columns:
+            hint = suggest(requested, columns)
+            raise UserError(f"--label: there is no column {requested!r}; {hint}")
+        return requested
+    for usual_name in _LABEL_NAMES:
+        for name in columns:
+            if folded(name) == usual_name:
+                return name
+    binary_columns = [name for name, column in columns.items() if _is_binary(column)]
+    if len(binary_columns) == 1:
+        return binary_columns[0]
+    choices = ", ".join(binary_columns or columns)
+    raise UserError(
+        f"{sample.file_name}: cannot tell what to predict; name one of {choices} with --label"
+    )
+
+
+def _task_options(name: str, column: pa.Array) -> str:
+    options = f"column: {_yaml_text(name)}"
+    if column.null_count:
+        options += ", missing: skip"
+    if _is_binary(column):
+        return f"type: binary, {options}"
+    if _try_read(read_numbers, column) is not None:
+        return f"type: regression, {options}"
+    value_counts = pc.value_counts(column.drop_null()).to_pylist()
+    rarest = min(value_counts, key=lambda entry: entry["counts"])["values"]
+    return f"type: binary, {options}, positive: {_yaml_text(str(rarest))}"
+
+
+def _is_binary(column: pa.Array) -> bool:
     try:
-        return read()
+        labels = read_binary_labels(column, at_least=None, positive=None)
+    except BadValue:
+        return False
+    return {0, 1} <= set(labels)
+
+
+def _all_feature_lines(sample: _Sample, label: str) -> list[str]:
+    lines = []
+    for name, column in sample.columns.items():
+        if name != label:
+            lines += _feature_lines(name, column)
+    if any(re.match(r"[^#].*\{type: (id|time)", line) for line in lines):
+        return lines
+    # A model needs at least one embedding table, and buckets give the numbers one.
+    return [re.sub(r"type: number(, transform: log1p)?\}", "type: bucket}", line) for line in lines]
+
+
+def _feature_lines(name: str, column: pa.Array) -> list[str]:
+    """Guess the features of one column. One that cannot be used as it is becomes a comment."""
+    key = _yaml_text(name)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if _all_match(column, r"^\s*\[.*\]\s*$"):
+        return [f"{key}: {{type: id, is_list: true, pooling: mean}}"]
+    if _all_match(column, r"^\d\d?/\d\d?/\d{4}"):
+        return [f"# {key}: {{type: time, part: weekday}}  # needs data.format.day_first"]
+    if is_list(column.type) and not pa.types.is_nested(column.type.value_type):
+        return [_list_feature_line(key, column)]
+    numbers = _try_read(read_numbers, column)
+    if _holds_times(name, column, numbers):
+        return [
+            f"{_yaml_text(f'{name}_{part}')}: {{type: time, column: {key}, part: {part}}}"
+            for part in ("hour", "weekday")
+        ]
+    if numbers is not None and not np.isnan(numbers).all() and not _ID_NAME.search(name):
+        return [_number_feature_line(key, numbers)]
+    return [_id_feature_line(key, column)]
+
+
+def _holds_times(name: str, column: pa.Array, numbers: np.ndarray | None) -> bool:
+    if numbers is not None:
+        # Numbers are times only under a fitting name, and if none is before 1973.
+        are_large = (numbers[~np.isnan(numbers)] > 1e8).all()
+        if not (_TIME_NAME.search(name) and are_large):
+            return False
+    times = _try_read(read_times, column)
+    return times is not None and not np.isnan(times).all()
+
+
+def _list_feature_line(key: str, column: pa.Array) -> str:
+    lengths = pc.list_value_length(column).drop_null().unique().to_pylist()
+    if pa.types.is_floating(column.type.value_type) and len(lengths) == 1:
+        return f"{key}: {{type: number, length: {lengths[0]}}}"
+    return f"{key}: {{type: id, pooling: mean}}  # several ids in a row"
+
+
+def _number_feature_line(key: str, numbers: np.ndarray) -> str:
+    has_long_tail = np.nanmax(numbers) > 20 * (1 + abs(np.nanmedian(numbers)))
+    if has_long_tail and np.nanmin(numbers) >= -10:
+        return f"{key}: {{type: number, transform: log1p}}  # or an id?"
+    return f"{key}: {{type: number}}  # or an id?"
+
+
+def _id_feature_line(key: str, column: pa.Array) -> str:
+    if is_text(column) and pc.any(pc.match_substring(column, "|")).as_py():
+        return f'{key}: {{type: id, separator: "|", pooling: mean}}'
+    codes = _try_read(id_codes, column)
+    distinct = 0 if codes is None else len(np.unique(codes[codes != MISSING]))
+    if distinct == 0:
+        return f"# {key}: {{type: id}}  # left out, as empty"
+    if distinct == len(column) and distinct > 100:
+        return f"# {key}: {{type: id}}  # left out, as all unique"
+    return f"{key}: {{type: id}}  # {distinct:,} distinct so far; for millions, add hash or zch"
+
+
+def _try_read(read: Callable[[pa.Array], np.ndarray], column: pa.Array) -> np.ndarray | None:
+    try:
+        return read(column)
     except BadValue:
         return None
 
 
-def _is_binary(column: pa.Array) -> bool:
-    labels = _attempt(lambda: read_binary_labels(column, None, None))
-    return labels is not None and {0, 1} <= set(labels)
+def _all_match(column: pa.Array, pattern: str) -> bool:
+    """Whether the column is text, has values, and all of them match."""
+    return is_text(column) and bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
 
 
-def _task(name: str, column: pa.Array) -> str:
-    keys = f"column: {_quoted(name)}" + ", missing: skip" * bool(column.null_count)
-    if _is_binary(column):
-        return f"type: binary, {keys}"
-    if _attempt(lambda: read_numbers(column)) is not None:
-        return f"type: regression, {keys}"
-    rarest = min(pc.value_counts(column.drop_null()).to_pylist(), key=lambda seen: seen["counts"])
-    return f"type: binary, {keys}, positive: {_quoted(str(rarest['values']))}"
-
-
-def _features(name: str, column: pa.Array) -> list[str]:
-    key = _quoted(name)
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if is_text(column) and pc.all(pc.match_substring_regex(column, r"^\s*\[.*\]\s*$")).as_py():
-        return [f"{key}: {{type: id, is_list: true, pooling: mean}}"]
-    if is_text(column) and pc.all(pc.match_substring_regex(column, r"^\d\d?/\d\d?/\d{4}")).as_py():
-        return [f"# {key}: {{type: time, part: weekday}}  # needs data.format.day_first"]
-    if is_list(column.type) and not pa.types.is_nested(column.type.value_type):
-        lengths = pc.list_value_length(column).drop_null().unique().to_pylist()
-        if pa.types.is_floating(column.type.value_type) and len(lengths) == 1:
-            return [f"{key}: {{type: number, length: {lengths[0]}}}"]
-        return [f"{key}: {{type: id, pooling: mean}}  # several ids in a row"]
-    numbers = _attempt(lambda: read_numbers(column))
-    times = _attempt(lambda: read_times(column))
-    is_stamp = numbers is None or (
-        _TIME_NAME.search(name) and (np.nan_to_num(numbers, nan=1e9) > 1e8).all()
-    )
-    if is_stamp and times is not None and not np.isnan(times).all():
-        return [
-            f"{_quoted(f'{name}_{p}')}: {{type: time, column: {key}, part: {p}}}"
-            for p in ("hour", "weekday")
-        ]
-    if numbers is not None and not np.isnan(numbers).all() and not _ID_NAME.search(name):
-        is_skewed = np.nanmin(numbers) >= -10 and np.nanmax(numbers) > 20 * (
-            1 + abs(np.nanmedian(numbers))
-        )
-        return [f"{key}: {{type: number{', transform: log1p' * bool(is_skewed)}}}  # or an id?"]
-    codes = _attempt(lambda: id_codes(column))
-    distinct = 0 if codes is None else len(np.unique(codes[codes != MISSING]))
-    if is_text(column) and pc.any(pc.match_substring(column, "|")).as_py():
-        return [f'{key}: {{type: id, separator: "|", pooling: mean}}']
-    if distinct == 0 or distinct == len(column) > 100:
-        return [f"# {key}: {{type: id}}  # left out, as {'all unique' if distinct else 'empty'}"]
-    return [f"{key}: {{type: id}}  # {distinct:,} distinct so far; for millions, add hash or zch"]
-
-
-def _quoted(text: str) -> str:
-    is_plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text) and text.lower() not in (
-        "true",
-        "false",
-        "null",
-    )
-    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+def _yaml_text(text: str) -> str:
+    """Quote `text`, unless YAML is sure to read it as a string anyway."""
+    is_keyword = text.lower() in ("true", "false", "null")
+    if re.fullmatch(r"[A-Za-z_][\w./-]*", text) and not is_keyword:
+        return text
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -1,4 +1,4 @@
-"""The example configs, which an installed package has inside it and a checkout beside it."""
+"""Find the example configs. An installed package has them inside it, and a checkout beside it."""
 
 from pathlib import Path
 
@@ -6,8 +6,13 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def or_shipped(path: Path, as_written: Path) -> Path:
-    """`configs/NAME.yaml` is the example of that name, where the user has no such file."""
+    """Return `path`, or the shipped example if there is no such file.
+
+    `as_written` is the path as the user gave it. Only `configs/NAME.yaml` can name an example.
+    """
     if path.exists() or as_written.parent != Path("configs"):
         return path
-    places = (root / as_written for root in (_PACKAGE, _PACKAGE.parent))
-    return next(filter(Path.is_file, places), path)
+    for root in (_PACKAGE, _PACKAGE.parent):
+        if (root / as_written).is_file():
+            return root / as_written
+    return path

@@ -1,4 +1,4 @@
-"""Lay a config over the one it extends, and KEY=VALUE overrides over both."""
+"""Merge a config over the one that it extends, and apply KEY=VALUE overrides to the result."""
 
 import re
 from pathlib import Path
@@ -11,10 +11,15 @@ from recpatch.errors import UserError
 from recpatch.utils.filesystem import describe_missing
 
 _MAX_ANCESTORS = 32
+# The start of a word, a number, a list, a mapping or a quoted string; or a null.
+_YAML_VALUE_START = re.compile(r"[-+.]?\w|[\[{\"']|~$|$")
 
 
-def with_parents(document: Document, folder: Path, children: tuple[Path, ...] = ()) -> Document:
-    """`extends` is relative to `folder`."""
+def with_parents(document: Document, folder: Path, visited: tuple[Path, ...] = ()) -> Document:
+    """Merge `document` over the config that its `extends` key names, and that over its own parent.
+
+    `extends` is relative to `folder`. `visited` holds the files on the way here, to detect a cycle.
+    """
     if not isinstance(document.values, dict):
         raise document.error((), "a config must hold the keys data, features, tasks and model")
     name = document.values.pop("extends", None)
@@ -25,71 +30,81 @@ def with_parents(document: Document, folder: Path, children: tuple[Path, ...] = 
     path = or_shipped(folder / Path(name).expanduser(), Path(name))
     if not path.is_file():
         raise document.error(("extends",), describe_missing(path))
-    if path.resolve() in children or len(children) >= _MAX_ANCESTORS:
+    if path.resolve() in visited or len(visited) >= _MAX_ANCESTORS:
         raise document.error(("extends",), f"{path} extends itself, or too many others")
-    parent = with_parents(read_document(path), path.parent, (*children, path.resolve()))
-    origins = {**parent.origins, **document.origins}
-    return Document(_merged(parent.values, document.values), document.source, origins)
-
-
-def _merged(parent: Any, child: Any) -> Any:
-    if not (isinstance(parent, dict) and isinstance(child, dict)):
-        return child
-    return {**parent, **{key: _merged(parent.get(key), value) for key, value in child.items()}}
+    parent = with_parents(read_document(path), path.parent, (*visited, path.resolve()))
+    values = _deep_merge(parent.values, document.values)
+    return Document(values, document.source, parent.origins | document.origins)
 
 
 def override(document: Document, assignment: str) -> None:
-    """Set one key, such as `train.epochs=3` or `data.join.0.key=id`. The value is YAML."""
+    """Set one key in place, as in `train.epochs=3` or `data.join.0.key=id`. The value is YAML."""
     source = f"the override {assignment!r}"
-    dotted, equals, text = assignment.partition("=")
-    if not dotted or not equals:
+    key_pattern, equals_sign, text = assignment.partition("=")
+    if not key_pattern or not equals_sign:
         raise UserError(f"{source} must look like KEY=VALUE, as in train.epochs=3")
+    section = key_pattern.partition(".")[0]
     try:
-        names = expand_range(dotted, (dotted.partition(".")[0],))
+        dotted_keys = expand_range(key_pattern, (section,))
     except ValueError as error:
         raise UserError(f"{source}: {error}") from None
-    for name in names:
-        parent, path, key = _descend(document, name, source)
-        target = (*path, key)
-        parent[key] = _value(text, source, target)
-        kept = {at: where for at, where in document.origins.items() if at[: len(target)] != target}
-        document.origins = {**kept, target: source}
-
-
-def _value(text: str, source: str, at: KeyPath) -> Any:
-    # The shell has eaten the quotes of `separator="|"`, and YAML would read that as nothing.
-    is_plain = re.match(r"[-+.]?\w|[\[{\"']|~$|$", text) and ": " not in text.split("{")[0]
-    return parse_document(text, source, numbered=False, at=at).values if is_plain else text
-
-
-def _descend(document: Document, dotted: str, source: str) -> tuple[Any, KeyPath, str | int]:
-    node: Any = document.values
-    path: KeyPath = ()
-    while True:
-        key, dotted = _first_key(node, dotted, source)
-        if not dotted:
-            return node, path, key
-        path = (*path, key)
-        if isinstance(node, dict) and node.get(key) is None:
-            node[key] = {}
-            document.origins[path] = source
-        node = node[key]
-
-
-def _first_key(node: Any, dotted: str, source: str) -> tuple[str | int, str]:
-    first, _, rest = dotted.partition(".")
-    if isinstance(node, list) and first.isdecimal() and int(first) < len(node):
-        return int(first), rest
-    if not isinstance(node, dict):
-        raise UserError(f"{source}: there is no {first!r} inside {node!r:.80}")
-    # A feature's name may have dots of its own.
-    known = [key for key in node if f"{dotted}.".startswith(f"{key}.")]
-    key = max(known, key=len, default=first)
-    return key, dotted[len(key) + 1 :]
+    for dotted_key in dotted_keys:
+        container, path = _find_container(document, dotted_key, source)
+        container[path[-1]] = _parse_value(text, source, path)
+        # The keys inside the replaced value are gone, and so are their origins.
+        document.origins = {
+            key: origin for key, origin in document.origins.items() if key[: len(path)] != path
+        }
+        document.origins[path] = source
 
 
 def without_nulls(values: Any) -> Any:
-    """`key: null` takes a key away, which brings its default back."""
+    """Remove the keys that are set to null, which brings their defaults back."""
     if isinstance(values, dict):
         return {key: without_nulls(value) for key, value in values.items() if value is not None}
     return values
+
+
+def _deep_merge(parent: Any, child: Any) -> Any:
+    """Merge mappings key by key. Any other value of the child replaces the parent's."""
+    if not (isinstance(parent, dict) and isinstance(child, dict)):
+        return child
+    return parent | {key: _deep_merge(parent.get(key), value) for key, value in child.items()}
+
+
+def _parse_value(text: str, source: str, path: KeyPath) -> Any:
+    # The shell removes the quotes of `separator="|"` or `name="a: b"`. YAML would read what is
+    # left as its own syntax, so such text is taken literally.
+    has_colon_outside_braces = ": " in text.split("{")[0]
+    if has_colon_outside_braces or not _YAML_VALUE_START.match(text):
+        return text
+    return parse_document(text, source, numbered=False, at=path).values
+
+
+def _find_container(document: Document, dotted_key: str, source: str) -> tuple[Any, KeyPath]:
+    """Return the dict or list that holds a key, and the key's path. Create sections on the way."""
+    container: Any = document.values
+    path: KeyPath = ()
+    remainder = dotted_key
+    while True:
+        key, remainder = _split_first_key(container, remainder, source)
+        path = (*path, key)
+        if not remainder:
+            return container, path
+        if isinstance(container, dict) and container.get(key) is None:
+            container[key] = {}
+            document.origins[path] = source
+        container = container[key]
+
+
+def _split_first_key(container: Any, dotted_key: str, source: str) -> tuple[str | int, str]:
+    """Return the key or index in `container` that `dotted_key` starts with, and the remainder."""
+    first, _, remainder = dotted_key.partition(".")
+    if isinstance(container, list) and first.isdecimal() and int(first) < len(container):
+        return int(first), remainder
+    if not isinstance(container, dict):
+        raise UserError(f"{source}: there is no {first!r} inside {container!r:.80}")
+    # A feature's name may have dots of its own, so the longest existing key wins.
+    existing_keys = [key for key in container if f"{dotted_key}.".startswith(f"{key}.")]
+    key = max(existing_keys, key=len, default=first)
+    return key, dotted_key[len(key) + 1 :]

@@ -1,4 +1,4 @@
-"""Safetensors files of NumPy arrays, mapped into memory."""
+"""Store NumPy arrays in safetensors files, and map them into memory."""
 
 import json
 import math
@@ -8,35 +8,74 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import load_file
 
-_NAMES = {"float64": "F64", "float32": "F32", "int64": "I64", "int8": "I8", "uint8": "U8"}
+# The shape and the dtype of each array.
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
+
+_SAFETENSORS_DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "int64": "I64",
+    "int8": "I8",
+    "uint8": "U8",
+}
+_ALIGNMENT = 8
 
 
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Through torch, since safetensors' NumPy reader copies. Writes do not reach the file."""
+    """Map a file's arrays into memory. Changes to them do not reach the file."""
+    # This goes through torch, since safetensors' NumPy reader copies the data.
     return {name: tensor.numpy() for name, tensor in load_file(path).items()}
 
 
 def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     layout = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-    for name, stored in create_arrays(path, layout).items():
-        stored[...] = arrays[name]
+    for name, mapped in create_arrays(path, layout).items():
+        mapped[...] = arrays[name]
 
 
 def create_arrays(path: Path, layout: Layout) -> dict[str, np.ndarray]:
-    """To be filled bit by bit, where safetensors' own writer wants every array whole."""
-    header, end = {}, 0
-    for name, (shape, dtype) in sorted(layout.items(), key=lambda e: (-e[1][1].itemsize, e[0])):
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _NAMES[dtype.name], "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    """Create a file, and return writable maps of its arrays.
+
+    They can be filled a part at a time. safetensors' own writer needs every array in memory.
+    """
+    offsets = _byte_offsets(layout)
+    header = _header(layout, offsets)
+    data_bytes = sum(stop - start for start, stop in offsets.values())
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(header)
         # A full disk then raises here, and does not kill the process at some later write.
-        os.posix_fallocate(file.fileno(), 0, 8 + len(text) + end)
-    data = np.asarray(np.memmap(path, np.uint8, "r+"))[8 + len(text) :]
-    return {
-        name: data[slice(*header[name]["data_offsets"])].view(dtype).reshape(shape)
-        for name, (shape, dtype) in layout.items()
-    }
+        os.posix_fallocate(file.fileno(), 0, len(header) + data_bytes)
+    data = np.asarray(np.memmap(path, np.uint8, "r+"))[len(header) :]
+    arrays = {}
+    for name, (shape, dtype) in layout.items():
+        start, stop = offsets[name]
+        arrays[name] = data[start:stop].view(dtype).reshape(shape)
+    return arrays
+
+
+def _byte_offsets(layout: Layout) -> dict[str, tuple[int, int]]:
+    """Place the widest dtypes first, which keeps every array aligned without padding."""
+    item_sizes = {name: dtype.itemsize for name, (_, dtype) in layout.items()}
+    offsets = {}
+    start = 0
+    for name in sorted(layout, key=lambda name: (-item_sizes[name], name)):
+        shape, _ = layout[name]
+        stop = start + math.prod(shape) * item_sizes[name]
+        offsets[name] = (start, stop)
+        start = stop
+    return offsets
+
+
+def _header(layout: Layout, offsets: dict[str, tuple[int, int]]) -> bytes:
+    """Build what precedes the data: the length of a JSON index, and that index."""
+    index = {}
+    for name, data_offsets in offsets.items():
+        shape, dtype = layout[name]
+        index[name] = {
+            "dtype": _SAFETENSORS_DTYPES[dtype.name],
+            "shape": shape,
+            "data_offsets": data_offsets,
+        }
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text

@@ -1,5 +1,6 @@
-"""Example data that needs no download."""
+"""Generate example data, which needs no download."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,61 +11,95 @@ import pyarrow.csv
 from recpatch.data.columns.ids import splitmix64
 from recpatch.utils.atomic_io import write_new
 
-_BLOCK_ROWS = 2**16
 _TAGS = np.array(["books", "games", "garden", "kitchen", "music", "outdoor", "sports", "toys"])
+_FIRST_TIMESTAMP = 1_700_000_000
+_SECONDS_IN_LOG = 30 * 86_400
+
+_CRITEO_BLOCK_ROWS = 2**16
+_CRITEO_COUNT_COLUMNS = 13
+_CRITEO_ID_COLUMNS = 26
 
 
 def write_demo(folder: Path, rows: int = 100_000, seed: int = 0) -> list[Path]:
-    """A shop's log. Clicks follow from users' tastes, items' tags and appeal, and the price."""
-    random = np.random.default_rng(seed)
-    users, items = max(10, rows // 200), max(10, rows // 100)
-    tags = random.random((items, len(_TAGS))).argsort(axis=1) < random.integers(1, 4, (items, 1))
-    price = np.round(random.lognormal(3, 0.8, items), 2)
-    appeal, eagerness = random.normal(0, 0.8, items), random.normal(0, 0.8, users)
-    taste = random.normal(0, 1.2, (users, len(_TAGS)))
+    """Write a shop's items.csv and events.csv, and return their paths.
 
-    user = random.integers(users, size=rows)
-    popularity = 1 / np.arange(10, items + 10)
-    item = random.choice(items, rows, p=popularity / popularity.sum())
-    match = (taste[user] * tags[item]).sum(axis=1) / tags[item].sum(axis=1)
-    score = match + appeal[item] + eagerness[user] - 0.6 * (np.log(price[item]) - 3) - 1
+    A click depends on the user's taste and eagerness, and on the item's tags, appeal and price.
+    """
+    rng = np.random.default_rng(seed)
+    user_count = max(10, rows // 200)
+    item_count = max(10, rows // 100)
+
+    # Each item has one to three tags.
+    tag_ranks = rng.random((item_count, len(_TAGS))).argsort(axis=1)
+    has_tag = tag_ranks < rng.integers(1, 4, (item_count, 1))
+    price = np.round(rng.lognormal(3, 0.8, item_count), 2)
+    appeal = rng.normal(0, 0.8, item_count)
+    eagerness = rng.normal(0, 0.8, user_count)
+    taste = rng.normal(0, 1.2, (user_count, len(_TAGS)))
+
+    user = rng.integers(user_count, size=rows)
+    popularity = 1 / np.arange(10, item_count + 10)
+    item = rng.choice(item_count, rows, p=popularity / popularity.sum())
+    affinity = (taste[user] * has_tag[item]).sum(axis=1) / has_tag[item].sum(axis=1)
+    logit = affinity + appeal[item] + eagerness[user] - 0.6 * (np.log(price[item]) - 3) - 1
     events = {
         "user": np.char.add("u", user.astype(str)),
         "item": item,
-        "timestamp": 1_700_000_000 + np.sort(random.integers(30 * 86_400, size=rows)),
-        "clicked": (random.logistic(size=rows) < score).astype(np.int8),
-        "seconds": np.round(np.maximum(0, 20 + 6 * score + random.normal(0, 4, rows)), 1),
+        "timestamp": _FIRST_TIMESTAMP + np.sort(rng.integers(_SECONDS_IN_LOG, size=rows)),
+        "clicked": _draw_labels(rng, logit),
+        "seconds": np.round(np.maximum(0, 20 + 6 * logit + rng.normal(0, 4, rows)), 1),
     }
-    catalogue = {
-        "item": np.arange(items),
-        "tags": ["|".join(_TAGS[chosen]) for chosen in tags],
+    items = {
+        "item": np.arange(item_count),
+        "tags": ["|".join(_TAGS[tag_mask]) for tag_mask in has_tag],
         "price": price,
     }
-    return write_new(folder, {"items.csv": [_as_csv(catalogue)], "events.csv": [_as_csv(events)]})
+    return write_new(folder, {"items.csv": [_csv_bytes(items)], "events.csv": [_csv_bytes(events)]})
 
 
 def write_criteo(folder: Path, rows: int = 409_600, seed: int = 0) -> list[Path]:
-    """In the form of Criteo's raw logs: a label, 13 counts and 26 hex ids, tabs, and no header."""
-    sizes = [min(_BLOCK_ROWS, rows - start) for start in range(0, rows, _BLOCK_ROWS)]
-    blocks = (_criteo_block(np.random.default_rng([seed, n]), size) for n, size in enumerate(sizes))
-    return write_new(folder, {"train.tsv": blocks})
+    """Write train.tsv in the form of Criteo's raw logs, and return its path in a list.
+
+    Each row has a label, 13 counts and 26 hex ids, with tabs between them. There is no header.
+    """
+    return write_new(folder, {"train.tsv": _criteo_blocks(rows, seed)})
 
 
-def _criteo_block(random: np.random.Generator, rows: int) -> bytes:
-    counts = random.lognormal(1, 1.5, (13, rows)).astype(np.int64)
-    ranks = random.zipf(1.1, (26, rows)) % (10 ** (1 + np.arange(26) % 6))[:, None]
-    ids = (splitmix64(ranks * 26 + np.arange(26)[:, None]) >> np.uint64(32)).astype(">u4")
-    score = (ids[:12] / 2**31 - 1).sum(axis=0) / 2 + np.log1p(counts[:2]).sum(axis=0) / 3 - 2
-    columns = [pa.array((random.logistic(size=rows) < score).astype(np.int8))]
-    columns += [pa.array(column, mask=random.random(rows) < 0.1) for column in counts]
-    for column in ids:
-        digits = np.frombuffer(column.tobytes().hex().encode(), "S8")
-        columns.append(pa.array(digits, mask=random.random(rows) < 0.02).cast(pa.string()))
-    named = {str(index): column for index, column in enumerate(columns)}
-    return _as_csv(named, delimiter="\t", include_header=False, quoting_style="none")
+def _criteo_blocks(rows: int, seed: int) -> Iterator[bytes]:
+    for index, start in enumerate(range(0, rows, _CRITEO_BLOCK_ROWS)):
+        rng = np.random.default_rng([seed, index])
+        yield _criteo_block(rng, min(_CRITEO_BLOCK_ROWS, rows - start))
 
 
-def _as_csv(columns: dict[str, Any], **options: Any) -> bytes:
+def _criteo_block(rng: np.random.Generator, rows: int) -> bytes:
+    counts = rng.lognormal(1, 1.5, (_CRITEO_COUNT_COLUMNS, rows)).astype(np.int64)
+
+    # Each column draws from a Zipf distribution over 10 to a million ids of its own.
+    column_index = np.arange(_CRITEO_ID_COLUMNS)[:, None]
+    cardinality = 10 ** (1 + column_index % 6)
+    popularity_rank = rng.zipf(1.1, (_CRITEO_ID_COLUMNS, rows)) % cardinality
+    hashes = splitmix64(popularity_rank * _CRITEO_ID_COLUMNS + column_index)
+    ids = (hashes >> np.uint64(32)).astype(">u4")
+
+    # The label depends on the first twelve ids and the first two counts.
+    id_effect = (ids[:12] / 2**31 - 1).sum(axis=0) / 2
+    count_effect = np.log1p(counts[:2]).sum(axis=0) / 3
+    columns = [pa.array(_draw_labels(rng, id_effect + count_effect - 2))]
+    for count_column in counts:
+        columns.append(pa.array(count_column, mask=rng.random(rows) < 0.1))
+    for id_column in ids:
+        hex_ids = np.frombuffer(id_column.tobytes().hex().encode(), "S8")
+        columns.append(pa.array(hex_ids, mask=rng.random(rows) < 0.02).cast(pa.string()))
+    named_columns = {str(index): column for index, column in enumerate(columns)}
+    return _csv_bytes(named_columns, delimiter="\t", include_header=False, quoting_style="none")
+
+
+def _draw_labels(rng: np.random.Generator, logits: np.ndarray) -> np.ndarray:
+    """Draw 1 with the probability sigmoid(logit), and otherwise 0."""
+    return (rng.logistic(size=len(logits)) < logits).astype(np.int8)
+
+
+def _csv_bytes(columns: dict[str, Any], **options: Any) -> bytes:
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(pa.table(columns), sink, pyarrow.csv.WriteOptions(**options))
     return sink.getvalue().to_pybytes()
