@@ -1,6 +1,5 @@
-"""YAML to plain values, remembering the line that each key came from."""
+"""Parse YAML into plain values, and record the line that each key came from."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +10,15 @@ import yaml
 from recpatch.config.schema.base import KeyPath, expand_range
 from recpatch.config.schema.source_locations import SourceLocations
 from recpatch.errors import UserError
+from recpatch.utils.text_encoding import detect_encoding
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # After aliases and ranges are expanded.
 
-_TAG = "tag:yaml.org,2002:"
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_MERGE_TAG = _TAG_PREFIX + "merge"
+_SCALAR_TYPES = ("str", "null", "bool", "int", "float")
 # YAML 1.2's spellings. PyYAML follows 1.1, where 1e-3 is text, `no` is false and 010 is 8.
 _PLAIN_SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -28,8 +30,12 @@ _PLAIN_SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
+    # PyYAML tries the resolvers under None on every scalar, whatever its first character.
     yaml_implicit_resolvers = {  # noqa: RUF012
-        None: [(_TAG + name, re.compile(rf"({form})\Z")) for name, form in _PLAIN_SCALARS.items()]
+        None: [
+            (_TAG_PREFIX + name, re.compile(rf"({pattern})\Z"))
+            for name, pattern in _PLAIN_SCALARS.items()
+        ]
     }
 
 
@@ -38,39 +44,47 @@ class Document:
     """A tree of values, and where each key was written."""
 
     values: Any
+    # What messages call the document, such as its path.
     source: str
+    # For each key, a place such as "my.yaml, line 3".
     origins: dict[KeyPath, str] = field(default_factory=dict)
 
     def error(self, path: KeyPath, problem: str) -> UserError:
+        """Build an error that names the key at `path`, and where it was written."""
         return SourceLocations(self.source, self.origins).error(path, problem)
 
 
 def read_document(path: Path) -> Document:
+    """Read and parse a YAML file. Raise UserError if either fails."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{path}: cannot read the config: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
+    if len(data) > MAX_BYTES:
         raise UserError(f"{path}: a config may hold up to {MAX_BYTES:,} bytes")
-    return parse_document(_decode(raw), str(path))
+    return parse_document(data.decode(detect_encoding(data), "replace"), str(path))
 
 
 def parse_document(text: str, source: str, *, numbered: bool = True, at: KeyPath = ()) -> Document:
-    """`at` is where in a config the text belongs."""
-    builder = _Builder(source, numbered)
+    """Parse YAML text.
+
+    Args:
+        text: The YAML.
+        source: What messages call the text.
+        numbered: Whether messages also name the line.
+        at: The key of a config whose value the text is. By default it is a whole config.
+
+    Raises:
+        UserError: The text is not valid YAML, repeats a key, or exceeds a limit.
+    """
+    builder = _ValueBuilder(source, numbered)
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
-        values = None if root is None else builder.build(loader, root, at)
+        root = yaml.compose(text, _Loader)
+        values = None if root is None else builder.build(root, at)
     except yaml.MarkedYAMLError as error:
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        if "'\\t'" in problem:
-            problem += "; indent with spaces, not tabs"
-        elif "escape" in problem:
-            problem += "; put text with backslashes in single quotes"
-        where = builder.place(error.problem_mark or error.context_mark)
-        raise UserError(f"{where}: not valid YAML: {problem}") from None
+        location = builder.location(error.problem_mark or error.context_mark)
+        raise UserError(f"{location}: not valid YAML: {_describe_syntax_error(error)}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -78,73 +92,92 @@ def parse_document(text: str, source: str, *, numbered: bool = True, at: KeyPath
     return Document(values, source, builder.origins)
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
+def _describe_syntax_error(error: yaml.MarkedYAMLError) -> str:
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if "'\\t'" in problem:
+        return f"{problem}; indent with spaces, not tabs"
+    if "escape" in problem:
+        return f"{problem}; put text with backslashes in single quotes"
+    return problem
 
 
-class _Builder:
+class _ValueBuilder:
+    """Turns PyYAML's nodes into dicts, lists and scalars, and collects the keys' origins."""
+
     def __init__(self, source: str, numbered: bool) -> None:
-        self.source, self.numbered = source, numbered
         self.origins: dict[KeyPath, str] = {}
-        self.count = 0
+        self._source = source
+        self._numbered = numbered
+        self._value_count = 0
+        self._constructor = yaml.constructor.SafeConstructor()
 
-    def place(self, mark: Any) -> str:
-        return f"{self.source}, line {mark.line + 1}" if self.numbered and mark else self.source
+    def location(self, mark: Any) -> str:
+        if self._numbered and mark:
+            return f"{self._source}, line {mark.line + 1}"
+        return self._source
 
-    def refuse(self, node: yaml.Node, problem: str) -> UserError:
-        return UserError(f"{self.place(node.start_mark)}: {problem}")
-
-    def build(self, loader: _Loader, node: yaml.Node, path: KeyPath) -> Any:
-        self.count += 1
-        if self.count > MAX_VALUES:
-            raise self.refuse(node, f"aliases and ranges expand to over {MAX_VALUES:,} values")
+    def build(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._value_count += 1
+        if self._value_count > MAX_VALUES:
+            raise self._error(node, f"aliases and ranges expand to over {MAX_VALUES:,} values")
         if len(path) > MAX_DEPTH:
-            raise self.refuse(node, f"nested more than {MAX_DEPTH} levels deep")
+            raise self._error(node, f"nested more than {MAX_DEPTH} levels deep")
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(loader, node, path)
+            return self._build_mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
-            for index, item in enumerate(node.value):
-                self.origins[(*path, index)] = self.place(item.start_mark)
-            return [self.build(loader, item, (*path, i)) for i, item in enumerate(node.value)]
-        if node.tag.removeprefix(_TAG) not in ("str", "null", "bool", "int", "float"):
-            raise self.refuse(node, f"the tag {node.tag} is not supported")
-        try:
-            return loader.construct_object(node)
-        except (KeyError, ValueError):
-            raise self.refuse(node, f"{node.value!r} does not fit its tag") from None
+            return self._build_list(node, path)
+        return self._build_scalar(node)
 
-    def _mapping(self, loader: _Loader, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def _build_scalar(self, node: yaml.Node) -> Any:
+        if node.tag.removeprefix(_TAG_PREFIX) not in _SCALAR_TYPES:
+            raise self._error(node, f"the tag {node.tag} is not supported")
+        try:
+            return self._constructor.construct_object(node)
+        except (KeyError, ValueError):
+            raise self._error(node, f"{node.value!r} does not fit its tag") from None
+
+    def _build_list(self, node: yaml.SequenceNode, path: KeyPath) -> list[Any]:
+        items = []
+        for index, item in enumerate(node.value):
+            self.origins[(*path, index)] = self.location(item.start_mark)
+            items.append(self.build(item, (*path, index)))
+        return items
+
+    def _build_mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        values = self._merged_values(node, path)
+        key_lines: dict[str, int] = {}
         for key, value in node.value:
-            if key.tag == _TAG + "merge":
-                parents = value.value if isinstance(value, yaml.SequenceNode) else [value]
-                for parent in reversed(parents):
-                    if not isinstance(parent, yaml.MappingNode):
-                        raise self.refuse(key, "<< takes a mapping or a list of mappings")
-                    values.update(self.build(loader, parent, path))
-        seen: dict[str, yaml.Node] = {}
-        for key, value in node.value:
-            if key.tag == _TAG + "merge":
+            if key.tag == _MERGE_TAG:
                 continue
-            for name in self._names(key, path):
-                if name in seen:
-                    first = seen[name].start_mark.line + 1
-                    raise self.refuse(key, f"the key {name!r} is already on line {first}")
-                seen[name] = key
-                self.origins[(*path, name)] = self.place(key.start_mark)
-                values[name] = self.build(loader, value, (*path, name))
+            for name in self._key_names(key, path):
+                if name in key_lines:
+                    raise self._error(key, f"the key {name!r} is already on line {key_lines[name]}")
+                key_lines[name] = key.start_mark.line + 1
+                self.origins[(*path, name)] = self.location(key.start_mark)
+                values[name] = self.build(value, (*path, name))
         return values
 
-    def _names(self, key: yaml.Node, path: KeyPath) -> list[str]:
-        """Keys are always text, even `2024` or `true`."""
+    def _merged_values(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        """Collect what the mapping's `<<` keys bring in. In a list, earlier mappings win."""
+        values: dict[str, Any] = {}
+        for key, value in node.value:
+            if key.tag != _MERGE_TAG:
+                continue
+            parents = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for parent in reversed(parents):
+                if not isinstance(parent, yaml.MappingNode):
+                    raise self._error(key, "<< takes a mapping or a list of mappings")
+                values.update(self.build(parent, path))
+        return values
+
+    def _key_names(self, key: yaml.Node, path: KeyPath) -> list[str]:
+        """Expand a key that is a range. Keys are always text, even `2024` or `true`."""
         if not isinstance(key, yaml.ScalarNode):
-            raise self.refuse(key, "a key must be plain text")
+            raise self._error(key, "a key must be plain text")
         try:
             return expand_range(key.value, path)
         except ValueError as error:
-            raise self.refuse(key, str(error)) from None
+            raise self._error(key, str(error)) from None
+
+    def _error(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.location(node.start_mark)}: {problem}")
