@@ -1,4 +1,4 @@
-"""What a caller hands to `predict`, as Arrow columns."""
+"""Convert the table that a caller passes to `predict` into Arrow columns."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,134 +12,170 @@ from typing import Any
 import pyarrow as pa
 
 from recpatch.config.schema.root import Config
+from recpatch.data.columns.decimal_marks import normalize_numbers
+from recpatch.data.columns.missing import MISSING_OBJECT_NAMES
 from recpatch.data.columns.validation import is_text
 from recpatch.data.features.inference_encoder import InferenceEncoder, nulled
 from recpatch.data.io.base import folded, plain
 from recpatch.data.io.chunk import Chunk
-from recpatch.data.io.csv_dialect import with_plain_numbers
 from recpatch.data.io.source import wanted_columns
 from recpatch.errors import UserError, suggest
 
-_NAME = "the table"
+# What messages call the input.
+_INPUT_NAME = "the table"
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
+# From `_match_columns` up to the code that called the bundle's public method.
+_CALLER_STACK_LEVEL = 5
 
 
 class InputConverter:
-    def __init__(self, config: Config, new_rows: InferenceEncoder) -> None:
-        self._new_rows, self._decimal = new_rows, config.data.format.decimal
-        self._numeric = wanted_columns(config).numeric if self._decimal else frozenset()
-        self._words = {column: new_rows.missing_words(column) for column in new_rows.known_columns}
-        # Requests mostly have the same keys.
-        self._choose = lru_cache(maxsize=64)(self._choose_columns)
+    """Accepts an Arrow table, a pandas DataFrame, a list of dicts or a dict of lists."""
+
+    def __init__(self, config: Config, encoder: InferenceEncoder) -> None:
+        self._encoder = encoder
+        self._decimal_mark = config.data.format.decimal
+        self._numeric_columns = wanted_columns(config).numeric
+        self._missing_words = {
+            column: encoder.missing_words(column) for column in encoder.known_columns
+        }
+        # Most requests have the same keys.
+        self._match_columns_cached = lru_cache(maxsize=64)(self._match_columns)
 
     def as_chunk(self, table: Any) -> Chunk:
-        """With the columns that the model reads, and nulls for what is missing."""
+        """Return the columns that the model reads, with nulls for missing values."""
         if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
-            found, lacking = self._choose(
-                tuple({name: None for row in table for name in row}), True
-            )
-            given = {column: [row.get(name) for row in table] for column, name in found.items()}
-            given |= dict.fromkeys(lacking, pa.nulls(len(table)))
+            keys = tuple({key: None for row in table for key in row})
+            matched, absent = self._match_columns_cached(keys, are_row_keys=True)
+            inputs = {column: [row.get(key) for row in table] for column, key in matched.items()}
+            inputs |= dict.fromkeys(absent, pa.nulls(len(table)))
         else:
-            found, _ = self._choose(_column_names(table), False)
-            given = {column: table[name] for column, name in found.items()}
-        columns = {column: self._as_array(column, values) for column, values in given.items()}
+            matched, _ = self._match_columns_cached(_column_names(table), are_row_keys=False)
+            inputs = {column: table[name] for column, name in matched.items()}
+        columns = {column: self._as_array(column, values) for column, values in inputs.items()}
         if len(set(map(len, columns.values()))) > 1:
-            raise UserError(f"the columns of {_NAME} differ in length")
-        return Chunk(columns, dict.fromkeys(columns, lambda row: f"{_NAME}, row {row + 1}"))
+            raise UserError(f"the columns of {_INPUT_NAME} differ in length")
+        return Chunk(columns, dict.fromkeys(columns, lambda row: f"{_INPUT_NAME}, row {row + 1}"))
 
-    def _choose_columns(
-        self, names: tuple[Any, ...], are_keys: bool
+    def _match_columns(
+        self, input_names: tuple[Any, ...], are_row_keys: bool
     ) -> tuple[dict[str, Any], list[str]]:
-        """The input's name for each column to read, and the columns that it lacks."""
-        find = _finder(names)
-        read, lacking = self._new_rows.columns(lambda column: find(column) is not None)
-        known = set(map(find, self._words)) if lacking else set(names)
-        unknown = [str(name) for name in names if name not in known]
-        for column in lacking:
-            if not are_keys:
-                raise UserError(
-                    f"{_NAME} has no column {column!r}; {suggest(column, map(str, names))}"
+        """Return the input's name for each column to read, and the columns that it lacks.
+
+        Only a list of dicts may lack a column. As in JSON, a key that is left out is a missing
+        value, unless it looks misspelt.
+        """
+        find_name = _name_finder(input_names)
+        present, absent = self._encoder.columns(lambda column: find_name(column) is not None)
+        if absent and not are_row_keys:
+            hint = suggest(absent[0], map(str, input_names))
+            raise UserError(f"{_INPUT_NAME} has no column {absent[0]!r}; {hint}")
+        if absent:
+            known_keys = set(map(find_name, self._encoder.known_columns))
+            unknown_keys = [str(key) for key in input_names if key not in known_keys]
+            if unknown_keys:
+                _raise_if_misspelt(absent, unknown_keys, has_known_key=bool(known_keys - {None}))
+                warnings.warn(
+                    f"no row has {absent}, and the model does not read {unknown_keys}",
+                    stacklevel=_CALLER_STACK_LEVEL,
                 )
-            # A key that is left out is a missing value, as in JSON, unless it looks misspelt.
-            if (unknown and not known - {None}) or get_close_matches(column, unknown, cutoff=0.7):
-                raise UserError(f"no row has the key {column!r}; {suggest(column, unknown)}")
-        if lacking and unknown:
-            warnings.warn(
-                f"no row has {lacking}, and the model does not read {unknown}", stacklevel=5
-            )
-        return {column: find(column) for column in read}, lacking
+        return {column: find_name(column) for column in present}, absent
 
     def _as_array(self, column: str, values: Any) -> pa.Array:
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
             raise UserError(f"column {column!r} is no list of values; for one row, pass [{{...}}]")
+        missing_words = self._missing_words[column]
         if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-            array = _of_objects(column, values, self._words[column])
+            array = _from_objects(column, values, missing_words)
         else:
-            if not isinstance(values, pa.Array | pa.ChunkedArray):
-                values = pa.array(
-                    values.numpy() if hasattr(values, "numpy") else values, from_pandas=True
-                )
-            array = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-            array = nulled(plain(array), self._words[column])
-        if column in self._numeric and is_text(array):
-            return with_plain_numbers(array, self._decimal)
+            array = nulled(plain(_from_typed_array(values)), missing_words)
+        if self._decimal_mark and column in self._numeric_columns and is_text(array):
+            return normalize_numbers(array, self._decimal_mark)
         return array
 
 
 def _column_names(table: Any) -> tuple[Any, ...]:
     if isinstance(table, pa.Table | pa.RecordBatch):
         return tuple(table.schema.names)
-    if isinstance(table, Mapping) or hasattr(table, "columns"):
-        return tuple(table if isinstance(table, Mapping) else table.columns)
-    kinds = "an Arrow table, a pandas DataFrame, a list of dicts or a dict of lists"
-    raise UserError(f"predict takes {kinds}, not {type(table).__name__}")
+    if isinstance(table, Mapping):
+        return tuple(table)
+    if hasattr(table, "columns"):
+        return tuple(table.columns)
+    accepted = "an Arrow table, a pandas DataFrame, a list of dicts or a dict of lists"
+    raise UserError(f"predict takes {accepted}, not {type(table).__name__}")
 
 
-def _finder(names: Sequence[Any]) -> Callable[[str], Any]:
-    """As in files, another letter case will do unless the exact one is there."""
-    alike: dict[str, list[Any]] = {}
-    for name in names:
-        alike.setdefault(folded(str(name)), []).append(name)
+def _name_finder(input_names: Sequence[Any]) -> Callable[[str], Any]:
+    """Return a function that gives the input's name for a column, or None.
 
-    def find(column: str) -> Any:
-        matches = alike.get(folded(column), [None])
-        matches = [name for name in matches if name == column] or matches
+    As in files, a name in another letter case matches, unless the exact name is there.
+    """
+    by_folded_name: dict[str, list[Any]] = {}
+    for name in input_names:
+        by_folded_name.setdefault(folded(str(name)), []).append(name)
+
+    def find_name(column: str) -> Any:
+        similar = by_folded_name.get(folded(column), [])
+        matches = [name for name in similar if name == column] or similar
         if len(matches) > 1:
-            raise UserError(f"{_NAME} has more than one column {column!r}")
-        return matches[0]
+            raise UserError(f"{_INPUT_NAME} has more than one column {column!r}")
+        return matches[0] if matches else None
 
-    return find
+    return find_name
 
 
-def _of_objects(column: str, objects: Any, missing_words: frozenset[str]) -> pa.Array:
-    """Arrow would bend each value to the first one's type or time zone. Text holds them all."""
-    values = [_plain_value(value, missing_words) for value in objects]
-    kinds = set(map(type, values)) - {type(None)}
-    if list in kinds:
-        if len(kinds) > 1:
-            raise UserError(
-                f"column {column!r} has lists in some rows, and single values in others"
-            )
-        flat = _of_objects(column, [item for items in values for item in items or ()], frozenset())
-        offsets = [0, *accumulate(len(items or ()) for items in values)]
-        return pa.ListArray.from_arrays(offsets, flat, mask=pa.array([v is None for v in values]))
-    if not kinds:
+def _raise_if_misspelt(absent: list[str], unknown_keys: list[str], has_known_key: bool) -> None:
+    for column in absent:
+        if not has_known_key or get_close_matches(column, unknown_keys, cutoff=0.7):
+            raise UserError(f"no row has the key {column!r}; {suggest(column, unknown_keys)}")
+
+
+def _from_typed_array(values: Any) -> pa.Array:
+    """Convert an array of Arrow, NumPy, pandas or torch."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        if hasattr(values, "numpy"):
+            values = values.numpy()
+        values = pa.array(values, from_pandas=True)
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def _from_objects(column: str, objects: Any, missing_words: frozenset[str]) -> pa.Array:
+    """Convert Python objects. Mixed types become text, which holds each of them without loss.
+
+    Arrow's own inference would coerce every value to the first one's type or time zone.
+    """
+    values = [_builtin_value(value, missing_words) for value in objects]
+    types = set(map(type, values)) - {type(None)}
+    if not types:
         return pa.nulls(len(values))
-    if len(kinds) == 1:
+    if types == {list}:
+        return _from_lists(column, values)
+    if list in types:
+        raise UserError(f"column {column!r} has lists in some rows, and single values in others")
+    if len(types) == 1:
+        (value_type,) = types
         with suppress(OverflowError, pa.ArrowInvalid):
-            return pa.array(values, _ARROW_TYPES.get(*kinds), from_pandas=False)
+            return pa.array(values, _ARROW_TYPES.get(value_type), from_pandas=False)
     return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
-def _plain_value(value: Any, missing_words: frozenset[str]) -> Any:
+def _from_lists(column: str, rows: list[list[Any] | None]) -> pa.Array:
+    items = [item for row in rows if row is not None for item in row]
+    offsets = [0, *accumulate(0 if row is None else len(row) for row in rows)]
+    is_null = pa.array([row is None for row in rows])
+    values = _from_objects(column, items, missing_words=frozenset())
+    return pa.ListArray.from_arrays(offsets, values, mask=is_null)
+
+
+def _builtin_value(value: Any, missing_words: frozenset[str]) -> Any:
+    """Return None for a missing value, text for a time, and Python's own type for the rest."""
     if isinstance(value, str):
         return None if value.strip() in missing_words else str(value)
     if value is None or type(value) is int:
         return value
-    if str(value) in ("nan", "NaT", "<NA>"):
+    if str(value) in MISSING_OBJECT_NAMES:
         return None
     if isinstance(value, datetime) or type(value).__name__ == "datetime64":
         return str(value)
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's.
+    if hasattr(value, "tolist"):  # A scalar or an array of NumPy or torch.
+        value = value.tolist()
     return list(value) if isinstance(value, tuple) else value

@@ -1,1 +1,1 @@
-"""Arrow columns as typed values: ids, numbers, times and lists."""
+"""Convert Arrow columns to typed values: ids, numbers, labels, times and lists."""

@@ -1,44 +1,49 @@
-"""Points in time, from their usual spellings."""
+"""Read points in time from timestamps, numbers, and the usual spellings in text."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.columns.numbers import read_numbers, without_missing_words
+from recpatch.data.columns.missing import without_missing_words
+from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import BadValue, is_text, mask, raise_where
 
 _YEAR_FIRST = r"^(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)"
-_DAY_AND_MONTH = r"^(?P<{}>\d\d?)[-/.](?P<{}>\d\d?)[-/.](?P<year>\d{{4}})"
-_CLOCK = (
+_DAY_FIRST = r"^(?P<day>\d\d?)[-/.](?P<month>\d\d?)[-/.](?P<year>\d{4})"
+_MONTH_FIRST = r"^(?P<month>\d\d?)[-/.](?P<day>\d\d?)[-/.](?P<year>\d{4})"
+# What may follow a date. Each part is optional.
+_TIME_AND_ZONE = (
     r"(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?)?"
-    r" ?(?P<half>AM|PM)? ?(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?$"
+    r" ?(?P<am_pm>AM|PM)?"
+    r" ?(?:Z|UTC|GMT)?(?:(?P<zone_sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
 )
-_FIELDS = (
-    "year",
-    "month",
-    "day",
-    "hour",
-    "minute",
-    "second",
-    "half",
-    "sign",
-    "zone",
-    "zone_minute",
-)
-_DIGITS = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_AM = 1
+_PM = 2
+# The replacements that make the text of each of these fields a number.
+_FIELD_REPLACEMENTS = {
+    "am_pm": {"AM": str(_AM), "PM": str(_PM)},
+    "zone_sign": {"-": "-1", "+": "1"},
+    "second": {",": "."},
+}
+_YYYYMMDD = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+# From these sizes on, a number counts milliseconds, microseconds and nanoseconds.
+_UNIT_THRESHOLDS = [1e11, 1e14, 1e17]
 _NOT_A_TIME = "is not a time such as 2024-01-31 18:30:00, or a number of seconds since 1970"
+
+# For each group of the patterns above, its number in each row, or NaN.
+_Fields = dict[str, np.ndarray]
 
 
 def read_times(
     column: pa.Array, day_first: bool | None = None, *, local: bool = False
 ) -> np.ndarray:
-    """Seconds since 1970, or NaN. With `local` they are on the clock of the value's own zone."""
-    kind = column.type
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        if local and getattr(kind, "tz", None):
-            column = pc.local_timestamp(column)
-        stamps = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
-        return stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False) / 1e6
+    """Return seconds since 1970, with NaN for missing values.
+
+    `day_first` says how to read 03/04/2024. With `local`, the result is the wall-clock time in
+    each value's own time zone, and not UTC.
+    """
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return _from_timestamps(column, local)
     try:
         numbers = read_numbers(column)
     except BadValue:
@@ -48,72 +53,103 @@ def read_times(
     return _from_numbers(numbers, column, local)
 
 
+def _from_timestamps(column: pa.Array, local: bool) -> np.ndarray:
+    zone = column.type.tz if pa.types.is_timestamp(column.type) else None
+    if local and zone:
+        column = pc.local_timestamp(column)
+        zone = None
+    microseconds = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+    return microseconds.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / 1e6
+
+
 def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> np.ndarray:
-    """Digits such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
+    """Read dates such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
     digits = pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
-    is_date = mask(pc.match_substring_regex(digits, f"^{_DIGITS}(\\d{{4}}|\\d{{6}})?$"))
-    # Every reading puts rows in the same order, so only one that needs the clock can be wrong.
+    # The date may be followed by HHMM or HHMMSS.
+    is_date = mask(pc.match_substring_regex(digits, rf"^{_YYYYMMDD}(\d{{4}}|\d{{6}})?$"))
+    # Any interpretation sorts the rows in the same way, so only the wall-clock time can be wrong.
     if local:
-        is_early = (numbers != 0) & (np.abs(numbers) < 1e8) & ~is_date
-        has_hour = mask(pc.match_substring_regex(digits, f"^{_DIGITS}([01]\\d|2[0-3])$"))
-        problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
-        raise_where(is_early | has_hour, column, problem)
-    elif not (is_date | (np.nan_to_num(numbers) == 0)).all():
-        is_date[:] = False
-    seconds = numbers / 1000.0 ** np.searchsorted(
-        [1e11, 1e14, 1e17], np.nan_to_num(np.abs(numbers))
-    )
-    if is_date.any():
-        padded = pc.utf8_rpad(pc.if_else(is_date, digits, None), 14, "0")
-        texts = pc.replace_substring_regex(
-            padded, "^(....)(..)(..)(..)(..)", r"\1-\2-\3 \4:\5:", max_replacements=1
+        is_small = (numbers != 0) & (np.abs(numbers) < 1e8) & ~is_date
+        may_be_date_and_hour = mask(
+            pc.match_substring_regex(digits, rf"^{_YYYYMMDD}([01]\d|2[0-3])$")
         )
-        seconds = np.where(is_date, _from_text(texts, None, local), seconds)
-    return seconds
+        problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
+        raise_where(is_small | may_be_date_and_hour, column, problem)
+    elif not (is_date | (np.nan_to_num(numbers) == 0)).all():
+        # Among counts, a number that looks like a date is a count too.
+        is_date[:] = False
+
+    powers_of_1000 = np.searchsorted(_UNIT_THRESHOLDS, np.nan_to_num(np.abs(numbers)))
+    seconds = numbers / 1000.0**powers_of_1000
+    if not is_date.any():
+        return seconds
+    padded = pc.utf8_rpad(pc.if_else(is_date, digits, None), len("YYYYMMDDHHMMSS"), "0")
+    texts = pc.replace_substring_regex(
+        padded, "^(....)(..)(..)(..)(..)", r"\1-\2-\3 \4:\5:", max_replacements=1
+    )
+    return np.where(is_date, _from_text(texts, None, local), seconds)
 
 
 def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> np.ndarray:
+    fields = _parse_fields(column, day_first)
+    is_missing = np.isnan(fields["year"])
+    fields = {name: np.nan_to_num(values) for name, values in fields.items()}
+
+    month_count = (fields["year"] - 1970) * 12 + fields["month"] - 1
+    month_start = _first_day_of_month(month_count)
+    month_length = _first_day_of_month(month_count + 1) - month_start
+    is_valid = (
+        (fields["month"] >= 1)
+        & (fields["month"] <= 12)
+        & (fields["day"] >= 1)
+        & (fields["day"] <= month_length)
+        & (fields["hour"] < 24)
+        & (fields["minute"] < 60)
+        & (fields["second"] < 61)  # Allows a leap second.
+    )
+    raise_where(~is_missing & ~is_valid, column, _NOT_A_TIME)
+
+    days = month_start + fields["day"] - 1
+    hour = np.select(
+        [fields["am_pm"] == _AM, fields["am_pm"] == _PM],
+        [fields["hour"] % 12, fields["hour"] % 12 + 12],
+        default=fields["hour"],
+    )
+    seconds = days * 86_400 + hour * 3600 + fields["minute"] * 60 + fields["second"]
+    if not local:
+        seconds -= fields["zone_sign"] * (fields["zone_hour"] * 3600 + fields["zone_minute"] * 60)
+    return np.where(is_missing, np.nan, seconds)
+
+
+def _first_day_of_month(month_count: np.ndarray) -> np.ndarray:
+    """Convert months since 1970 to days since 1970."""
+    months = month_count.astype(np.int64).astype("datetime64[M]")
+    return months.astype("datetime64[D]").astype(np.int64)
+
+
+def _parse_fields(column: pa.Array, day_first: bool | None) -> _Fields:
     texts = pc.utf8_upper(without_missing_words(column))
-    parts = _fields(texts, _YEAR_FIRST)
-    unread = np.isnan(parts["year"]) & texts.is_valid().to_numpy(False)
-    if unread.any():
-        order = ("month", "day") if day_first is False else ("day", "month")
-        others = _fields(texts, _DAY_AND_MONTH.format(*order))
-        parts = {name: np.where(unread, others[name], values) for name, values in parts.items()}
-        raise_where(unread & np.isnan(parts["year"]), column, _NOT_A_TIME)
-        if day_first is None:
-            # Dots are only ever written with the day first.
-            dotted = pc.match_substring_regex(texts, r"^\d+\.").fill_null(False).to_numpy(False)
-            problem = "may have the day or the month first; set format.day_first"
-            raise_where(unread & ~dotted, column, problem)
+    fields = _extract_fields(texts, _YEAR_FIRST)
+    is_unmatched = np.isnan(fields["year"]) & mask(texts.is_valid())
+    if not is_unmatched.any():
+        return fields
 
-    missing = np.isnan(parts["year"])
-    year, month, day, hour, minute, second, half, sign, zone, zone_minute = (
-        np.nan_to_num(parts[name]) for name in _FIELDS
-    )
-    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    first, after = (months + np.arange(2)[:, None]).astype("datetime64[D]").astype(np.int64)
-    fits = (month >= 1) & (month <= 12) & (day >= 1) & (day <= after - first)
-    raise_where(
-        ~missing & ~(fits & (hour < 24) & (minute < 60) & (second < 61)), column, _NOT_A_TIME
-    )
-    hour = np.where(half == 0, hour, hour % 12 + 12 * (half == 2))
-    seconds = (first + day - 1) * 86_400 + hour * 3600 + minute * 60 + second
-    offset = 0 if local else sign * (zone * 3600 + zone_minute * 60)
-    return np.where(missing, np.nan, seconds - offset)
+    year_last = _extract_fields(texts, _MONTH_FIRST if day_first is False else _DAY_FIRST)
+    raise_where(is_unmatched & np.isnan(year_last["year"]), column, _NOT_A_TIME)
+    if day_first is None:
+        # Dates with dots always have the day first.
+        has_dots = mask(pc.match_substring_regex(texts, r"^\d+\."))
+        problem = "may have the day or the month first; set format.day_first"
+        raise_where(is_unmatched & ~has_dots, column, problem)
+    return {name: np.where(is_unmatched, year_last[name], fields[name]) for name in fields}
 
 
-def _fields(texts: pa.Array, date: str) -> dict[str, np.ndarray]:
-    found = pc.extract_regex(texts, date + _CLOCK)
-    numbers = {}
-    for field, text in zip(found.type, found.flatten(), strict=True):
-        for spelling, number in {
-            "half": [("AM", "1"), ("PM", "2")],
-            "sign": [("-", "-1"), ("+", "1")],
-            "second": [(",", ".")],
-        }.get(field.name, []):
-            text = pc.replace_substring(text, spelling, number)
-        numbers[field.name] = (
-            pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64()).to_numpy(False)
-        )
-    return numbers
+def _extract_fields(texts: pa.Array, date_pattern: str) -> _Fields:
+    groups = pc.extract_regex(texts, date_pattern + _TIME_AND_ZONE)
+    fields = {}
+    for group, values in zip(groups.type, groups.flatten(), strict=True):
+        for old, new in _FIELD_REPLACEMENTS.get(group.name, {}).items():
+            values = pc.replace_substring(values, old, new)
+        values = pc.if_else(pc.equal(values, ""), None, values)
+        fields[group.name] = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return fields

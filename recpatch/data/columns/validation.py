@@ -1,23 +1,29 @@
-"""Values that cannot be used, before it is known which file and line they came from."""
+"""Report the values of a column that cannot be used. The caller adds the file and the line."""
 
 import numpy as np
 import pyarrow as pa
 
 
 class BadValue(Exception):
+    """The values in `rows` cannot be used. `problem` completes a sentence about the first one."""
+
     def __init__(self, rows: np.ndarray, first_value: object, problem: str) -> None:
         super().__init__(problem)
-        self.rows, self.value, self.problem = rows, first_value, problem
+        self.rows = rows
+        self.value = first_value
+        self.problem = problem
+        # Filled in by the caller that knows the column's name.
         self.column = ""
 
     def describe(self) -> str:
-        shown = "an empty value" if self.value in (None, "") else f"{self.value!r:.80}"
-        return f"column {self.column!r}: {shown} {self.problem}"
+        value = "an empty value" if self.value in (None, "") else f"{self.value!r:.80}"
+        return f"column {self.column!r}: {value} {self.problem}"
 
 
-def raise_where(bad: np.ndarray, column: pa.Array, problem: str) -> None:
-    if bad.any():
-        rows = np.flatnonzero(bad)
+def raise_where(is_bad: np.ndarray, column: pa.Array, problem: str) -> None:
+    """Raise BadValue for the rows that `is_bad` marks, if there are any."""
+    if is_bad.any():
+        rows = np.flatnonzero(is_bad)
         raise BadValue(rows, column[int(rows[0])].as_py(), problem)
 
 
@@ -26,4 +32,5 @@ def is_text(column: pa.Array) -> bool:
 
 
 def mask(condition: pa.Array) -> np.ndarray:
+    """Convert Arrow booleans to a NumPy mask, in which a null is False."""
     return condition.fill_null(False).to_numpy(zero_copy_only=False)

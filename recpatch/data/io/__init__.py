@@ -1,1 +1,1 @@
-"""Data files of any ordinary form, as Arrow columns. Nothing here imports torch."""
+"""Read data files as Arrow columns, and write results. Nothing here imports torch."""

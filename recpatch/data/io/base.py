@@ -1,4 +1,4 @@
-"""What every kind of data file offers."""
+"""The interface that the readers of CSV, JSON Lines and Parquet files share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,26 +10,33 @@ import pyarrow as pa
 from recpatch.config.schema.data import Files
 from recpatch.utils.filesystem import FileInfo
 
-# Where a person finds the row with this number.
+# Turns a row's index into its place for a message, such as "train.csv, line 12".
 Locator = Callable[[int], str]
-# A part of a file that can be read by itself, in the file's own units. None is all of it.
+# A range of a file that can be read by itself: bytes of text, or Parquet's row groups.
+# None stands for the whole file.
 FileSplit = tuple[int, int] | None
 PIECE_BYTES = 2**24
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class ColumnRequest:
-    """The columns that a config asks for, which help to tell how a file is laid out."""
+    """The columns that a config asks for. They also help to detect a text file's layout."""
 
     names: list[str]
+    # Those of them that hold one number in each row.
     numeric: frozenset[str] = frozenset()
 
 
 @dataclass
 class Block:
+    """Consecutive rows of one file."""
+
     columns: dict[str, pa.Array]
     locate: Locator
-    # Each describes a row that could not be taken apart, and is not among the columns.
+    # The rows that could not be parsed, and so are not in `columns`. Each is a function that
+    # builds the message, because finding a line's number can take a pass over the file.
     bad_rows: list[Callable[[], str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -38,68 +45,89 @@ class Block:
 
 
 class Misaligned(Exception):
-    """A piece starts or ends inside a quoted value, so the file must be read as a whole."""
+    """A split starts or ends inside a quoted value, so the file must be read as a whole."""
 
 
 def folded(name: str) -> str:
+    """Normalize a column's name, so that letter case and surrounding spaces do not matter."""
     return name.strip().casefold()
 
 
 def plain(column: pa.Array) -> pa.Array:
-    """In a type that Arrow's functions take."""
+    """Convert extension types and string views to types that Arrow's compute functions accept."""
     if isinstance(column.type, pa.BaseExtensionType):
         if column.type.extension_name == "arrow.uuid":
-            return pa.array([uuid and str(uuid) for uuid in column.to_pylist()], pa.string())
+            texts = [None if uuid is None else str(uuid) for uuid in column.to_pylist()]
+            return pa.array(texts, pa.string())
         return column.storage
-    return column.cast(pa.string()) if pa.types.is_string_view(column.type) else column
+    if pa.types.is_string_view(column.type):
+        return column.cast(pa.string())
+    return column
 
 
 class DataFile(ABC):
-    # Set once another file of the same set has shown that the wanted columns exist.
+    """One file of rows. Its columns are those that it stores, and its Hive partitions."""
+
+    # Set once another file of the same set has shown that the requested columns exist.
     may_lack_columns = False
 
-    def __init__(self, found: FileInfo, options: Files, wanted: ColumnRequest) -> None:
-        self.found, self.name, self.options, self.wanted = found, found.name, options, wanted
+    def __init__(self, file_info: FileInfo, options: Files, request: ColumnRequest) -> None:
+        self.found = file_info
+        self.name = file_info.name
+        self.options = options
+        self.wanted = request
 
     @abstractmethod
     def stored_names(self) -> list[str]:
-        """The columns that are in the file itself. None at all if it is empty."""
+        """Return the names of the columns in the file itself. An empty file has none."""
 
     @abstractmethod
-    def read_stored(self, names: dict[str, str], piece: FileSplit) -> Iterator[Block]:
-        """The rows in order, in blocks. `names` maps the wanted ones to the stored ones."""
+    def read_stored(self, names: dict[str, str], split: FileSplit) -> Iterator[Block]:
+        """Yield the split's rows in order. `names` maps each requested name to the stored one."""
 
     @abstractmethod
-    def pieces(self) -> list[FileSplit]: ...
+    def pieces(self) -> list[FileSplit]:
+        """Divide the file into splits of about `PIECE_BYTES`, which can be read in parallel."""
 
     @abstractmethod
     def describe(self) -> str:
-        """What was detected."""
+        """Summarize the detected format, for the log."""
 
     def list_columns(self) -> list[str]:
+        """Return the names of the columns that the file stores as lists."""
         return []
 
     def column_names(self) -> list[str]:
+        """Return the names of the stored columns and the partitions. An empty file has none."""
         stored = self.stored_names()
-        return stored and [*stored, *(key for key in self._partitions() if key not in stored)]
+        if not stored:
+            return []
+        return [*stored, *(name for name in self._partitions() if name not in stored)]
 
     def matches(self, name: str) -> list[str]:
-        """Another letter case will do, and spaces around a name, unless the exact one is there."""
-        names = self.column_names()
-        return [n for n in names if n == name] or [n for n in names if folded(n) == folded(name)]
+        """Return the columns with this exact name, or else those that differ in case or spaces."""
+        columns = self.column_names()
+        exact = [column for column in columns if column == name]
+        return exact or [column for column in columns if folded(column) == folded(name)]
 
     def read(self, names: list[str], piece: FileSplit = None) -> Iterator[Block]:
-        found, stored = {name: self.matches(name)[0] for name in names}, self.stored_names()
-        inside = {name: match for name, match in found.items() if match in stored}
-        for block in self.read_stored(inside or {"": stored[0]}, piece):
-            for name in set(found) - set(inside):
-                value = pa.scalar(self._partitions()[found[name]], pa.string())
+        """Yield the named columns of a split, or of the whole file, in blocks."""
+        matched = {name: self.matches(name)[0] for name in names}
+        stored_names = self.stored_names()
+        stored = {name: match for name, match in matched.items() if match in stored_names}
+        partitions = {name: match for name, match in matched.items() if name not in stored}
+        # If only partitions are requested, one stored column is still read, to count the rows.
+        for block in self.read_stored(stored or {"": stored_names[0]}, piece):
+            for name, match in partitions.items():
+                value = pa.scalar(self._partitions()[match], pa.string())
                 block.columns[name] = pa.repeat(value, len(block))
             yield block
 
     def _partitions(self) -> dict[str, str | None]:
-        """Hive's folders, such as `day=2024-01-31`."""
-        pairs = [part.split("=", 1) for part in self.name.split("/")[:-1] if "=" in part]
-        return {
-            unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs
-        }
+        """Parse the folders of the file's path that look like `day=2024-01-31`."""
+        partitions = {}
+        for folder in self.name.split("/")[:-1]:
+            if "=" in folder:
+                name, value = folder.split("=", 1)
+                partitions[unquote(name)] = None if value == _HIVE_NULL else unquote(value)
+        return partitions

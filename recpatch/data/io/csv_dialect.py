@@ -1,127 +1,134 @@
-"""Work out a delimited file's separator, its header and its decimal mark."""
+"""Detect a delimited file's separator and its header."""
 
 import csv
 import io
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from recpatch.config.schema.data import Files
 from recpatch.data.io.base import folded
 
 _SEPARATORS = (",", "\t", ";", "::", "|")
-_LINES_TO_WEIGH = 100
-# Stands in for a separator of several characters.
-STAND_IN = "\x1f"
-_GROUPED = r"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+({decimal}\d*)?$"
-_SPACES = "[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+_RECORDS_TO_EXAMINE = 100
+_UNIT_SEPARATOR = "\x1f"
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**24))
 
 
+class Record(NamedTuple):
+    """One row of a delimited file. It spans several lines if a quoted value holds a line break."""
+
+    # Both count from 1.
+    first_line: int
+    last_line: int
+    fields: list[str]
+
+
 @dataclass(frozen=True)
 class Dialect:
+    """The layout of a delimited file."""
+
     separator: str
     quotes: bool
+    # The columns' names. An empty file has none.
     names: list[str]
-    # The number of the header's last line, or 0.
+    # The number of the header's last line, or 0 if there is no header.
     header_line: int
 
     @property
     def delimiter(self) -> str:
-        return self.separator if len(self.separator.encode()) == 1 else STAND_IN
+        """The single byte that parsers split on. A longer separator must be replaced with it."""
+        return self.separator if len(self.separator.encode()) == 1 else _UNIT_SEPARATOR
 
-    def records(self, text: str) -> Iterator[tuple[int, int, list[str]]]:
-        """The first and the last line, from 1, and the fields of each record. Slow."""
-        lines = io.StringIO(
-            text.replace(self.separator, self.delimiter).replace("\r", ""), newline="\n"
-        )
+    def records(self, text: str) -> Iterator[Record]:
+        """Parse `text` with Python's csv module, which is slow but counts lines."""
+        text = text.replace(self.separator, self.delimiter).replace("\r", "")
         quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
-        reader, first = (
-            csv.reader(
-                lines,
-                delimiter=self.delimiter,
-                quoting=quoting,
-                skipinitialspace=self.delimiter != " ",
-            ),
-            1,
+        reader = csv.reader(
+            io.StringIO(text, newline="\n"),
+            delimiter=self.delimiter,
+            quoting=quoting,
+            skipinitialspace=self.delimiter != " ",
         )
+        first_line = 1
         for fields in reader:
             if fields:
-                yield first, reader.line_num, fields
-            first = reader.line_num + 1
+                yield Record(first_line, reader.line_num, fields)
+            first_line = reader.line_num + 1
 
 
-def detect_dialect(sample: str, options: Files, wanted: list[str]) -> Dialect:
-    """The one whose header has the most wanted names, and then whose rows are most alike."""
-    chosen, known = options.format, set(map(folded, options.columns or wanted))
-    best: tuple[tuple[float, ...], Dialect] | None = None
-    for separator in [chosen.separator] if chosen.separator else _SEPARATORS:
-        quotes = len(separator) == 1 if chosen.quotes is None else chosen.quotes
-        records = islice(Dialect(separator, quotes, [], 0).records(sample), _LINES_TO_WEIGH)
-        rows = [(line, [field.strip() for field in fields]) for _, line, fields in records]
-        rows = [(line, fields) for line, fields in rows if any(fields)]
-        if not rows:
-            return Dialect(separator, quotes, [], 0)
-        widths = Counter(len(fields) for _, fields in rows)
-        usual = (
-            len(options.columns) if options.columns else max(widths, key=lambda n: (widths[n], n))
-        )
-        candidates = [row for row in rows if row[0] == chosen.header_line] or rows
+class _Score(NamedTuple):
+    """How well a separator fits a file. Earlier fields matter more."""
 
-        def merit(row: tuple[int, list[str]], usual: int = usual) -> tuple[int, bool, bool]:
-            found = len(known & set(map(folded, row[1])))
-            return found, len(row[1]) == usual, 2 * sum(map(bool, row[1])) > len(row[1])
-
-        line, names = max(candidates, key=merit)
-        found = merit((line, names))[0]
-        if options.columns:
-            line, names = (
-                chosen.header_line or (line if found == len(known) else 0),
-                options.columns,
-            )
-        score = found * (not options.columns), usual > 1, widths[usual] / len(rows), usual
-        if best is None or score > best[0]:
-            best = score, Dialect(separator, quotes, names, line)
-    assert best is not None
-    return best[1]
+    requested_names_in_header: int
+    has_several_columns: bool
+    share_of_rows_with_usual_width: float
+    usual_width: int
 
 
-def detect_decimal_mark(numbers: list[pa.Array], separator: str) -> str | None:
-    """None if the values do not say. 1,234 alone says it only between semicolons."""
-
-    def occurs(pattern: str, unless: str = "^$") -> bool:
-        matches = (
-            pc.and_not(pc.match_substring_regex(c, pattern), pc.match_substring_regex(c, unless))
-            for c in numbers
-        )
-        return any(pc.any(found).as_py() for found in matches)
-
-    with_commas = _GROUPED.format(thousands=",", decimal=r"\.")
-    if occurs(r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$", "^$" if separator == ";" else with_commas):
-        return ","
-    if occurs(
-        r"^[-+]?[\d,]*\.\d+([eE][-+]?\d+)?$",
-        _GROUPED.format(thousands=r"\.", decimal=",") if separator == ";" else "^$",
-    ):
-        return "."
-    return None
+def detect_dialect(sample: str, options: Files, requested_names: list[str]) -> Dialect:
+    """Choose the separator whose header has the most requested names, then the most even rows."""
+    configured = options.format
+    expected_names = set(map(folded, options.columns or requested_names))
+    separators = [configured.separator] if configured.separator else _SEPARATORS
+    candidates = []
+    for separator in separators:
+        quotes = len(separator) == 1 if configured.quotes is None else configured.quotes
+        dialect = Dialect(separator, quotes, names=[], header_line=0)
+        records = _first_records(sample, dialect)
+        if not records:
+            return dialect
+        candidates.append(_fit_header(dialect, records, options, expected_names))
+    _, best_dialect = max(candidates, key=itemgetter(0))
+    return best_dialect
 
 
-def with_plain_numbers(column: pa.Array, decimal: str | None) -> pa.Array:
-    """Without thousands separators and with a decimal point. What is ambiguous is left to fail."""
-    if not pc.any(
-        pc.match_substring_regex(column, f"[,{'.' * (decimal == ',')}]|{_SPACES}")
-    ).as_py():
-        return column
-    thousands = {",": rf"(\.|{_SPACES})", ".": f"(,|{_SPACES})", None: _SPACES}[decimal]
-    grouped = pc.match_substring_regex(
-        column, _GROUPED.format(thousands=thousands, decimal=f"[{decimal or '.'}]")
+def _first_records(sample: str, dialect: Dialect) -> list[Record]:
+    """Return the first records that are not empty, with their fields trimmed."""
+    records = []
+    for record in islice(dialect.records(sample), _RECORDS_TO_EXAMINE):
+        fields = [field.strip() for field in record.fields]
+        if any(fields):
+            records.append(record._replace(fields=fields))
+    return records
+
+
+def _fit_header(
+    dialect: Dialect, records: list[Record], options: Files, expected_names: set[str]
+) -> tuple[_Score, Dialect]:
+    """Find the header among `records`. Return the separator's score and the completed dialect."""
+    width_counts = Counter(len(record.fields) for record in records)
+    if options.columns:
+        usual_width = len(options.columns)
+    else:
+        usual_width = max(width_counts, key=lambda width: (width_counts[width], width))
+
+    def count_expected_names(record: Record) -> int:
+        return len(expected_names & set(map(folded, record.fields)))
+
+    def likeness_to_header(record: Record) -> tuple[int, bool, bool]:
+        width = len(record.fields)
+        is_mostly_filled = 2 * sum(map(bool, record.fields)) > width
+        return count_expected_names(record), width == usual_width, is_mostly_filled
+
+    configured_line = options.format.header_line
+    on_configured_line = [record for record in records if record.last_line == configured_line]
+    header = max(on_configured_line or records, key=likeness_to_header)
+    if options.columns:
+        # The config names the columns, so a record is a header only if it repeats all of them.
+        is_header = count_expected_names(header) == len(expected_names)
+        header_line = configured_line or (header.last_line if is_header else 0)
+        dialect = replace(dialect, names=options.columns, header_line=header_line)
+    else:
+        dialect = replace(dialect, names=header.fields, header_line=header.last_line)
+    score = _Score(
+        requested_names_in_header=0 if options.columns else count_expected_names(header),
+        has_several_columns=usual_width > 1,
+        share_of_rows_with_usual_width=width_counts[usual_width] / len(records),
+        usual_width=usual_width,
     )
-    column = pc.if_else(grouped, pc.replace_substring_regex(column, thousands, ""), column)
-    return pc.replace_substring(column, ",", ".") if decimal == "," else column
+    return score, dialect

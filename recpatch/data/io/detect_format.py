@@ -1,4 +1,4 @@
-"""Tell a file's format by its contents, and check that it has some columns."""
+"""Open a data file with the reader that fits its contents, and check its columns."""
 
 import re
 from collections.abc import Iterable
@@ -14,28 +14,37 @@ from recpatch.data.io.text_decoding import TextFile
 from recpatch.errors import UserError, suggest
 from recpatch.utils.filesystem import FileInfo
 
+# .json, .jsonl or .ndjson, and perhaps a compression's suffix.
+_JSON_SUFFIX = re.compile(r"\.(nd)?jsonl?(\.\w+)?$")
 
-def open_file(found: FileInfo, options: Files, wanted: ColumnRequest) -> DataFile:
-    with found.open() as file:
+
+def open_file(file_info: FileInfo, options: Files, request: ColumnRequest) -> DataFile:
+    """Choose the reader by the file's first bytes, or else by its suffix. The default is CSV."""
+    name = file_info.name.lower()
+    with file_info.open() as file:
         magic = file.read(4)
-    if magic == b"PAR1" or (magic and found.name.lower().endswith(".parquet")):
-        return ParquetFile(found, options, wanted)
-    text = TextFile(found, options.format.encoding)
-    is_json = text.sample.lstrip().startswith('{"') or re.search(
-        r"\.(nd)?jsonl?(\.\w+)?$", found.name.lower()
-    )
-    opened = (JsonFile if is_json else CsvFile)(found, options, wanted)
-    opened.text = text
-    return opened
+    if magic == b"PAR1" or (magic and name.endswith(".parquet")):
+        return ParquetFile(file_info, options, request)
+    text = TextFile(file_info, options.format.encoding)
+    if text.sample.lstrip().startswith('{"') or _JSON_SUFFIX.search(name):
+        return JsonFile(file_info, options, request, text)
+    return CsvFile(file_info, options, request, text)
 
 
 def require_columns(
-    config: Config, file: DataFile, wanted: dict[str, KeyPath], elsewhere: Iterable[str] = ()
+    config: Config, file: DataFile, required: dict[str, KeyPath], elsewhere: Iterable[str] = ()
 ) -> None:
-    for name, key in wanted.items():
-        if not (matches := file.matches(name)):
-            hint = suggest(name, [*file.column_names(), *(n for n in elsewhere if n != name)])
-            if isinstance(file, CsvFile) and not any(map(file.matches, wanted)):
+    """Raise UserError unless the file has each required column exactly once.
+
+    `required` maps each column to the config key that asks for it. `elsewhere` holds the columns
+    of other files, which are also suggested for a misspelt name.
+    """
+    for name, key in required.items():
+        matches = file.matches(name)
+        if not matches:
+            other_columns = [column for column in elsewhere if column != name]
+            hint = suggest(name, [*file.column_names(), *other_columns])
+            if isinstance(file, CsvFile) and not any(map(file.matches, required)):
                 hint += ". If it has no header, name its columns with the key columns"
             raise config.error(key, f"{file.name} has no column {name!r}; {hint}")
         if len(matches) > 1:

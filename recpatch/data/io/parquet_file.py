@@ -1,9 +1,9 @@
-"""Parquet."""
+"""Read Parquet files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -16,53 +16,61 @@ from recpatch.errors import UserError
 _BLOCK_ROWS = 2**16
 
 
+class _Footer(NamedTuple):
+    schema: pa.Schema
+    row_group_sizes: list[int]
+
+
 class ParquetFile(DataFile):
+    """Its splits are ranges of row groups."""
+
     def describe(self) -> str:
         return "Parquet"
 
     def stored_names(self) -> list[str]:
-        return self._footer[0].names if self._footer[1] else []
+        has_rows = any(self._footer.row_group_sizes)
+        return self._footer.schema.names if has_rows else []
 
     def type_of(self, name: str) -> pa.DataType:
-        """As it is read. A partition's value is text."""
-        (match,), schema = self.matches(name), self._footer[0]
-        return (
-            plain(pa.nulls(0, schema.field(match).type)).type
-            if match in schema.names
-            else pa.string()
-        )
+        """Return the type in which `read` gives this column. A partition's value is text."""
+        (stored_name,) = self.matches(name)
+        schema = self._footer.schema
+        if stored_name not in schema.names:
+            return pa.string()
+        return plain(pa.nulls(0, schema.field(stored_name).type)).type
 
     def list_columns(self) -> list[str]:
-        return [field.name for field in self._footer[0] if is_list(field.type)]
+        return [field.name for field in self._footer.schema if is_list(field.type)]
 
     def pieces(self) -> list[FileSplit]:
-        """Runs of row groups."""
-        groups = len(self._footer[2])
-        step = max(1, groups * base.PIECE_BYTES // self.found.size)
-        return [(first, min(first + step, groups)) for first in range(0, groups, step)]
+        group_count = len(self._footer.row_group_sizes)
+        step = max(1, group_count * base.PIECE_BYTES // self.found.size)
+        return [(start, min(start + step, group_count)) for start in range(0, group_count, step)]
 
-    def read_stored(self, names: dict[str, str], piece: FileSplit) -> Iterator[Block]:
-        first, last = piece or (0, len(self._footer[2]))
-        start, stored = sum(self._footer[2][:first]), list(set(names.values()))
+    def read_stored(self, names: dict[str, str], split: FileSplit) -> Iterator[Block]:
+        group_sizes = self._footer.row_group_sizes
+        start_group, stop_group = split or (0, len(group_sizes))
+        row_offset = sum(group_sizes[:start_group])
         with self._open() as file:
-            for batch in file.iter_batches(
-                _BLOCK_ROWS, range(first, last), stored, use_threads=False
-            ):
-                yield Block(
-                    {name: plain(batch[match]) for name, match in names.items()},
-                    partial(self._locate, start),
-                )
-                start += len(batch)
+            batches = file.iter_batches(
+                batch_size=_BLOCK_ROWS,
+                row_groups=range(start_group, stop_group),
+                columns=list(set(names.values())),
+                use_threads=False,
+            )
+            for batch in batches:
+                columns = {name: plain(batch[stored_name]) for name, stored_name in names.items()}
+                yield Block(columns, partial(self._locate, row_offset))
+                row_offset += len(batch)
 
-    def _locate(self, start: int, row: int) -> str:
-        return f"{self.name}, row {start + row + 1}"
+    def _locate(self, row_offset: int, row: int) -> str:
+        return f"{self.name}, row {row_offset + row + 1}"
 
     @cached_property
-    def _footer(self) -> tuple[pa.Schema, int, list[int]]:
-        """The schema, the number of rows, and that of each row group."""
+    def _footer(self) -> _Footer:
         with self._open() as file:
-            sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-            return file.schema_arrow, sum(sizes), sizes
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            return _Footer(file.schema_arrow, [group.num_rows for group in groups])
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""A file with one row for each id, held in memory: a side table, or pretrained vectors."""
+"""Load a side table, or pretrained vectors, from files that have one row for each id."""
 
 from functools import cached_property
 
@@ -17,35 +17,46 @@ from recpatch.utils.filesystem import find_files
 
 
 class SideTableFile(SideTable):
+    """A side table whose rows are read at their first use. Until then, `columns` may be changed.
+
+    `path` is the place of `options` in the config, for messages.
+    """
+
     def __init__(
         self, config: Config, options: Join | Pretrained, path: KeyPath, wanted: ColumnRequest
     ) -> None:
-        self._config, self._path, self.key = config, path, options.key
+        self._config = config
+        self._config_path = path
+        self.key = options.key
         self.found = find_files(config.data.root, options.path)
-        opened = (open_file(found, options, wanted) for found in self.found)
-        self.files = [file for file in opened if file.column_names()]
+        all_files = (open_file(file_info, options, wanted) for file_info in self.found)
+        self.files = [file for file in all_files if file.column_names()]
         if not self.files:
             raise UserError(f"{self.found[0].name} is empty")
-        self.name = self.files[0].name
-        require_columns(config, self.files[0], {self.key: (*path, "key")})
-        # What is to be read beside the key. It may be changed up to the first use.
-        self.columns = [n for n in wanted.names if n != self.key and self.files[0].matches(n)]
+        first_file = self.files[0]
+        self.name = first_file.name
+        require_columns(config, first_file, {self.key: (*path, "key")})
+        self.columns = [
+            name for name in wanted.names if name != self.key and first_file.matches(name)
+        ]
 
     @cached_property
     def rows(self) -> Chunk:  # type: ignore[override]
         names = [self.key, *self.columns]
         for file in self.files:
-            require_columns(self._config, file, dict.fromkeys(names, self._path))
+            require_columns(self._config, file, dict.fromkeys(names, self._config_path))
         blocks = [block for file in self.files for block in file.read(names)]
-        for describe in (describe for block in blocks for describe in block.bad_rows):
-            raise UserError(describe())
-        ends = np.cumsum([0, *map(len, blocks)])
-        if not ends[-1]:
+        for block in blocks:
+            if block.bad_rows:
+                describe_first = block.bad_rows[0]
+                raise UserError(describe_first())
+        offsets = np.cumsum([0, *map(len, blocks)])
+        if offsets[-1] == 0:
             raise UserError(f"{self.name} has no rows")
 
         def locate(row: int) -> str:
-            index = int(np.searchsorted(ends, row, side="right")) - 1
-            return blocks[index].locate(row - int(ends[index]))
+            index = int(np.searchsorted(offsets, row, side="right")) - 1
+            return blocks[index].locate(row - int(offsets[index]))
 
         columns = {name: concatenated([block.columns[name] for block in blocks]) for name in names}
         return Chunk(columns, dict.fromkeys(names, locate))

@@ -1,11 +1,10 @@
-"""A text file as blocks of whole UTF-8 lines, whatever its compression and encoding."""
+"""Read a text file as blocks of whole UTF-8 lines, whatever its compression and encoding."""
 
 import codecs
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,104 +13,129 @@ from recpatch.data.io import base
 from recpatch.data.io.base import FileSplit, Misaligned
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
+from recpatch.utils.text_encoding import detect_8bit_encoding, detect_wide_encoding
 
 MAX_LINE_BYTES = 2**24
 BLOCK_BYTES = 2**22
+# How much of the start is used to detect the encoding and the line endings.
+_HEAD_BYTES = 2**16
+# How much of the start is used to detect the columns and their formats.
 _SAMPLE_BYTES = 2**18
+_DOS_END_OF_FILE = b"\x1a"
+
+# Both are keyed by the bytes that such a file starts with.
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh1": "bz2", b"BZh9": "bz2"}
-_OTHER_FORMATS = {
+_UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\xfd7zX": "an xz archive",
 }
 
-# How many of some bytes are whole records.
-Cutter = Callable[[bytes], int]
+# Returns the offset at which the last complete record of some bytes ends, or 0.
+RecordEndFinder = Callable[[bytes], int]
 
 
-def whole_lines(data: bytes) -> int:
+def end_of_last_line(data: bytes) -> int:
     return data.rfind(b"\n") + 1
+
+
+def is_at_file_start(split: FileSplit) -> bool:
+    return split is None or split[0] == 0
 
 
 @dataclass(frozen=True)
 class Lines:
-    data: bytes
-    # The number of the first, as an editor counts. It takes a pass over the file, so it is lazy.
-    first: Callable[[], int]
+    """Whole lines in UTF-8, each of which ends in a line feed."""
 
-    def after(self, skipped: int, rest: bytes) -> "Lines":
-        return Lines(rest, lambda: self.first() + skipped)
+    data: bytes
+    # Counts from 1. It is a function because it can take a pass over the file.
+    first_line_number: Callable[[], int]
+
+    def skip(self, count: int) -> "Lines":
+        """Return what follows the first `count` lines."""
+        *skipped, rest = self.data.split(b"\n", count)
+        skipped_count = len(skipped)
+        return Lines(rest, lambda: self.first_line_number() + skipped_count)
 
 
 class TextFile:
-    def __init__(self, found: FileInfo, encoding: str | None) -> None:
-        self._found, self._chosen_encoding = found, encoding
-        with found.open() as file:
+    """A text file, compressed or not. Its encoding is detected unless one is given."""
+
+    def __init__(self, file_info: FileInfo, encoding: str | None) -> None:
+        self._file_info = file_info
+        self._configured_encoding = encoding
+        with file_info.open() as file:
             magic = file.read(4)
-        for start, kind in _OTHER_FORMATS.items():
-            if magic.startswith(start):
-                raise UserError(f"{found.name} is {kind}; unpack it, or save it as CSV")
-        self.compression = next((n for m, n in _COMPRESSIONS.items() if magic.startswith(m)), None)
+        for prefix, description in _UNSUPPORTED_FORMATS.items():
+            if magic.startswith(prefix):
+                raise UserError(f"{file_info.name} is {description}; unpack it, or save it as CSV")
+        compressions = (name for prefix, name in _COMPRESSIONS.items() if magic.startswith(prefix))
+        self.compression = next(compressions, None)
 
     @cached_property
     def encoding(self) -> str:
-        """Of the start. Windows-1252 may still turn up later in a file that began as ASCII."""
-        if self._chosen_encoding:
-            return self._chosen_encoding
-        head = self._head
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"
-        if head[:200].count(0) > len(head[:200]) // 4:
-            return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        return "utf-8" if _is_utf8(head[: whole_lines(head)]) or _has_utf8(head) else "cp1252"
+        """The encoding of the file's start.
+
+        UTF-8 and Windows-1252 are told apart again for each block, since a file's first accent
+        may come at any point.
+        """
+        return (
+            self._configured_encoding
+            or detect_wide_encoding(self._head)
+            or detect_8bit_encoding(self._head[: end_of_last_line(self._head)])
+        )
 
     @cached_property
     def sample(self) -> str:
-        """The first lines. At least one, however long."""
-        first = next(self.blocks(None, whole_lines, _SAMPLE_BYTES), None)
-        return "" if first is None else first.data.decode()
+        """The file's first lines. There is at least one, however long, unless the file is empty."""
+        lines = next(self.blocks(None, end_of_last_line, _SAMPLE_BYTES), None)
+        return "" if lines is None else lines.data.decode()
 
-    def pieces(self) -> list[FileSplit]:
-        """Ranges of bytes. Each holds the lines that start in it."""
+    def splits(self) -> list[FileSplit]:
+        """Divide the file into ranges of bytes. Each range owns the lines that start in it."""
         step = base.PIECE_BYTES
-        if (
-            self.compression
-            or self._is_wide
-            or self._ends_lines_with_cr
-            or self._found.size <= step
-        ):
+        size = self._file_info.size
+        if self.compression or self._is_wide or self._ends_lines_with_cr or size <= step:
             return [None]
-        return [(start, start + step) for start in range(0, self._found.size, step)]
+        return [(start, start + step) for start in range(0, size, step)]
 
-    def blocks(self, piece: FileSplit, cut: Cutter, size: int | None = None) -> Iterator[Lines]:
-        pending, lines = b"", 0
+    def blocks(
+        self, split: FileSplit, find_record_end: RecordEndFinder, block_bytes: int | None = None
+    ) -> Iterator[Lines]:
+        """Yield the split in blocks of whole records. A record may span several lines.
 
-        def number(lines: int) -> Callable[[], int]:
-            return lambda: 1 + lines + before()
+        Raises:
+            Misaligned: The split ends inside a record.
+            UserError: The file ends inside a record, or cannot be decoded.
+        """
+        lines_before_split = cache(partial(self._count_lines_before, split, find_record_end))
+        lines_yielded = 0
+        pending = b""
 
-        def next_line() -> int:
-            return number(lines + pending.count(b"\n"))()
+        def line_number(index_in_split: int) -> int:
+            return lines_before_split() + index_in_split + 1
 
-        before = cache(lambda: self._lines_before(piece, cut))
-        for data in self._utf8(piece, size or BLOCK_BYTES, next_line):
+        def next_line_number() -> int:
+            return line_number(lines_yielded + pending.count(b"\n"))
+
+        for data in self._read_lines(split, block_bytes or BLOCK_BYTES, next_line_number):
             pending += data
-            if end := cut(pending):
-                yield Lines(pending[:end], number(lines))
-                pending, lines = pending[end:], lines + pending.count(b"\n", 0, end)
+            if end := find_record_end(pending):
+                yield Lines(pending[:end], partial(line_number, lines_yielded))
+                lines_yielded += pending.count(b"\n", 0, end)
+                pending = pending[end:]
             if len(pending) > MAX_LINE_BYTES:
                 break
-        if pending and piece:
+        if pending and split:
             raise Misaligned
         if pending:
-            where = f"{self._found.name}, line {number(lines)()}"
-            raise UserError(
-                f"{where}: a quote is never closed; if it is text, set format.quotes: false"
-            )
+            problem = "a quote is never closed; if it is text, set format.quotes: false"
+            raise self._error(line_number(lines_yielded), problem)
 
     @cached_property
     def _head(self) -> bytes:
         with self._open() as stream:
-            return stream.read(2**16)
+            return stream.read(_HEAD_BYTES)
 
     @property
     def _is_wide(self) -> bool:
@@ -121,79 +145,78 @@ class TextFile:
     def _ends_lines_with_cr(self) -> bool:
         return self._head.count(b"\r") > 2 * self._head.count(b"\n")
 
-    def _lines_before(self, piece: FileSplit, cut: Cutter) -> int:
-        """Raises Misaligned if the piece's first line turns out to be part of a quoted value."""
-        if not piece or not piece[0]:
+    def _count_lines_before(self, split: FileSplit, find_record_end: RecordEndFinder) -> int:
+        """Raises Misaligned if the split's first line turns out to be inside a quoted value."""
+        if split is None or split[0] == 0:
             return 0
-        return sum(lines.data.count(b"\n") for lines in self.blocks((0, piece[0]), cut))
+        earlier_blocks = self.blocks((0, split[0]), find_record_end)
+        return sum(lines.data.count(b"\n") for lines in earlier_blocks)
 
-    def _utf8(self, piece: FileSplit, size: int, line: Callable[[], int]) -> Iterator[bytes]:
-        """Runs of whole lines, each of which ends in a line feed."""
-        decoder = codecs.getincrementaldecoder(self.encoding)("replace") if self._is_wide else None
-        rest, at_start = b"", not piece or not piece[0]
-        for data in self._bytes(piece, size):
-            data = decoder.decode(data).encode() if decoder else data
-            rest += data.replace(b"\r", b"\n") if self._ends_lines_with_cr else data
-            if at_start:
-                rest, at_start = rest.removeprefix(codecs.BOM_UTF8), False
-            if end := whole_lines(rest):
-                yield self._recoded(rest[:end], line)
-                rest = rest[end:]
-            if len(rest) > MAX_LINE_BYTES:
-                raise UserError(
-                    f"{self._found.name}, line {line()}: longer than {MAX_LINE_BYTES:,} bytes"
-                )
-        if rest := rest.rstrip(b"\x1a"):  # DOS's mark for the end of a file.
-            yield self._recoded(rest + b"\n", line)
+    def _read_lines(
+        self, split: FileSplit, block_bytes: int, next_line_number: Callable[[], int]
+    ) -> Iterator[bytes]:
+        """Yield runs of whole lines in UTF-8. Every line ends in a line feed."""
+        blocks = self._read_bytes(split, block_bytes)
+        if self._is_wide:
+            # A byte 0x0A need not be a line feed here, so decoding comes before finding lines.
+            decoder = codecs.getincrementaldecoder(self.encoding)("replace")
+            blocks = (decoder.decode(data).encode() for data in blocks)
+        may_have_bom = is_at_file_start(split)
+        pending = b""
+        for data in blocks:
+            pending += data.replace(b"\r", b"\n") if self._ends_lines_with_cr else data
+            if may_have_bom:
+                pending = pending.removeprefix(codecs.BOM_UTF8)
+                may_have_bom = False
+            if end := end_of_last_line(pending):
+                yield self._to_utf8(pending[:end], next_line_number)
+                pending = pending[end:]
+            if len(pending) > MAX_LINE_BYTES:
+                raise self._error(next_line_number(), f"longer than {MAX_LINE_BYTES:,} bytes")
+        if last_line := pending.rstrip(_DOS_END_OF_FILE):
+            yield self._to_utf8(last_line + b"\n", next_line_number)
 
-    def _recoded(self, data: bytes, line: Callable[[], int]) -> bytes:
+    def _to_utf8(self, data: bytes, first_line_number: Callable[[], int]) -> bytes:
         if self._is_wide or data.isascii():
             return data
-        encoding = self._chosen_encoding or (
-            "utf-8" if _is_utf8(data) or _has_utf8(data) else "cp1252"
-        )
+        encoding = self._configured_encoding or detect_8bit_encoding(data)
         try:
-            return data.decode(encoding).encode()
+            text = data.decode(encoding)
         except UnicodeDecodeError as error:
-            number = line() + data.count(b"\n", 0, error.start)
-            raise UserError(
-                f"{self._found.name}, line {number}: not {encoding}; set format.encoding"
-            ) from None
+            line_number = first_line_number() + data.count(b"\n", 0, error.start)
+            raise self._error(line_number, f"not {encoding}; set format.encoding") from None
+        return data if encoding == "utf-8" else text.encode()
 
-    def _bytes(self, piece: FileSplit, size: int) -> Iterator[bytes]:
+    def _read_bytes(self, split: FileSplit, block_bytes: int) -> Iterator[bytes]:
+        """Yield the decompressed bytes of the lines that start in the split."""
         with self._open() as stream:
-            if piece is None:
-                yield from iter(lambda: stream.read(size), b"")
+            if split is None:
+                while data := stream.read(block_bytes):
+                    yield data
                 return
-            if piece[0]:
-                stream.seek(piece[0] - 1)
+            start, stop = split
+            if start:
+                # Skip the rest of the line that began in the split before.
+                stream.seek(start - 1)
                 stream.readline(MAX_LINE_BYTES + 1)
-            data = b"\n"
-            while stream.tell() < piece[1] and (
-                data := stream.read(min(size, piece[1] - stream.tell()))
-            ):
+            is_inside_line = False
+            while stream.tell() < stop:
+                data = stream.read(min(block_bytes, stop - stream.tell()))
+                if not data:
+                    return
                 yield data
-            if not data.endswith(b"\n"):
+                is_inside_line = not data.endswith(b"\n")
+            if is_inside_line:
                 yield stream.readline(MAX_LINE_BYTES + 1)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        with self._found.open() as raw:
+        with self._file_info.open() as raw:
             try:
                 yield pa.CompressedInputStream(raw, self.compression) if self.compression else raw
             except OSError as error:
-                raise UserError(f"{self._found.name}: cannot be read to its end: {error}") from None
+                name = self._file_info.name
+                raise UserError(f"{name}: cannot be read to its end: {error}") from None
 
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _has_utf8(data: bytes) -> bool:
-    """Whether most of what is not ASCII is UTF-8, so that the rest is damage and not cp1252."""
-    text = re.sub(rb"[\x00-\x7f]+", b" ", data).decode(errors="replace").replace(" ", "")
-    return 2 * text.count("\N{REPLACEMENT CHARACTER}") <= len(text)
+    def _error(self, line_number: int, problem: str) -> UserError:
+        return UserError(f"{self._file_info.name}, line {line_number}: {problem}")

@@ -16,71 +16,81 @@ from recpatch.data.columns.ids import as_text
 from recpatch.errors import UserError
 from recpatch.utils.atomic_io import atomic_write, writing_to
 
+# Text that a spreadsheet may run as a formula. The last four are full-width =, +, - and @.
 _FORMULA = r"^([\t\r\n]|[\s\p{Z}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
-_NUMBER = r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_SIGNED_NUMBER = r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 @contextmanager
 def table_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
-    """The file appears, or is replaced, only once the block has ended well."""
-    is_csv = path.suffix.lower() == ".csv"
-    if path.is_dir() or not (is_csv or path.suffix.lower() in (".parquet", ".pq")):
-        raise UserError(f"{path} must be a file that ends in .parquet or .csv")
-    writer: Any = None
+    """Yield a function that appends a table to `path`, in the format that its suffix names.
 
-    def write(table: pa.Table) -> None:
-        nonlocal writer
-        with writing_to(path):
-            if is_csv:
-                file.write(_as_csv(table, with_header=not file.tell()))
-                return
-            writer = writer or stack.enter_context(
-                pyarrow.parquet.ParquetWriter(file, table.schema)
-            )
-            writer.write_table(table)
+    The file appears, or is replaced, only if the `with` block ends without an error.
+    """
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix not in (".csv", ".parquet", ".pq"):
+        raise UserError(f"{path} must be a file that ends in .parquet or .csv")
 
     with writing_to(path), ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context(stack.enter_context(atomic_write(path)).open("wb"))
-        yield write
+        temporary_path = stack.enter_context(atomic_write(path))
+        file = stack.enter_context(temporary_path.open("wb"))
+        parquet_writer: Any = None
+
+        def write_csv(table: pa.Table) -> None:
+            with writing_to(path):
+                file.write(_csv_bytes(table, with_header=file.tell() == 0))
+
+        def write_parquet(table: pa.Table) -> None:
+            nonlocal parquet_writer
+            with writing_to(path):
+                if parquet_writer is None:
+                    parquet_writer = pyarrow.parquet.ParquetWriter(file, table.schema)
+                    stack.enter_context(parquet_writer)
+                parquet_writer.write_table(table)
+
+        yield write_csv if suffix == ".csv" else write_parquet
 
 
 def as_json_text(column: pa.Array) -> pa.Array:
-    """Lists and objects as JSON, and anything else as plain text."""
+    """Convert lists and objects to JSON, and any other values to plain text."""
     if not pa.types.is_nested(column.type):
         return as_text(column)
     if pa.types.is_list(column.type) and pa.types.is_float32(column.type.value_type):
-        # Python would spell out digits that a float32 does not have.
-        inner = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
-        return pc.binary_join_element_wise("[", inner, "]", "")
+        # Python would print digits that a float32 does not have.
+        items = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+        return pc.binary_join_element_wise("[", items, "]", "")
     texts = (
-        v if v is None else json.dumps(v, ensure_ascii=False, default=str)
-        for v in column.to_pylist()
+        None if value is None else json.dumps(value, ensure_ascii=False, default=str)
+        for value in column.to_pylist()
     )
     return pa.array(texts, pa.string())
 
 
-def _as_csv(table: pa.Table, with_header: bool) -> bytes:
+def _csv_bytes(table: pa.Table, with_header: bool) -> bytes:
     sink = pa.BufferOutputStream()
-    pyarrow.csv.write_csv(
-        _for_spreadsheets(table), sink, pyarrow.csv.WriteOptions(include_header=with_header)
-    )
+    options = pyarrow.csv.WriteOptions(include_header=with_header)
+    pyarrow.csv.write_csv(_safe_for_spreadsheets(table), sink, options)
     data = sink.getvalue().to_pybytes()
-    # Readers would pass over a blank line, and so shift the rows after it.
-    return re.sub(rb"(?m)^\n", b'""\n', data) if table.num_columns == 1 else data
+    if table.num_columns == 1:
+        # A null would be a blank line. Readers skip those, which shifts the rows after it.
+        return re.sub(rb"(?m)^\n", b'""\n', data)
+    return data
 
 
-def _for_spreadsheets(table: pa.Table) -> pa.Table:
-    columns = [column.combine_chunks() for column in table.columns]
-    is_number = [pa.types.is_integer(c.type) or pa.types.is_floating(c.type) for c in columns]
-    safe = [
-        c if plain else _defused(as_json_text(c))
-        for c, plain in zip(columns, is_number, strict=True)
-    ]
-    return pa.table(safe, names=_defused(pa.array(table.column_names)).to_pylist())
+def _safe_for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = []
+    for chunked_column in table.columns:
+        column = chunked_column.combine_chunks()
+        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        columns.append(column if is_number else _escape_formulas(as_json_text(column)))
+    names = _escape_formulas(pa.array(table.column_names)).to_pylist()
+    return pa.table(columns, names=names)
 
 
-def _defused(texts: pa.Array) -> pa.Array:
-    """A spreadsheet shows what follows an apostrophe as text."""
-    is_formula = pc.and_not(*(pc.match_substring_regex(texts, p) for p in (_FORMULA, _NUMBER)))
+def _escape_formulas(texts: pa.Array) -> pa.Array:
+    """Put an apostrophe before each formula, which makes a spreadsheet show it as text."""
+    is_formula = pc.and_not(
+        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _SIGNED_NUMBER)
+    )
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)

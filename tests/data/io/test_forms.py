@@ -32,17 +32,21 @@ FEATURES = {
 def delimited(rows=ROWS, names=NAMES, missing="", **options):
     out = io.StringIO()
     rows = [[missing if value is None else value for value in row] for row in rows]
-    csv.writer(out, **{"lineterminator": "\n", **options}).writerows(
-        [names, *rows] if names else rows
-    )
+    writer = csv.writer(out, **{"lineterminator": "\n", **options})
+    if names:
+        writer.writerow(names)
+    writer.writerows(rows)
     return out.getvalue()
 
 
 def changed(column, change):
-    return [
-        [change(v) if n == column and v is not None else v for n, v in zip(NAMES, row)]
-        for row in ROWS
-    ]
+    """ROWS, with `change` applied to each value of one column that is not missing."""
+    index = NAMES.index(column)
+    rows = [list(row) for row in ROWS]
+    for row in rows:
+        if row[index] is not None:
+            row[index] = change(row[index])
+    return rows
 
 
 def parquet(rows=ROWS, names=NAMES, **types):
@@ -133,23 +137,23 @@ def contents(dataset):
 
 @pytest.fixture
 def clean(load):
-    found = contents(load({"clean.csv": CLEAN}, features=FEATURES))
-    assert found["ids"][:4] == [12, 2**53 + 1, 2**53, 12]
-    assert found["lengths"] == [1, 1, 0, 1, 1, 1, 1, 1, 1, 0]
-    assert len(set(found["ids"][4:])) == 4
-    assert found["numbers"] == [[1.5], [1234.25], [0], [-0.5], [3]]
-    return found
+    batch = contents(load({"clean.csv": CLEAN}, features=FEATURES))
+    assert batch["ids"][:4] == [12, 2**53 + 1, 2**53, 12]
+    assert batch["lengths"] == [1, 1, 0, 1, 1, 1, 1, 1, 1, 0]
+    assert len(set(batch["ids"][4:])) == 4
+    assert batch["numbers"] == [[1.5], [1234.25], [0], [-0.5], [3]]
+    return batch
 
 
-@pytest.fixture(params=["whole", "in pieces"])
-def pieces(request, monkeypatch):
-    if request.param == "in pieces":
+@pytest.fixture(params=["whole", "in splits"])
+def splits(request, monkeypatch):
+    if request.param == "in splits":
         monkeypatch.setattr(base, "PIECE_BYTES", 23)
         monkeypatch.setattr(text_decoding, "BLOCK_BYTES", 16)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_gives_the_clean_files_batches(load, clean, pieces, form):
+def test_a_form_gives_the_clean_files_batches(load, clean, splits, form):
     files = FORMS[form]
     assert (
         contents(load(files, features=FEATURES, data={"train": next(iter(files)).split("/")[0]}))
@@ -157,7 +161,7 @@ def test_a_form_gives_the_clean_files_batches(load, clean, pieces, form):
     )
 
 
-def test_forms_that_need_a_key(load, clean, pieces):
+def test_forms_that_need_a_config_key(load, clean, splits):
     for header in (None, NAMES):
         assert (
             contents(
@@ -167,7 +171,7 @@ def test_forms_that_need_a_key(load, clean, pieces):
         )
     named = {"d.csv": delimited(changed("y", ["view", "Buy"].__getitem__))}
     assert contents(load(named, "tasks.y.positive=buy", features=FEATURES)) == clean
-    chosen = {
+    file_format = {
         "separator": "~",
         "encoding": "cp850",
         "header_line": 2,
@@ -179,10 +183,10 @@ def test_forms_that_need_a_key(load, clean, pieces):
         + "\n"
         + delimited(GERMAN, delimiter="~", missing="?")
     ).encode("cp850")
-    assert contents(load({"d.csv": odd}, features=FEATURES, data={"format": chosen})) == clean
+    assert contents(load({"d.csv": odd}, features=FEATURES, data={"format": file_format})) == clean
 
 
-def test_what_was_kept_though_it_may_mean_missing_is_noted(load):
+def test_a_word_that_may_mean_missing_gets_a_note(load):
     (note,) = load({"d.csv": CLEAN}, features=FEATURES).report.notes
     assert "NA in column 'city' is taken as a value" in note
 
@@ -278,12 +282,12 @@ BAD = (
     ],
     ids=lambda value: value[-25:] if isinstance(value, str) else "",
 )
-def test_bad_input_is_placed(load, pieces, files, message):
+def test_bad_input_is_reported_with_its_location(load, splits, files, message):
     with pytest.raises(UserError, match=message):
         load(files, features=FEATURES)
 
 
-def test_bad_rows_can_be_skipped_and_are_counted(load, clean, pieces):
+def test_bad_rows_can_be_skipped_and_are_counted(load, clean, splits):
     dataset = load({"d.csv": BAD}, "data.on_bad_row=skip", features=FEATURES)
     assert contents(dataset) == clean
     assert dataset.report.skipped_rows == 4

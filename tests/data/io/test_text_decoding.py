@@ -1,0 +1,111 @@
+"""A text file decodes to the text that was saved in it, or is rejected at the damaged line."""
+
+import codecs
+import gzip
+import random
+
+import pytest
+
+from recpatch import UserError
+from recpatch.data.io import base, text_decoding
+from recpatch.data.io.text_decoding import TextFile, end_of_last_line
+from recpatch.utils.filesystem import find_files
+
+UNICODE_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Most of these do not look like prose, which misleads a detector that scores its candidates.
+WESTERN_ALPHABETS = [
+    "0123456789",
+    "0123456789abcdef",
+    "#$%&*<>=~^_-+@!?()[]{}",
+    "ab\x01",
+    "abcdefghijklmnopqrstuvwxyzé",
+    "éèàüöäßñç",
+    "€½±°§“”ab",
+]
+OTHER_ALPHABETS = ["一東京用户商品のカタ한국어", "привет", "😊🎉👍→★"]
+
+
+@pytest.fixture
+def decode(tmp_path):
+    def decode(data, encoding=None):
+        (tmp_path / "d.csv").write_bytes(data)
+        (file_info,) = find_files(str(tmp_path), "d.csv")
+        file = TextFile(file_info, encoding)
+        blocks = [
+            lines for split in file.splits() for lines in file.blocks(split, end_of_last_line)
+        ]
+        return b"".join(lines.data for lines in blocks).decode()
+
+    return decode
+
+
+@pytest.fixture
+def small_splits(monkeypatch):
+    monkeypatch.setattr(base, "PIECE_BYTES", 256)
+    monkeypatch.setattr(text_decoding, "BLOCK_BYTES", 64)
+
+
+def random_tables(alphabets):
+    rng = random.Random(0)
+    for alphabet in alphabets:
+        for row_count in (1, 1, 2, 2, 5, 5, 300):
+            values = ["".join(rng.choices(alphabet, k=rng.randint(1, 8))) for _ in range(row_count)]
+            rows = [f"{1000 + index},{value},1\n" for index, value in enumerate(values)]
+            yield "user,item,y\n" + "".join(rows)
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE_ENCODINGS, "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_encoding_is_detected_whatever_the_values_look_like(decode, encoding, pack):
+    alphabets = WESTERN_ALPHABETS if encoding == "cp1252" else WESTERN_ALPHABETS + OTHER_ALPHABETS
+    for text in random_tables(alphabets):
+        assert decode(pack(text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE_ENCODINGS, "cp1252"])
+@pytest.mark.parametrize("text", ["y\n", "y\n1\n", "y\né\n", "y\n€\n"])
+def test_a_tiny_file(decode, encoding, text):
+    assert decode(text.encode(encoding)) == text
+
+
+def test_big_endian_utf16_with_a_byte_order_mark_and_hardly_any_ascii(decode):
+    text = "用户\n" + "東京商品電影" * 50 + "\n"
+    assert decode(codecs.BOM_UTF16_BE + text.encode("utf-16-be")) == text
+
+
+@pytest.mark.parametrize("encoding", UNICODE_ENCODINGS)
+@pytest.mark.parametrize("shift", range(4))
+def test_the_sample_may_end_inside_a_character(decode, encoding, shift):
+    text = "user,item,y\n" * 10 + "x" * shift + "😊" * text_decoding._HEAD_BYTES + "\n"
+    assert decode(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_be_in_a_later_split(decode, small_splits, monkeypatch, encoding):
+    monkeypatch.setattr(text_decoding, "_HEAD_BYTES", 64)
+    text = "user,y\n" + "7,1\n" * 500 + "café,0\n"
+    assert decode(text.encode(encoding)) == text
+
+
+def test_blocks_of_one_file_may_differ_in_their_encoding(decode, small_splits):
+    half = "Zürich,1\n" + "7,1\n" * 100
+    assert decode(half.encode("cp1252") + half.encode()) == half + half
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_stray_zero_byte_does_not_make_a_file_utf16(decode, encoding):
+    text = "user,y\nZürich,1\na\0b,0\n"
+    assert decode(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("damage", [b"caf\xe9", "商".encode()[:2]])
+def test_damaged_utf8_is_rejected_and_not_read_as_windows_1252(decode, damage):
+    data = "user,y\nZürich,1\nMálaga,0\n".encode() + damage + b",1\n"
+    assert "ZÃ¼rich" in decode(data, "cp1252")
+    with pytest.raises(UserError, match=r"d\.csv, line 4: not utf-8; set format\.encoding"):
+        decode(data)
+
+
+def test_a_byte_that_windows_1252_lacks_is_rejected(decode):
+    with pytest.raises(UserError, match=r"d\.csv, line 2: not cp1252; set format\.encoding"):
+        decode("user,y\nZürich,1\n".encode("cp850"))
