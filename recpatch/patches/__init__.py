@@ -1,4 +1,8 @@
-"""Fixes to TorchRec, one file each. Files that start with an underscore are their machinery."""
+"""Fixes to TorchRec, which `apply` switches on and `revert` switches off.
+
+Each patch is one file, and has that file's name. Files that start with an underscore hold what the
+patches share. The rest of recpatch uses them only through `recpatch.patches.internal`.
+"""
 
 from recpatch.patches._record import PatchWarning
 from recpatch.patches._registry import apply, revert, status

@@ -1,4 +1,4 @@
-"""Small operations on a batch of features that add no device synchronisation."""
+"""Small operations on a batch of sparse features, none of which waits for the device."""
 
 import copy
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torchrec import KeyedJaggedTensor
 
 
 def as_jagged(features: Any) -> KeyedJaggedTensor:
+    """Return a collection's input, which may be a TensorDict, as a KeyedJaggedTensor."""
     if isinstance(features, KeyedJaggedTensor):
         return features
     # TorchRec 1.1 has no such module, and takes no TensorDict.
@@ -20,12 +21,13 @@ def as_jagged(features: Any) -> KeyedJaggedTensor:
 
 @lru_cache(maxsize=1024)
 def index_tensor(indices: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Cached, since copying a list to a GPU waits for the GPU."""
-    with torch.inference_mode(False):
+    """Return `indices` as a tensor. It is cached, since a copy to a GPU waits for the GPU."""
+    with torch.inference_mode(False):  # A later training step may get it from the cache.
         return torch.tensor(indices, dtype=torch.int32, device=device)
 
 
-def positions(keys: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
+def key_positions(keys: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
+    """Return the index in `keys` of each wanted key. A missing one raises a ValueError."""
     position = {key: index for index, key in enumerate(keys)}
     try:
         return tuple(position[key] for key in wanted)
@@ -34,26 +36,28 @@ def positions(keys: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
 
 
 def select_keys(features: KeyedJaggedTensor, wanted: list[str]) -> KeyedJaggedTensor:
+    """Return the batch with exactly the wanted keys, in their order."""
     if features.keys() == wanted:
         return features
-    order = positions(features.keys(), wanted)
+    order = key_positions(features.keys(), wanted)
     with torch.no_grad():
         permuted = features.permute(list(order), index_tensor(order, features.device()))
     permuted._inverse_indices = features.inverse_indices_or_none()  # Permuting drops them.
     return permuted
 
 
-def replaced(features: KeyedJaggedTensor, **parts: Any) -> KeyedJaggedTensor:
-    """A copy with other `values`, `weights` or `inverse_indices`, and the same cached lengths."""
-    changed = copy.copy(features)
-    changed._jt_dict = None
+def copy_with(features: KeyedJaggedTensor, **parts: Any) -> KeyedJaggedTensor:
+    """Return a copy with other `values`, `weights` or `inverse_indices`. Cached lengths stay."""
+    copied = copy.copy(features)
+    copied._jt_dict = None  # This cache holds the old parts.
     for name, part in parts.items():
-        setattr(changed, f"_{name}", part)
-    return changed
+        setattr(copied, f"_{name}", part)
+    return copied
 
 
 def sample_weights(features: KeyedJaggedTensor) -> torch.Tensor | None:
-    """The weights that a pooled kernel multiplies by. It ignores any other kind."""
+    """Return the batch's weights if a pooled kernel would use them: one float for each id."""
     weights = features.weights_or_none()
-    usable = weights is not None and weights.dim() == 1 and weights.is_floating_point()
-    return weights if usable else None
+    if weights is not None and weights.dim() == 1 and weights.is_floating_point():
+        return weights
+    return None

@@ -1,4 +1,9 @@
-"""Run a table's `init_fn` for some of its rows, as if it had been given the whole table."""
+"""Run a table's `init_fn` on some of its rows, as if it had been given the full table.
+
+`record` calls the function on a placeholder that has the table's shape but no memory, and notes
+each operation. The resulting `Recipe` replays them on any rows. So Xavier's bounds, for example,
+come from the table's shape and not from a shard's.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -11,19 +16,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _aten = torch.ops.aten
+# The in-place operations that can be replayed. Each set includes the one before it.
 _RANDOM = {_aten.uniform_, _aten.normal_}
 _OVERWRITING = _RANDOM | {_aten.fill_, _aten.zero_, _aten.copy_}
-_ELEMENTWISE = _OVERWRITING | {_aten.add_, _aten.sub_, _aten.mul_, _aten.div_}
-_ELEMENTWISE |= {_aten.clamp_, _aten.erfinv_}
+_ELEMENTWISE = _OVERWRITING | {
+    _aten.add_,
+    _aten.sub_,
+    _aten.mul_,
+    _aten.div_,
+    _aten.clamp_,
+    _aten.erfinv_,
+}
 
 
 def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+    """Hash `parts` into a seed that is the same in every process."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's generator, and afterwards give the caller's random numbers back."""
+    """Seed the CPU's generator, and restore its state afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -32,94 +46,128 @@ def seeded(seed: int) -> Iterator[None]:
 @dataclass(frozen=True)
 class _Step:
     operation: Any
+    # The arguments after the table itself.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    # Set where the step concerns only some rows, such as a padding row.
-    only: range | None
+    # None for all rows. A range if the step is on a view, such as a padding row.
+    rows: range | None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The in-place steps that an `init_fn` takes on a table of `shape`, such as Xavier's draw."""
+    """The in-place operations that an `init_fn` performs on a table of `shape`."""
 
     shape: tuple[int, int]
     steps: list[_Step]
 
     def fill(self, values: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
-        """Take the steps on `values`, which stands for `rows` of the table."""
-
-        def cut(argument: Any) -> Any:
-            if not isinstance(argument, torch.Tensor):
-                return argument
-            if argument.dim() == 2:
-                argument = argument.expand(self.shape)[rows.to(argument.device)]
-            return argument.to(values.device)
-
+        """Replay the operations on `values`, which holds the given `rows` of the table."""
         generator = torch.Generator(values.device).manual_seed(seed)
         for step in self.steps:
-            drawn = {"generator": generator} if step.operation.overloadpacket in _RANDOM else {}
-            target = values if step.only is None else values.clone()
-            step.operation(target, *map(cut, step.args), **step.kwargs | drawn)
-            if step.only is not None:
-                concerned = (rows >= step.only.start) & (rows < step.only.stop)
-                values.copy_(target.where(concerned[:, None], values))
+            args = [self._select_rows(argument, rows, values.device) for argument in step.args]
+            kwargs = dict(step.kwargs)
+            if step.operation.overloadpacket in _RANDOM:
+                kwargs["generator"] = generator
+            if step.rows is None:
+                step.operation(values, *args, **kwargs)
+            else:
+                changed = values.clone()
+                step.operation(changed, *args, **kwargs)
+                is_affected = (rows >= step.rows.start) & (rows < step.rows.stop)
+                values.copy_(torch.where(is_affected[:, None], changed, values))
         return values
 
+    def _select_rows(self, argument: Any, rows: torch.Tensor, device: torch.device) -> Any:
+        """Cut a tensor argument, such as pretrained values, down to `rows`."""
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        if argument.dim() == 2:
+            argument = argument.expand(self.shape)[rows.to(argument.device)]
+        return argument.to(device)
 
-class _NotElementwise(Exception):
+
+def record(init_fn: Callable[[torch.Tensor], Any], shape: tuple[int, int]) -> Recipe | None:
+    """Record what `init_fn` does to a table of `shape`.
+
+    Returns:
+        None unless it overwrites the full table first, and then performs only in-place,
+        elementwise operations on the table or on ranges of its rows.
+    """
+    placeholder = torch.empty((), device="cpu").expand(shape)
+    recorder = _Recorder(placeholder)
+    try:
+        with torch.no_grad(), recorder:
+            init_fn(placeholder)
+    except Exception:  # A real error shows again when the function runs on real rows.
+        return None
+    if not recorder.steps:
+        return None
+    first = recorder.steps[0]
+    if first.rows is not None or first.operation.overloadpacket not in _OVERWRITING:
+        return None
+    return Recipe(shape, recorder.steps)
+
+
+class _CannotReplay(Exception):
     pass
 
 
 class _Recorder(TorchDispatchMode):
+    """Notes the operations on `table` without running them."""
+
     def __init__(self, table: torch.Tensor) -> None:
         super().__init__()
-        self.table = table
         self.steps: list[_Step] = []
-        # The views of some rows, which are kept so that no id is used again.
+        self._table = table
+        # The rows of each partial view, by its `id`. Holding the view keeps that `id` unique.
         self._views: dict[int, tuple[torch.Tensor, range]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, kwargs = func.overloadpacket, kwargs or {}
+        kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        touches_table = [tensor.data_ptr() == self.table.data_ptr() for tensor in tensors]
-        if (
-            tensors
-            and not any(touches_table)
-            and torch.Tag.nondeterministic_seeded not in func.tags
-        ):
+        if not tensors:
+            raise _CannotReplay  # A new tensor may be as large as the table.
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if not is_random and not any(map(self._is_table, tensors)):
             return func(*args, **kwargs)  # Such as casting pretrained values.
-        if touches_table[:1] != [True] or any(touches_table[1:]):
-            raise _NotElementwise
-        only = self._views[id(args[0])][1] if id(args[0]) in self._views else None
-        if kind in (_aten.detach, _aten.alias):
-            return self._view(func(*args), only)
-        if kind in (_aten.select, _aten.slice) and args[1] == 0 and only is None:
-            every = range(len(self.table))
-            rows = every[args[2] :][:1] if kind is _aten.select else every[slice(*args[2:])]
-            if rows.step == 1:
-                return self._view(func(*args), rows)
-        if kind not in _ELEMENTWISE or (only is not None and any(t.dim() > 1 for t in tensors[1:])):
-            raise _NotElementwise
-        self.steps.append(_Step(func, args[1:], kwargs, only))
+        target, *operands = tensors
+        if not self._is_table(target) or any(map(self._is_table, operands)):
+            raise _CannotReplay
+
+        operation = func.overloadpacket
+        rows = self._rows_of(args[0])
+        if operation in (_aten.detach, _aten.alias):
+            return self._track_view(func(*args), rows)
+        if operation in (_aten.select, _aten.slice) and args[1] == 0 and rows is None:
+            selected = self._selected_rows(operation, args)
+            return self._track_view(func(*args), selected)
+
+        if operation not in _ELEMENTWISE:
+            raise _CannotReplay
+        if rows is not None and any(operand.dim() > 1 for operand in operands):
+            raise _CannotReplay  # The operand's rows would not line up with the table's.
+        self.steps.append(_Step(func, args[1:], kwargs, rows))
         return args[0]
 
-    def _view(self, view: torch.Tensor, rows: range | None) -> torch.Tensor:
+    def _is_table(self, tensor: torch.Tensor) -> bool:
+        """Every view of the placeholder has its address, since its strides are 0."""
+        return tensor.data_ptr() == self._table.data_ptr()
+
+    def _rows_of(self, view: torch.Tensor) -> range | None:
+        _, rows = self._views.get(id(view), (None, None))
+        return rows
+
+    def _selected_rows(self, operation: Any, args: Any) -> range:
+        all_rows = range(len(self._table))
+        if operation is _aten.select:
+            row = all_rows[args[2]]
+            return range(row, row + 1)
+        rows = all_rows[slice(*args[2:])]
+        if rows.step != 1:
+            raise _CannotReplay
+        return rows
+
+    def _track_view(self, view: torch.Tensor, rows: range | None) -> torch.Tensor:
         if rows is not None:
-            self._views[id(view)] = view, rows
+            self._views[id(view)] = (view, rows)
         return view
-
-
-def record(init_fn: Callable[[torch.Tensor], Any], shape: tuple[int, int]) -> Recipe | None:
-    """None if `init_fn` does anything but in-place, elementwise steps on the whole table."""
-    # It has the table's shape and one number's memory; the recorder runs no step on it.
-    recorder = _Recorder(torch.empty((), device="cpu").expand(shape))
-    try:
-        with torch.no_grad(), recorder:
-            init_fn(recorder.table)
-    except Exception:  # A real fault shows again when the function runs on real rows.
-        return None
-    if not recorder.steps or recorder.steps[0].only is not None:
-        return None
-    if recorder.steps[0].operation.overloadpacket not in _OVERWRITING:
-        return None
-    return Recipe(shape, recorder.steps)

@@ -1,4 +1,4 @@
-"""Optimizer options that FBGEMM's kernels accept and then ignore."""
+"""Read a table's `fused_params`, and find the options that FBGEMM accepts and then ignores."""
 
 from typing import Any
 
@@ -12,25 +12,35 @@ def optimizer_of(table: Any) -> EmbOptimType:
 
 
 def asks_for_optimizer(table: Any) -> bool:
-    return bool({"optimizer", "learning_rate"} & set(table.fused_params or {}))
+    """Return whether a table's `fused_params` name an optimizer or a learning rate."""
+    options = table.fused_params or {}
+    return "optimizer" in options or "learning_rate" in options
 
 
 def ignored_options(table: Any, device_type: str) -> dict[str, str]:
-    """Each option of a table's `fused_params` that has no effect, and why."""
-    options, optimizer = table.fused_params or {}, optimizer_of(table)
+    """Return each option of a table's `fused_params` that has no effect, with the reason."""
+    options = table.fused_params or {}
+    optimizer = optimizer_of(table)
     ignored = {}
     if options.get("momentum") and optimizer is not EmbOptimType.LARS_SGD:
         ignored["momentum"] = f"{optimizer.name} has none"
-    if options.get("weight_decay"):
-        mode = options.get("weight_decay_mode")
-        is_rowwise = optimizer is EmbOptimType.EXACT_ROWWISE_ADAGRAD
-        if optimizer in _WITHOUT_DECAY:
-            ignored["weight_decay"] = f"{optimizer.name} has none; row-wise Adagrad and Adam do"
-        elif is_rowwise and (mode is None or mode.name == "NONE"):
-            ignored["weight_decay"] = "weight_decay_mode is not set"
-        elif is_rowwise and device_type == "cpu" and _takes_fast_cpu_path(table):
-            ignored["weight_decay"] = "a CPU leaves it out for a pooled fp32 table of one feature"
+    if options.get("weight_decay") and (reason := _why_decay_is_ignored(table, device_type)):
+        ignored["weight_decay"] = reason
     return ignored
+
+
+def _why_decay_is_ignored(table: Any, device_type: str) -> str | None:
+    optimizer = optimizer_of(table)
+    if optimizer in _WITHOUT_DECAY:
+        return f"{optimizer.name} has none; row-wise Adagrad and Adam do"
+    if optimizer is not EmbOptimType.EXACT_ROWWISE_ADAGRAD:
+        return None
+    mode = table.fused_params.get("weight_decay_mode")
+    if mode is None or mode.name == "NONE":
+        return "weight_decay_mode is not set"
+    if device_type == "cpu" and _takes_fast_cpu_path(table):
+        return "a CPU leaves it out for a pooled fp32 table of one feature"
+    return None
 
 
 def _takes_fast_cpu_path(table: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a patch file declares: one `PATCH`, named after the file."""
+"""What a patch file is written with: its `PATCH` record, its hooks, and their common targets."""
 
 import warnings
 from collections.abc import Callable
@@ -7,9 +7,23 @@ from typing import Any
 
 from recpatch.install.matched_sets import MATCHED_SETS, Release, release
 
+# The range of TorchRec releases that recpatch is tested on.
 OLDEST = release(MATCHED_SETS[0].torchrec)
 NEWEST = release(MATCHED_SETS[-1].torchrec)
 
+# The TorchRec classes, and the module of kernels, that several patches hook.
+BAGS = "torchrec.distributed.embeddingbag:ShardedEmbeddingBagCollection"
+SEQUENCES = "torchrec.distributed.embedding:ShardedEmbeddingCollection"
+ZCH_BAGS = "torchrec.distributed.mc_embeddingbag:ShardedManagedCollisionEmbeddingBagCollection"
+ZCH_SEQUENCES = "torchrec.distributed.mc_embedding:ShardedManagedCollisionEmbeddingCollection"
+ZCH_BASE = (
+    "torchrec.distributed.mc_embedding_modules:BaseShardedManagedCollisionEmbeddingCollection"
+)
+ZCH_ID_MAPS = "torchrec.distributed.mc_modules:ShardedManagedCollisionCollection"
+ZCH_ID_MAP = "torchrec.modules.mc_modules:MCHManagedCollisionModule"
+KERNELS = "torchrec.distributed.batched_embedding_kernel"
+
+# A wrapper's first argument: the function that it wraps.
 Original = Callable[..., Any]
 
 
@@ -19,11 +33,14 @@ class PatchWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Hook:
-    """Calls of `target` ("module:function" or "module:Class.method") go to `wrapper`.
+    """Sends the calls of one function or method of TorchRec through a wrapper.
 
-    The wrapper takes the original and then the target's own arguments, under their own names:
-    that is how a changed target is noticed. Of several hooks on one target, the lowest `layer`
-    is the outermost.
+    Attributes:
+        target: "module:function" or "module:Class.method".
+        wrapper: Takes the original function, and then the target's own arguments. Their names must
+            be the target's, since that is how a changed target is noticed.
+        layer: Of several hooks on one target, the one with the lowest layer is the outermost.
+        since: The first TorchRec release that has the target.
     """
 
     target: str
@@ -34,6 +51,21 @@ class Hook:
 
 @dataclass(frozen=True)
 class Patch:
+    """One fault of TorchRec and its fix. docs/patches.md is generated from these records.
+
+    Attributes:
+        fault: What stock TorchRec does wrong.
+        fix: What happens with the patch.
+        example: A small case that shows the fault. The tests run it.
+        stock: The example's result without the patch.
+        right: The example's result with the patch.
+        hooks: The wrappers that make the fix.
+        since: The first TorchRec release that has the fault.
+        fixed_in: The first release that no longer has it.
+        requires: The name of a patch that this one builds on.
+        opt_in: For a patch that is off by default, the reason.
+    """
+
     fault: str
     fix: str
     example: str
@@ -43,7 +75,6 @@ class Patch:
     since: Release = OLDEST
     fixed_in: Release | None = None
     requires: str | None = None
-    # Why the patch is off until asked for.
     opt_in: str | None = None
 
 
@@ -51,6 +82,7 @@ _warned: set[str] = set()
 
 
 def warn_once(message: str) -> None:
+    """Issue a `PatchWarning`, unless this process has issued the same one before."""
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, PatchWarning, stacklevel=2)

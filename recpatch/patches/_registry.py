@@ -1,4 +1,4 @@
-"""Which patches there are, which the user wants, and which are in force."""
+"""Find the patches, keep the user's choice of them, and install the hooks of those in force."""
 
 import pkgutil
 from collections.abc import Iterable, Iterator
@@ -21,15 +21,24 @@ State = Literal["applied", "not applied", "not needed", "opt-in", "cannot apply"
 
 @dataclass(frozen=True)
 class PatchStatus:
+    """Whether one patch is in force.
+
+    Attributes:
+        state: "applied"; "not applied" if it was skipped or reverted, or nothing has applied it
+            yet; "not needed" on a TorchRec without the fault; "opt-in" until it is enabled; or
+            "cannot apply", in which case the fault may remain.
+        reason: Why it is in that state.
+    """
+
     state: State
     reason: str
 
 
 class StatusReport(dict[str, PatchStatus]):
-    """Each patch's status by name. Prints as a table."""
+    """Each patch's `PatchStatus` by name. It prints as a table."""
 
     def __repr__(self) -> str:
-        rows = ([name, found.state, found.reason] for name, found in self.items())
+        rows = ([name, entry.state, entry.reason] for name, entry in self.items())
         return format_table(["patch", "state", "why"], rows)
 
 
@@ -41,63 +50,96 @@ class _Choices:
 
 
 _choices = _Choices()
+# By target.
 _sites: dict[str, Site] = {}
 
 
 def apply(*, skip: Iterable[str] = (), enable: Iterable[str] = ()) -> StatusReport:
-    """Put the default patches in force, less those in `skip`, plus the opt-in ones in `enable`.
+    """Apply the default patches to TorchRec. Call it on every rank, before planning or sharding.
 
-    Earlier choices stand, but a call without arguments brings skipped patches back.
-    Call it before you plan or build a model.
+    Choices add up over several calls. A call without arguments brings the skipped patches back,
+    and keeps the enabled ones. A patch that cannot be applied gives a `PatchWarning`.
+
+    Args:
+        skip: The names of patches to leave out.
+        enable: The names of opt-in patches to apply too, or of skipped ones to bring back.
+
+    Returns:
+        Each patch's status, as from `status`.
+
+    Raises:
+        UserError: If a name is unknown or is in both lists, or if TorchRec cannot be imported.
     """
-    skipped, enabled = _known(skip), _known(enable)
+    skipped = _checked_names(skip)
+    enabled = _checked_names(enable)
     if skipped & enabled:
         raise UserError(f"patch {min(skipped & enabled)!r} is both skipped and enabled")
-    _choices.skipped = (_choices.skipped - enabled) | skipped if skipped or enabled else set()
-    _choices.enabled = (_choices.enabled - skipped) | enabled
+    if skipped or enabled:
+        _choices.skipped = (_choices.skipped - enabled) | skipped
+        _choices.enabled = (_choices.enabled - skipped) | enabled
+    else:
+        _choices.skipped = set()
     _choices.mode = "on"
-    return _enforce()
+    return _install_hooks()
 
 
 def revert() -> None:
-    """Restore stock TorchRec, and keep it so until `apply` is called."""
-    _choices.mode, _choices.skipped, _choices.enabled = "reverted", set(), set()
-    _enforce()
+    """Restore stock TorchRec, and forget which patches were skipped or enabled.
+
+    The patches stay off, even for `recpatch.DistributedModelParallel`, until `apply` is called.
+
+    Raises:
+        UserError: If TorchRec cannot be imported.
+    """
+    _choices.mode = "reverted"
+    _choices.skipped = set()
+    _choices.enabled = set()
+    _install_hooks()
 
 
 def status() -> StatusReport:
-    """Each patch's `state` and the `reason` for it. Changes nothing."""
+    """Report which patches are in force, without changing anything.
+
+    Returns:
+        A dict from each patch's name to its `state` and the `reason` for it. It prints as a table.
+
+    Raises:
+        UserError: If TorchRec cannot be imported.
+    """
     report = StatusReport()
     for name in catalogue():
-        report[name] = _obstacle(name) or _in_force(name)
+        report[name] = _why_not_installed(name) or _installed_status(name)
     return report
 
 
 def apply_unless_reverted() -> None:
+    """Apply the patches with the user's choices so far, unless the user has called `revert`."""
     if _choices.mode != "reverted":
         _choices.mode = "on"
-        _enforce()
+        _install_hooks()
 
 
 @contextmanager
 def opted_in(names: Iterable[str]) -> Iterator[None]:
-    """Enable opt-in patches for a while. What the user skipped or reverted stays off."""
-    before = _choices.enabled
-    _choices.enabled = before | _known(names)
+    """Enable opt-in patches inside the context. What the user skipped or reverted stays off."""
+    previous = _choices.enabled
+    _choices.enabled = previous | _checked_names(names)
     try:
         apply_unless_reverted()
         yield
     finally:
-        _choices.enabled = before
-        _enforce()
+        _choices.enabled = previous
+        _install_hooks()
 
 
 def is_in_force(name: str) -> bool:
-    return _obstacle(name) is None
+    """Return whether the hooks of the named patch are installed."""
+    return _why_not_installed(name) is None
 
 
 @cache
 def catalogue() -> dict[str, Patch]:
+    """Import TorchRec and every patch, and return the patches' records, sorted by name."""
     require("torchrec")
     files = pkgutil.iter_modules([str(Path(__file__).parent)])
     names = sorted(file.name for file in files if not (file.ispkg or file.name.startswith("_")))
@@ -108,73 +150,88 @@ def torchrec_version() -> str:
     return getattr(import_module("torchrec"), "__version__", None) or metadata.version("torchrec")
 
 
-def _known(names: Iterable[str]) -> set[str]:
+def _checked_names(names: Iterable[str]) -> set[str]:
     chosen = {names} if isinstance(names, str) else set(names)
-    for name in sorted(chosen - set(catalogue())):
+    unknown = chosen - set(catalogue())
+    if unknown:
+        name = min(unknown)
         raise UserError(f"there is no patch {name!r}; {suggest(name, catalogue())}")
     return chosen
 
 
-def _enforce() -> StatusReport:
+def _install_hooks() -> StatusReport:
+    """Make the hooks on TorchRec match the user's choices."""
     hooks = [hook for name in catalogue() if is_in_force(name) for hook in _hooks(name)]
     hooks.sort(key=lambda hook: hook.layer)
     for target, site in list(_sites.items()):
         site.install([hook.wrapper for hook in hooks if hook.target == target])
-        if site.is_stock:
-            del _sites[target]  # Other code may change the target before we next need it.
+        if not site.is_installed:
+            del _sites[target]  # Other code may change the target before it is next needed.
 
     report = status()
     if _choices.mode == "on":
-        if release(torchrec_version()) > NEWEST:
-            warn_once(f"{_untested()}: hold your model against the unsharded one (recpatch.verify)")
-        for name, found in report.items():
-            if found.state == "cannot apply":
-                warn_once(f"recpatch cannot apply {name}, so its fault may remain: {found.reason}")
+        if note := _untested_version_note():
+            warn_once(f"{note}: compare your model with the unsharded one (recpatch.verify)")
+        for name, entry in report.items():
+            if entry.state == "cannot apply":
+                warn_once(f"recpatch cannot apply {name}, so its fault may remain: {entry.reason}")
     return report
 
 
 def _hooks(name: str) -> list[Hook]:
+    """Return those of a patch's hooks whose targets the installed TorchRec should have."""
     installed = release(torchrec_version())
     return [hook for hook in catalogue()[name].hooks if hook.since <= installed]
 
 
-def _obstacle(name: str) -> PatchStatus | None:
-    """Why the hooks of a patch are not to be installed, or None if they are."""
-    patch, version = catalogue()[name], torchrec_version()
+def _why_not_installed(name: str) -> PatchStatus | None:
+    """Return the status of a patch whose hooks are not to be installed, and otherwise None."""
+    patch = catalogue()[name]
+    version = torchrec_version()
     installed = release(version)
-    if OLDEST <= installed < patch.since or (patch.fixed_in and installed >= patch.fixed_in):
+    predates_fault = OLDEST <= installed < patch.since
+    has_own_fix = patch.fixed_in is not None and installed >= patch.fixed_in
+    if predates_fault or has_own_fix:
         return PatchStatus("not needed", f"TorchRec {version} does not have the fault")
     if name in _choices.skipped:
         return PatchStatus("not applied", "skipped by name")
     if patch.opt_in and name not in _choices.enabled:
         return PatchStatus("opt-in", patch.opt_in)
-    if _choices.mode != "on":
-        reverted = _choices.mode == "reverted"
-        return PatchStatus("not applied", "reverted" if reverted else "apply() has not run")
+    if _choices.mode == "reverted":
+        return PatchStatus("not applied", "reverted")
+    if _choices.mode == "untouched":
+        return PatchStatus("not applied", "apply() has not run")
     if installed < OLDEST:
         return PatchStatus("cannot apply", f"TorchRec {version} is older than any supported")
     if patch.requires and not is_in_force(patch.requires):
         return PatchStatus("cannot apply", f"it builds on {patch.requires}, which is off")
     for hook in _hooks(name):
-        try:
-            if hook.target not in _sites:
-                _sites[hook.target] = Site(hook.target)
-        except (AttributeError, ImportError):
-            return PatchStatus("cannot apply", f"{hook.target} is gone")
-        if change := _sites[hook.target].mismatch(hook.wrapper):
-            return PatchStatus("cannot apply", change)
+        if problem := _target_problem(hook):
+            return PatchStatus("cannot apply", problem)
     return None
 
 
-def _in_force(name: str) -> PatchStatus:
+def _target_problem(hook: Hook) -> str | None:
+    """Look the hook's target up, keep its `Site`, and say so if it is gone or has changed."""
+    if hook.target not in _sites:
+        try:
+            _sites[hook.target] = Site(hook.target)
+        except (AttributeError, ImportError):
+            return f"{hook.target} is gone"
+    return _sites[hook.target].signature_mismatch(hook.wrapper)
+
+
+def _installed_status(name: str) -> PatchStatus:
     for hook in _hooks(name):
-        if cause := _sites[hook.target].hidden_by():
-            return PatchStatus("cannot apply", cause)
-    if release(torchrec_version()) > NEWEST:
-        return PatchStatus("applied", _untested())
-    return PatchStatus("applied", f"TorchRec {torchrec_version()} has the fault")
+        if reason := _sites[hook.target].why_bypassed():
+            return PatchStatus("cannot apply", reason)
+    reason = _untested_version_note() or f"TorchRec {torchrec_version()} has the fault"
+    return PatchStatus("applied", reason)
 
 
-def _untested() -> str:
+def _untested_version_note() -> str | None:
+    version = torchrec_version()
+    if release(version) <= NEWEST:
+        return None
     newest = ".".join(map(str, NEWEST))
-    return f"TorchRec {torchrec_version()} is newer than {newest}, the last that recpatch has seen"
+    return f"TorchRec {version} is newer than {newest}, the last that recpatch is tested on"

@@ -1,4 +1,4 @@
-"""A fused optimizer's stand-in, for a table that every rank holds whole."""
+"""A stand-in for the fused optimizer, for a data-parallel table, which every rank holds in full."""
 
 from typing import Any
 
@@ -9,29 +9,37 @@ from recpatch.patches._update_rule import UpdateRule
 
 
 class ReplicaOptimizer(FusedOptimizer):
-    """Like a fused optimizer: `step` only hands on the learning rate, and backward updates."""
+    """Acts like a fused optimizer: the backward pass calls `update`, and `step` only sets the rate.
+
+    Attributes:
+        kind: FBGEMM's type of the optimizer.
+        steps: How many updates it has made.
+        moments: Its state, such as Adagrad's sums.
+    """
 
     def __init__(self, table: str, key: str, weight: torch.Tensor, options: dict[str, Any]) -> None:
-        self._weight, self._rule = weight, UpdateRule(options)
-        self.kind, self.steps = self._rule.kind, torch.tensor(0, device="cpu")
-        if not self._rule.is_known:
+        self._weight = weight
+        self._rule = UpdateRule(options)
+        if not self._rule.is_supported:
             raise ValueError(
                 f"data-parallel table {table!r} cannot follow its optimizer: only SGD, Adagrad, "
-                "row-wise Adagrad and Adam can be, without clipping or counters; shard the table"
+                "row-wise Adagrad and Adam are supported, without clipping or counters; use one "
+                "of those, or shard the table"
             )
+        self.kind = self._rule.kind
+        self.steps = torch.tensor(0, device="cpu")
         self.moments = self._rule.new_moments(weight)
-        names = [f"{table}.momentum1", f"{table}.exp_avg_sq"]  # As a sharded table's are called.
-        super().__init__(
-            {key: weight},
-            {weight: dict(zip(names, self.moments, strict=False))},
-            [{"params": [weight], "lr": self._rule.learning_rate}],
-        )
+        # A sharded table's state has these names.
+        names = [f"{table}.momentum1", f"{table}.exp_avg_sq"]
+        state = {weight: dict(zip(names, self.moments, strict=False))}
+        param_groups = [{"params": [weight], "lr": self._rule.learning_rate}]
+        super().__init__({key: weight}, state, param_groups)
 
     def step(self, closure: Any = None) -> None:
         self._rule.learning_rate = self.param_groups[0]["lr"]
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        self.step()
+        self.step()  # TorchRec's fused optimizer sets the rate here too.
 
     def set_optimizer_step(self, step: int) -> None:
         self.steps.fill_(step)

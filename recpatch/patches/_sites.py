@@ -12,94 +12,110 @@ Wrapper = Callable[..., Any]
 
 
 class Site:
-    """One target. Its original is saved once, however many patches come and go."""
+    """One hooked function or method. Its original is saved once, however many patches wrap it.
+
+    One function, `_patched`, takes the original's place, and calls the current chain of wrappers.
+    """
 
     def __init__(self, target: str) -> None:
-        module, _, path = target.partition(":")
-        owner, _, self.name = path.rpartition(".")
-        self.label = path
-        self.owner: Any = getattr(import_module(module), owner) if owner else import_module(module)
-        self.original = getattr(self.owner, self.name)
-        self.inherited = self.name not in vars(self.owner)
-        self._is_installed = False
+        module_name, _, self._label = target.partition(":")
+        class_name, _, self._name = self._label.rpartition(".")
+        module = import_module(module_name)
+        self._owner: Any = getattr(module, class_name) if class_name else module
+        self._original = getattr(self._owner, self._name)
+        self._is_inherited = self._name not in vars(self._owner)
+        self._chain: Wrapper = self._original
+        self.is_installed = False
 
-        @wraps(self.original)
+        @wraps(self._original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return self._call(*args, **kwargs)
+            return self._chain(*args, **kwargs)
 
-        self.patched = patched
+        self._patched = patched
 
-    def mismatch(self, wrapper: Wrapper) -> str | None:
-        """How the target's parameters differ from those that `wrapper` was written for."""
-        actual = list(inspect.signature(self.original).parameters)
-        parameters = list(inspect.signature(wrapper).parameters.values())[1:]
-        named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        takes_more = len(named) < len(parameters)
-        if (actual[: len(named)] if takes_more else actual) == named:
+    def signature_mismatch(self, wrapper: Wrapper) -> str | None:
+        """Say how the target's parameters differ from those that `wrapper` expects, if they do."""
+        actual = list(inspect.signature(self._original).parameters)
+        _, *parameters = inspect.signature(wrapper).parameters.values()  # Without `original`.
+        expected = [
+            parameter.name
+            for parameter in parameters
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        ]
+        has_varargs = len(expected) < len(parameters)
+        compared = actual[: len(expected)] if has_varargs else actual
+        if compared == expected:
             return None
-        return f"{self.label} has changed: it takes ({', '.join(actual)}), not ({', '.join(named)})"
-
-    @property
-    def is_stock(self) -> bool:
-        return not self._is_installed
+        return (
+            f"{self._label} has changed: it takes ({', '.join(actual)}), "
+            f"not ({', '.join(expected)})"
+        )
 
     def install(self, wrappers: list[Wrapper]) -> None:
-        """Make `wrappers`, outermost first, the only ones here. With none, stock is back."""
-
-        def call_parent(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(self.owner, instance), self.name)(*args, **kwargs)
-
-        self._call: Wrapper = call_parent if self.inherited else self.original
+        """Make `wrappers`, outermost first, the only ones here. With none, restore the original."""
+        self._chain = self._call_parent if self._is_inherited else self._original
         for wrapper in reversed(wrappers):
-            self._call = partial(wrapper, self._call)
-        if wrappers and not self._is_installed:
-            self._swap(self.original, self.patched)
-        # If other code has wrapped ours since, ours stays beneath it and only passes calls on.
-        elif not wrappers and getattr(self.owner, self.name) is self.patched:
-            self._swap(self.patched, self.original)
+            self._chain = partial(wrapper, self._chain)
 
-    def _swap(self, old: Wrapper, new: Wrapper) -> None:
-        self._is_installed = new is self.patched
-        if self.inherited and not self._is_installed:
-            delattr(self.owner, self.name)
-        else:
-            setattr(self.owner, self.name, new)
-        if isinstance(self.owner, ModuleType):
-            _rebind_copies(old, new)
+        if wrappers and not self.is_installed:
+            self._replace(self._original, self._patched)
+            self.is_installed = True
+        # If other code has wrapped `_patched` since, it stays in place and only passes calls on.
+        elif not wrappers and getattr(self._owner, self._name) is self._patched:
+            if self._is_inherited:
+                delattr(self._owner, self._name)
+            else:
+                self._replace(self._patched, self._original)
+            self.is_installed = False
 
-    def hidden_by(self) -> str | None:
-        """What keeps some calls from reaching the wrappers, if anything does."""
-        found = getattr(self.owner, self.name)
-        if inspect.unwrap(found, stop=lambda f: f is self.patched) is not self.patched:
-            return f"other code has replaced {self.label}"
-        if isinstance(self.owner, type):
-            for subclass in _subclasses(self.owner):
-                if self.name in vars(subclass) and not self._calls_its_parent(subclass):
+    def why_bypassed(self) -> str | None:
+        """Say what keeps some calls from reaching the wrappers, if anything does."""
+        current = getattr(self._owner, self._name)
+        innermost = inspect.unwrap(current, stop=lambda function: function is self._patched)
+        if innermost is not self._patched:
+            return f"other code has replaced {self._label}"
+        if isinstance(self._owner, type):
+            for subclass in _all_subclasses(self._owner):
+                if self._name in vars(subclass) and not self._is_called_by(subclass):
                     name = f"{subclass.__module__}.{subclass.__qualname__}"
-                    return f"{name} overrides {self.label} without calling it"
+                    return f"{name} overrides {self._label} without calling it"
         return None
 
-    def _calls_its_parent(self, subclass: type) -> bool:
-        """From any of its methods, since the override may leave that to a helper."""
+    def _call_parent(self, instance: Any, *args: Any, **kwargs: Any) -> Any:
+        """Look the inherited method up at each call, since the parent may be patched too."""
+        return getattr(super(self._owner, instance), self._name)(*args, **kwargs)
+
+    def _replace(self, old: Wrapper, new: Wrapper) -> None:
+        setattr(self._owner, self._name, new)
+        if isinstance(self._owner, ModuleType):
+            _rebind_imports(old, new)
+
+    def _is_called_by(self, subclass: type) -> bool:
+        """Guess, from the names in its code, whether a subclass calls the target."""
+        # Any method counts, since the override may leave the call to a helper.
         for member in vars(subclass).values():
-            code = inspect.unwrap(member).__code__ if inspect.isfunction(member) else None
-            names = {*code.co_names, *code.co_freevars} if code else set()
-            if self.name in names and names & {"super", self.owner.__name__}:
+            if not inspect.isfunction(member):
+                continue
+            code = inspect.unwrap(member).__code__
+            names = {*code.co_names, *code.co_freevars}
+            if self._name in names and ("super" in names or self._owner.__name__ in names):
                 return True
         return False
 
 
-def _subclasses(parent: type) -> Iterator[type]:
+def _all_subclasses(parent: type) -> Iterator[type]:
     children: list[type] = parent.__subclasses__()
     for child in children:
         yield child
-        yield from _subclasses(child)
+        yield from _all_subclasses(child)
 
 
-def _rebind_copies(old: Wrapper, new: Wrapper) -> None:
-    """`from x import y` leaves a copy of the name that patching x does not reach."""
+def _rebind_imports(old: Wrapper, new: Wrapper) -> None:
+    """Replace `old` in every module that has taken it by `from x import old`."""
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType:
-            names = vars(module)
-            for name in [name for name, value in list(names.items()) if value is old]:
-                names[name] = new
+        if type(module) is not ModuleType:  # A lazy module would load if it were inspected.
+            continue
+        namespace = vars(module)
+        for name, value in list(namespace.items()):
+            if value is old:
+                namespace[name] = new

@@ -1,4 +1,7 @@
-"""One view of the tables of a bag or a sequence collection, sharded or not."""
+"""Reach the tables of an EmbeddingBagCollection or an EmbeddingCollection in one way.
+
+A parameter named `sharded` is a sharded collection, and one named `collection` may be either.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 @dataclass(frozen=True)
 class LocalShard:
-    """The part of a table that this rank holds, and the kernel that looks it up."""
+    """A shard of a table that this rank holds.
+
+    Attributes:
+        table: TorchRec's config of the shard, a `ShardedEmbeddingTable`.
+        kernel: The module that looks it up, along with other shards.
+        index: Its position among that kernel's shards.
+    """
 
     table: Any
     kernel: Any
@@ -20,46 +29,56 @@ class LocalShard:
 
     @property
     def rows(self) -> slice:
+        """The shard's rows in the full table."""
         return self._span(0, self.table.local_rows)
 
     @property
     def columns(self) -> slice:
+        """The shard's columns in the full table."""
         return self._span(1, self.table.local_cols)
 
     @property
     def weights(self) -> torch.Tensor:
+        """The shard's values, in the kernel's own memory."""
         # `.data`, so that a write does not invalidate a backward pass that is still to come.
         return self.kernel.split_embedding_weights()[self.index].data
 
     def _span(self, axis: int, size: int) -> slice:
-        placed = self.table.local_metadata
-        start = placed.shard_offsets[axis] if placed else 0
+        placement = self.table.local_metadata  # A data-parallel table has none.
+        start = placement.shard_offsets[axis] if placement else 0
         return slice(start, start + size)
 
 
 def lookups(sharded: Any) -> Iterator[Any]:
+    """Yield the module that holds the kernels of each sharding type, without its DDP wrapper."""
     for lookup in sharded._lookups:
         yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
 def local_shards(sharded: Any) -> dict[str, list[LocalShard]]:
+    """Return this rank's shards by table name. A table without a shard here is left out."""
     shards: dict[str, list[LocalShard]] = {}
-    for kernel in (kernel for lookup in lookups(sharded) for kernel in lookup._emb_modules):
-        for index, table in enumerate(kernel._config.embedding_tables):
-            shards.setdefault(table.name, []).append(LocalShard(table, kernel, index))
+    for lookup in lookups(sharded):
+        for kernel in lookup._emb_modules:
+            for index, table in enumerate(kernel._config.embedding_tables):
+                shards.setdefault(table.name, []).append(LocalShard(table, kernel, index))
     return shards
 
 
 def shardings(sharded: Any) -> list[Any]:
+    """Return TorchRec's `EmbeddingSharding` for each sharding type, in the order of `lookups`."""
     if hasattr(sharded, "_embedding_shardings"):
         return sharded._embedding_shardings
     return list(sharded._sharding_type_to_sharding.values())
 
 
 def placed_tables(sharding: Any) -> list[Any]:
-    """Every rank's shards under one sharding, which every rank knows."""
-    groups_per_rank = sharding._grouped_embedding_configs_per_rank
-    return [t for groups in groups_per_rank for group in groups for t in group.embedding_tables]
+    """Return the configs of all ranks' shards under one sharding type. Every rank knows them."""
+    tables = []
+    for rank_groups in sharding._grouped_embedding_configs_per_rank:
+        for group in rank_groups:
+            tables.extend(group.embedding_tables)
+    return tables
 
 
 def sharded_table_config(sharded: Any, name: str) -> Any:
@@ -69,31 +88,32 @@ def sharded_table_config(sharded: Any, name: str) -> Any:
 
 
 def frozen_names(unsharded: Any) -> frozenset[str]:
-    tables = table_modules(unsharded).items()
-    return frozenset(name for name, table in tables if not table.weight.requires_grad)
+    """Return the names of the tables whose weight has `requires_grad=False`."""
+    tables = table_modules(unsharded)
+    return frozenset(name for name, table in tables.items() if not table.weight.requires_grad)
 
 
 def table_configs(collection: Any) -> list[Any]:
+    """Return the configs that the user gave the collection."""
     return getattr(collection, "_embedding_bag_configs", None) or collection._embedding_configs
 
 
 def table_modules(collection: Any) -> Any:
-    """The modules that hold each table's `weight`."""
-    is_pooled = hasattr(collection, "_embedding_bag_configs")
-    return collection.embedding_bags if is_pooled else collection.embeddings
+    """Return the module that holds each table's `weight`, by table name."""
+    return collection.embedding_bags if _is_pooled(collection) else collection.embeddings
 
 
 def weight_key(path: str, collection: Any, table: str) -> str:
-    """In the state dict of a model that has `collection` at `path`."""
-    kind = "embedding_bags" if hasattr(collection, "_embedding_bag_configs") else "embeddings"
-    return f"{path}.{kind}.{table}.weight".lstrip(".")
+    """Return the key of a table's weight, in the state dict of a model with it at `path`."""
+    attribute = "embedding_bags" if _is_pooled(collection) else "embeddings"
+    return f"{path}.{attribute}.{table}.weight".lstrip(".")
 
 
 def holds_values(sharded: Any) -> bool:
-    """False for a module that was sharded only to look at its structure."""
+    """Return False for a collection that was sharded only to look at its structure."""
     group = sharded._env.process_group
-    on_meta = sharded._device is not None and sharded._device.type == "meta"
-    return group is not None and dist.get_backend(group) != "fake" and not on_meta
+    is_on_meta = sharded._device is not None and sharded._device.type == "meta"
+    return group is not None and dist.get_backend(group) != "fake" and not is_on_meta
 
 
 def broadcast_from_first_rank(tensor: torch.Tensor, sharded: Any) -> None:
@@ -103,9 +123,14 @@ def broadcast_from_first_rank(tensor: torch.Tensor, sharded: Any) -> None:
 
 @contextmanager
 def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+    """Set an attribute inside the context."""
+    previous = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        setattr(owner, name, previous)
+
+
+def _is_pooled(collection: Any) -> bool:
+    return hasattr(collection, "_embedding_bag_configs")

@@ -1,3 +1,5 @@
+"""Update a data-parallel table with the optimizer in its `fused_params`."""
+
 from functools import partial
 from typing import Any
 
@@ -6,41 +8,53 @@ from torch.autograd import Variable
 from torchrec.optim.keyed import CombinedOptimizer
 
 from recpatch.patches._kernel_options import asks_for_optimizer, ignored_options
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch
 from recpatch.patches._replica_optimizer import ReplicaOptimizer
 from recpatch.patches._tables import local_shards, table_modules
-from recpatch.patches._targets import BAGS, SEQUENCES
+
+_WeightsAndOptimizers = list[tuple[torch.Tensor, ReplicaOptimizer]]
 
 
 def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     keys = {id(weight): key for key, weight in self.named_parameters()}
-    by_kernel: dict[Any, list[tuple[torch.Tensor, ReplicaOptimizer]]] = {}
-    for name, (shard, *_) in local_shards(self).items():
-        if self.module_sharding_plan[name].sharding_type != "data_parallel":
+    tables_by_kernel: dict[Any, _WeightsAndOptimizers] = {}
+    for name, shards in local_shards(self).items():
+        shard = shards[0]  # A data-parallel table has only one.
+        is_data_parallel = self.module_sharding_plan[name].sharding_type == "data_parallel"
+        if not is_data_parallel or not asks_for_optimizer(shard.table):
             continue
-        weight, options = table_modules(self)[name].weight, shard.table.fused_params or {}
-        if asks_for_optimizer(shard.table):
-            ignored = ignored_options(shard.table, weight.device.type)
-            options = {key: value for key, value in options.items() if key not in ignored}
-            optimizer = ReplicaOptimizer(name, keys[id(weight)], weight, options)
-            # This mark is what keeps a parameter out of the user's dense optimizer.
-            weight._in_backward_optimizers = [optimizer]
-            by_kernel.setdefault(shard.kernel, []).append((weight, optimizer))
-    for kernel, tables in by_kernel.items():
-        kernel.emb_module.weights.register_post_accumulate_grad_hook(partial(_schedule, tables))
+        weight = table_modules(self)[name].weight
+        options = _effective_options(shard.table, weight.device.type)
+        optimizer = ReplicaOptimizer(name, keys[id(weight)], weight, options)
+        # This attribute is what keeps a parameter out of the user's dense optimizer.
+        weight._in_backward_optimizers = [optimizer]
+        tables_by_kernel.setdefault(shard.kernel, []).append((weight, optimizer))
+
+    for kernel, tables in tables_by_kernel.items():
+        hook = partial(_queue_update, tables)
+        kernel.emb_module.weights.register_post_accumulate_grad_hook(hook)
         added = [("", optimizer) for _, optimizer in tables]
         self._optim = CombinedOptimizer([*self._optim.optimizers, *added])
 
 
-def _schedule(tables: list[tuple[Any, ReplicaOptimizer]], weights: torch.Tensor) -> None:
+def _effective_options(table: Any, device_type: str) -> dict[str, Any]:
+    """Leave out what FBGEMM would ignore, so that the table learns as a sharded one would."""
+    ignored = ignored_options(table, device_type)
+    return {name: value for name, value in table.fused_params.items() if name not in ignored}
+
+
+def _queue_update(tables: _WeightsAndOptimizers, kernel_weights: torch.Tensor) -> None:
+    """Update the tables at the end of the backward pass."""
+
     def update() -> None:
         for weight, optimizer in tables:
-            if (gradient := weight.grad) is not None:  # A frozen table has none.
+            gradient = weight.grad
+            if gradient is not None:  # A frozen table has none.
                 optimizer.update(gradient)
                 gradient.zero_()
 
-    # DDP finishes averaging in a callback of its own. Queueing twice puts ours behind it.
+    # DDP finishes averaging in a callback of its own. Queueing twice puts this one behind it.
     queue = Variable._execution_engine.queue_callback
     queue(lambda: queue(update))
 
@@ -48,8 +62,8 @@ def _schedule(tables: list[tuple[Any, ReplicaOptimizer]], weights: torch.Tensor)
 PATCH = Patch(
     fault=(
         "A data-parallel table ignores the optimizer in `fused_params` or "
-        "`apply_optimizer_in_backward` and falls to the dense one, so the plan decides how a "
-        "table learns."
+        "`apply_optimizer_in_backward` and is left to the dense optimizer, so the plan decides how "
+        "a table learns."
     ),
     fix=(
         "The table is updated in the backward pass by the same rule as a sharded one (SGD, "

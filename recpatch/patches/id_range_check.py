@@ -1,3 +1,5 @@
+"""Raise on every rank when a batch has an id that is outside its table."""
+
 from typing import Any
 
 import torch
@@ -5,50 +7,60 @@ import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._features import as_jagged
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch
 from recpatch.patches._tables import table_configs
-from recpatch.patches._targets import BAGS, SEQUENCES
 
-_NONE = -1
+_NO_FEATURE = -1
 
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
-    # The largest first, so that a feature of several tables is held to the smallest.
-    configs = sorted(table_configs(self), key=lambda config: -config.num_embeddings)
-    table_of = {
-        feature: config
-        for config in configs
-        if not getattr(config, "use_virtual_table", False)
-        for feature in config.feature_names
-    }
-    # All ranks hear of it, or the others would wait for this rank's batch forever.
-    group = self._env.process_group
-    reports = [_first_bad_id(features, table_of)]
-    if group is not None and group.size() > 1:
-        own, reports = reports[0], [torch.empty_like(reports[0]) for _ in range(group.size())]
-        dist.all_gather(reports, own, group)
-    for rank, (feature, value) in enumerate(torch.stack(reports).tolist()):
-        if feature != _NONE:
-            name, table = list(table_of.items())[feature]
+    table_by_feature = _smallest_tables(self)
+    # All ranks must raise, or the others would wait for this rank's batch forever.
+    reports = _gather(_first_bad_id(features, table_by_feature), self._env.process_group)
+    for rank, (feature_index, bad_id) in enumerate(reports):
+        if feature_index != _NO_FEATURE:
+            feature, table = list(table_by_feature.items())[feature_index]
             raise IndexError(
-                f"feature {name!r} has the id {value} on rank {rank}, but table {table.name!r} "
+                f"feature {feature!r} has the id {bad_id} on rank {rank}, but table {table.name!r} "
                 f"has the rows 0 to {table.num_embeddings - 1}"
             )
     return original(self, ctx, features)
 
 
-def _first_bad_id(features: KeyedJaggedTensor, table_of: dict[str, Any]) -> torch.Tensor:
-    """The feature's place in `table_of`, and the id."""
+def _smallest_tables(sharded: Any) -> dict[str, Any]:
+    """Return the config of the smallest table that each feature is looked up in."""
+    table_by_feature = {}
+    largest_first = sorted(table_configs(sharded), key=lambda config: -config.num_embeddings)
+    for config in largest_first:
+        if getattr(config, "use_virtual_table", False):  # Such a table takes any id.
+            continue
+        for feature in config.feature_names:
+            table_by_feature[feature] = config
+    return table_by_feature
+
+
+def _first_bad_id(features: KeyedJaggedTensor, table_by_feature: dict[str, Any]) -> torch.Tensor:
+    """Return a feature's index in `table_by_feature` and its bad id, or `_NO_FEATURE` and 0."""
     counts = features.length_per_key()
-    parts = features.values()[: sum(counts)].split(counts)
-    for name, ids in zip(features.keys(), parts, strict=True):
-        if name in table_of and len(ids):
-            low, high = map(int, ids.aminmax())
-            if low < 0 or high >= table_of[name].num_embeddings:
-                found = [list(table_of).index(name), low if low < 0 else high]
-                return torch.tensor(found, device=ids.device)
-    return torch.tensor([_NONE, 0], device=features.device())
+    ids_per_feature = features.values()[: sum(counts)].split(counts)
+    for feature, ids in zip(features.keys(), ids_per_feature, strict=True):
+        if feature not in table_by_feature or len(ids) == 0:
+            continue
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < 0 or highest >= table_by_feature[feature].num_embeddings:
+            feature_index = list(table_by_feature).index(feature)
+            bad_id = lowest if lowest < 0 else highest
+            return torch.tensor([feature_index, bad_id], device=ids.device)
+    return torch.tensor([_NO_FEATURE, 0], device=features.device())
+
+
+def _gather(report: torch.Tensor, group: Any) -> list[list[int]]:
+    if group is None or group.size() == 1:
+        return [report.tolist()]
+    reports = [torch.empty_like(report) for _ in range(group.size())]
+    dist.all_gather(reports, report, group)
+    return torch.stack(reports).tolist()
 
 
 PATCH = Patch(
@@ -61,5 +73,7 @@ PATCH = Patch(
     stock="6",
     right="IndexError",
     opt_in="it stops pipelines that ran before, and each step waits for the device and the ranks",
-    hooks=tuple(Hook(f"{kind}.input_dist", input_dist, layer=-2) for kind in (BAGS, SEQUENCES)),
+    hooks=tuple(
+        Hook(f"{collection}.input_dist", input_dist, layer=-2) for collection in (BAGS, SEQUENCES)
+    ),
 )

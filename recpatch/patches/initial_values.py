@@ -1,3 +1,5 @@
+"""Give a table the same initial values on any number of ranks, under any plan."""
+
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -6,7 +8,7 @@ from typing import Any
 import torch
 
 from recpatch.patches._initializers import derive_seed, record, seeded
-from recpatch.patches._record import Hook, Original, Patch, warn_once
+from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch, warn_once
 from recpatch.patches._tables import (
     LocalShard,
     broadcast_from_first_rank,
@@ -15,114 +17,122 @@ from recpatch.patches._tables import (
     overridden,
     table_configs,
 )
-from recpatch.patches._targets import BAGS, SEQUENCES
 
-# Changing either changes every user's initial values.
+# Both count values, not rows. Changing either changes every user's initial values.
 WHOLE_TABLE_LIMIT = 2**24
 BLOCK_SIZE = 2**20
+
+
+def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    vars(self)["_recpatch_seed"] = _draw_seed()
+    uses_cuda = torch.cuda.is_available() and torch.cuda.is_initialized()
+    # A kernel draws as many numbers as its shards hold, which must not affect later draws.
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if uses_cuda else []):
+        original(self, *args, **kwargs)
+
+
+def reset_parameters(original: Original, self: Any) -> None:
+    if not holds_values(self):
+        original(self)
+        return
+    # The constructor's seed serves the first call, and each later call draws a new one.
+    local_seed = vars(self).pop("_recpatch_seed", None) or _draw_seed()
+    seed = torch.tensor(local_seed, device=self._device or "cpu")
+    broadcast_from_first_rank(seed, self)
+    shards = local_shards(self)
+    with ExitStack() as stack:
+        for config in table_configs(self):
+            table_seed = derive_seed(int(seed), config.name)
+            table_shards = shards.get(config.name, [])
+            init_fn = partial(_fill_shards, config, config.init_fn, table_seed, table_shards)
+            stack.enter_context(overridden(config, "init_fn", init_fn))
+        original(self)
 
 
 def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    # Kernels draw as many numbers as their shards hold. Hide that from whatever is drawn next.
-    self.__dict__["_recpatch_seed"] = _draw_seed()
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if _uses_cuda() else []):
-        original(self, *args, **kwargs)
-
-
-def _uses_cuda() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_initialized()
-
-
-def reset_parameters(original: Original, self: Any) -> None:
-    if not holds_values(self):
-        return original(self)
-    drawn = self.__dict__.pop("_recpatch_seed", None) or _draw_seed()
-    seed = torch.tensor(drawn, device=self._device or "cpu")
-    broadcast_from_first_rank(seed, self)
-    shards = local_shards(self)
-    with ExitStack() as stack:
-        for config in table_configs(self):
-            table_seed = derive_seed(int(seed), config.name)
-            fill = partial(_fill, config, config.init_fn, table_seed, shards.get(config.name, []))
-            stack.enter_context(overridden(config, "init_fn", fill))
-        original(self)
-
-
 @torch.no_grad()
-def _fill(
+def _fill_shards(
     config: Any, init_fn: Any, seed: int, shards: list[LocalShard], weight: torch.Tensor
 ) -> torch.Tensor:
-    """`weight` holds this rank's shards of the table, one below the other."""
-    if not weight.numel():
+    """Initialize `weight`, which holds this rank's shards of the table one below the other."""
+    if weight.numel() == 0:
         return weight
-    parts = weight.data.split([shard.table.local_rows for shard in shards])
-    first, last = min(s.rows.start for s in shards), max(s.rows.stop for s in shards)
-    for start, block in _blocks(config, init_fn, seed, first, last):
-        for shard, part in zip(shards, parts, strict=True):
-            low, high = max(start, shard.rows.start), min(start + len(block), shard.rows.stop)
-            if low < high:
-                rows = slice(low - shard.rows.start, high - shard.rows.start)
-                part[rows] = block[low - start : high - start, shard.columns]
+    shard_weights = weight.data.split([shard.table.local_rows for shard in shards])
+    first_row = min(shard.rows.start for shard in shards)
+    end_row = max(shard.rows.stop for shard in shards)
+    for block_start, block in _initial_blocks(config, init_fn, seed, first_row, end_row):
+        for shard, values in zip(shards, shard_weights, strict=True):
+            start = max(block_start, shard.rows.start)
+            stop = min(block_start + len(block), shard.rows.stop)
+            if start < stop:
+                in_shard = slice(start - shard.rows.start, stop - shard.rows.start)
+                in_block = slice(start - block_start, stop - block_start)
+                values[in_shard] = block[in_block, shard.columns]
     return weight
 
 
-def _blocks(
-    config: Any, init_fn: Any, seed: int, first: int, last: int
+def _initial_blocks(
+    config: Any, init_fn: Any, seed: int, first_row: int, end_row: int
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """The first row and the values of each block that covers the rows from `first` to `last`."""
-    rows, columns = config.num_embeddings, config.embedding_dim
-    recipe, height = None, rows
-    if rows * columns > WHOLE_TABLE_LIMIT:
-        recipe, height = record(init_fn, (rows, columns)), max(1, BLOCK_SIZE // columns)
+    """Yield the first row and the values of each block that overlaps the given range of rows.
+
+    The blocks and their seeds depend only on the table, and not on how it is sharded.
+    """
+    row_count = config.num_embeddings
+    width = config.embedding_dim
+    recipe = None
+    block_rows = row_count
+    if row_count * width > WHOLE_TABLE_LIMIT:
+        recipe = record(init_fn, (row_count, width))
+        block_rows = max(1, BLOCK_SIZE // width)
         if recipe is None:
             warn_once(
                 f"table {config.name!r} is too large to build whole, so its init_fn is called on "
-                f"blocks of {height} rows; it must not depend on the shape or on row numbers"
+                f"blocks of {block_rows} rows; it must not depend on the shape or on row numbers"
             )
-    for start in range(first - first % height, last, height):
-        block = torch.empty(min(height, rows - start), columns, dtype=torch.float32, device="cpu")
-        if recipe:
-            recipe.fill(
-                block,
-                torch.arange(start, start + len(block), device="cpu"),
-                derive_seed(seed, start),
-            )
+
+    first_block_start = first_row - first_row % block_rows
+    for start in range(first_block_start, end_row, block_rows):
+        stop = min(start + block_rows, row_count)
+        block = torch.empty(stop - start, width, dtype=torch.float32, device="cpu")
+        block_seed = derive_seed(seed, start)
+        if recipe is not None:
+            recipe.fill(block, torch.arange(start, stop, device="cpu"), block_seed)
         else:
-            with seeded(derive_seed(seed, start)):
-                init_fn(_as_a_kernel_starts(block, config, init_fn))
+            with seeded(block_seed):
+                _prefill(block, config, init_fn)
+                init_fn(block)
         yield start, block
 
 
-def _as_a_kernel_starts(block: torch.Tensor, config: Any, init_fn: Any) -> torch.Tensor:
-    """For an init_fn that sets only some of the values."""
-    if (
-        block.numel() > BLOCK_SIZE
-        and block.numel() % 2 == 0
-        and record(init_fn, (len(block), block.shape[1]))
-    ):
-        # This one sets them all, so it is enough to draw as many bits, which takes half the time.
+def _prefill(block: torch.Tensor, config: Any, init_fn: Any) -> None:
+    """Fill a block with a kernel's default values, since `init_fn` may set only some of them."""
+    is_large_and_even = block.numel() > BLOCK_SIZE and block.numel() % 2 == 0
+    if is_large_and_even and record(init_fn, (len(block), block.shape[1])) is not None:
+        # This `init_fn` overwrites every value, so only the generator has to advance. Drawing as
+        # many raw bits does that in half the time.
         block.view(-1).view(torch.int64).random_(-(2**63), None)
-        return block
-    return block.uniform_(config.get_weight_init_min(), config.get_weight_init_max())
+    else:
+        block.uniform_(config.get_weight_init_min(), config.get_weight_init_max())
 
 
 PATCH = Patch(
     fault=(
         "Each rank runs `init_fn` on its own shard with its own generator. Under one seed the "
-        "shards repeat each other, and an initialiser that looks at the shape gets the shard's."
+        "shards repeat each other, and an initialiser that looks at the shape sees the shard's "
+        "shape."
     ),
     fix=(
-        "Values follow from the first rank's seed, the table's name and the global row. A table "
-        "of up to 2^24 values is built whole on the CPU, so any `init_fn` works. A larger one is "
-        "built in blocks of 2^20 values. There, in-place elementwise steps (uniform, normal, "
-        "constant, Xavier, Kaiming, `copy_` from a tensor, zeroing a padding row) are recorded "
-        "for the whole shape and "
-        "taken on each block. Any other `init_fn` is called on each block, with a warning: it "
-        "sees the block's shape, and still gives the same values on any number of ranks."
+        "The values depend only on the first rank's seed, the table's name and the global row. A "
+        "table of up to 2^24 values is built whole on the CPU, so any `init_fn` works. A larger "
+        "one is built in blocks of 2^20 values. There, in-place elementwise operations (uniform, "
+        "normal, constant, Xavier, Kaiming, `copy_` from a tensor, zeroing a padding row) are "
+        "recorded for the whole shape and replayed on each block. Any other `init_fn` is called on "
+        "each block, with a warning: it sees the block's shape, and still gives the same values on "
+        "any number of ranks."
     ),
     example="distinct rows in a row-wise table of 12 on 2 ranks with one seed",
     stock="6",

@@ -1,3 +1,5 @@
+"""Divide the sums of mean tables that are split by row, and no others, by the right number."""
+
 from typing import Any
 
 import torch
@@ -5,9 +7,8 @@ from torchrec import KeyedTensor
 
 from recpatch.patches._divisor import pooling_weights, set_divisor
 from recpatch.patches._features import as_jagged
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import BAGS, Hook, Original, Patch
 from recpatch.patches._tables import overridden
-from recpatch.patches._targets import BAGS
 
 _PROCESSED_BAGS = (
     "torchrec.distributed.fp_embeddingbag:ShardedFeatureProcessedEmbeddingBagCollection"
@@ -16,18 +17,21 @@ _PROCESSED_BAGS = (
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
+    # With this flag off, TorchRec does not build its own divisor.
     with overridden(self, "_has_mean_pooling_callback", False):
-        distributed = original(self, ctx, features)
+        awaitable = original(self, ctx, features)
     set_divisor(self, ctx, features, pooling_weights(self, features))
-    return distributed
+    return awaitable
 
 
 def processed_input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
+    """Mark the bags inside a feature processor, for `pooling_weights`."""
     self._embedding_bag_collection._recpatch_is_processed = True
     return original(self, ctx, features)
 
 
 def divide(original: Original, keyed_tensor: KeyedTensor, divisor: torch.Tensor) -> KeyedTensor:
+    """Keep the sums' dtype, which the fp32 divisor would widen."""
     means = original(keyed_tensor, divisor)
     means._values = means.values().to(keyed_tensor.values().dtype)
     return means

@@ -1,21 +1,23 @@
+"""Keep the values that a collection's tables had before sharding."""
+
 from typing import Any
 
 import torch
 
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch
 from recpatch.patches._tables import broadcast_from_first_rank, holds_values, table_modules
-from recpatch.patches._targets import BAGS, SEQUENCES
 
 
 def construct(original: Original, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     original(self, module, *args, **kwargs)
-    device = torch.device(module.device).type
-    if device == "meta" or not holds_values(self):
+    device_type = torch.device(module.device).type
+    if device_type == "meta" or not holds_values(self):
         return
-    if device == "cpu" and hasattr(module, "embedding_bags"):
+    # TorchRec loads the values itself, except those of bags on the CPU.
+    if device_type == "cpu" and hasattr(module, "embedding_bags"):
         values = {key: value for key, value in module.state_dict().items() if not value.is_meta}
         self.load_state_dict(values, strict=False)
-    # Each rank has loaded its own module's values, and copies of one table must agree.
+    # Each rank has loaded its own module's values, but a table's replicas must agree.
     for name, placement in self.module_sharding_plan.items():
         if placement.sharding_type == "data_parallel":
             broadcast_from_first_rank(table_modules(self)[name].weight.data, self)
@@ -34,5 +36,5 @@ PATCH = Patch(
     example="a row of a table that was filled with 7",
     stock="random",
     right="7",
-    hooks=tuple(Hook(f"{kind}.__init__", construct) for kind in (BAGS, SEQUENCES)),
+    hooks=tuple(Hook(f"{collection}.__init__", construct) for collection in (BAGS, SEQUENCES)),
 )

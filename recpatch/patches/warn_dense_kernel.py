@@ -1,14 +1,16 @@
+"""Warn when a sharded table asks for a fused optimizer but has the dense kernel."""
+
 from typing import Any
 
-from recpatch.patches._advice import warn_about_tables
 from recpatch.patches._kernel_options import asks_for_optimizer
 from recpatch.patches._record import Patch
+from recpatch.patches._table_warnings import warn_about_tables
 
 
-def inspect(sharded: Any, table: Any) -> str | None:
+def find_problem(sharded: Any, table: Any) -> str | None:
     placement = sharded.module_sharding_plan[table.name]
-    is_split = placement.sharding_type != "data_parallel"
-    if is_split and placement.compute_kernel == "dense" and asks_for_optimizer(table):
+    is_sharded = placement.sharding_type != "data_parallel"
+    if is_sharded and placement.compute_kernel == "dense" and asks_for_optimizer(table):
         return (
             "the plan has the dense kernel, which is slow and ignores fused_params; set "
             "compute_kernel = 'fused' on the plan's entry, or call apply_optimizer_in_backward "
@@ -26,5 +28,5 @@ PATCH = Patch(
     example="a hand-built plan with a learning rate in `fused_params`",
     stock="silence",
     right="a warning",
-    hooks=warn_about_tables(inspect),
+    hooks=warn_about_tables(find_problem),
 )

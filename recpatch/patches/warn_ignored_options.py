@@ -1,14 +1,19 @@
+"""Warn about options in `fused_params` that have no effect."""
+
 from typing import Any
 
-from recpatch.patches._advice import warn_about_tables
 from recpatch.patches._kernel_options import ignored_options
 from recpatch.patches._record import Patch
+from recpatch.patches._table_warnings import warn_about_tables
 
 
-def inspect(sharded: Any, table: Any) -> str | None:
-    ignored = ignored_options(table, sharded._device.type if sharded._device else "cpu")
-    causes = [f"{option} ({why})" for option, why in ignored.items()]
-    return f"FBGEMM ignores {' and '.join(causes)}; remove it" if causes else None
+def find_problem(sharded: Any, table: Any) -> str | None:
+    device_type = sharded._device.type if sharded._device else "cpu"
+    ignored = ignored_options(table, device_type)
+    if not ignored:
+        return None
+    listed = " and ".join(f"{option} ({reason})" for option, reason in ignored.items())
+    return f"FBGEMM ignores {listed}; remove it"
 
 
 PATCH = Patch(
@@ -21,5 +26,5 @@ PATCH = Patch(
     example="fused SGD with a momentum of 0.9",
     stock="silence",
     right="a warning",
-    hooks=warn_about_tables(inspect),
+    hooks=warn_about_tables(find_problem),
 )

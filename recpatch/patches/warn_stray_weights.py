@@ -1,8 +1,9 @@
+"""Warn when a collection with `is_weighted=False` gets a batch with weights."""
+
 from typing import Any
 
 from recpatch.patches._features import as_jagged, sample_weights
-from recpatch.patches._record import Hook, Original, Patch, warn_once
-from recpatch.patches._targets import BAGS
+from recpatch.patches._record import BAGS, Hook, Original, Patch, warn_once
 
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
@@ -21,7 +22,7 @@ PATCH = Patch(
         "them when sharded."
     ),
     fix="A warning names both ways to make them agree.",
-    example="a batch with weights for a collection without",
+    example="a batch with weights for an unweighted collection",
     stock="silence",
     right="a warning",
     hooks=(Hook(f"{BAGS}.input_dist", input_dist),),

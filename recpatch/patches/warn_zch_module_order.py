@@ -1,3 +1,5 @@
+"""Warn when a ZCH collection's id maps are not listed in the order of its tables."""
+
 from typing import Any
 
 from recpatch.patches._record import Hook, Original, Patch, warn_once
@@ -16,7 +18,8 @@ def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
 PATCH = Patch(
     fault=(
         "An unsharded ZCH collection pairs id maps with tables by position, and a sharded one by "
-        "name. Listed in another order, their checkpoints mean different things."
+        "name. If the id maps are listed in another order than the tables, the two read one "
+        "checkpoint differently."
     ),
     fix="A warning gives the right order.",
     example="two id maps listed in the reverse order of their tables",

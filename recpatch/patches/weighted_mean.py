@@ -1,3 +1,5 @@
+"""Divide a weighted mean by the sum of its weights, also where the table is not split by row."""
+
 from contextlib import ExitStack
 from typing import Any
 
@@ -6,36 +8,43 @@ from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._divisor import mean_columns, pooling_weights
 from recpatch.patches._features import as_jagged
-from recpatch.patches._record import Hook, Original, Patch, warn_once
+from recpatch.patches._record import BAGS, Hook, Original, Patch, warn_once
 from recpatch.patches._tables import lookups, overridden
-from recpatch.patches._targets import BAGS
+
+_POOLED_LOOKUP = "torchrec.distributed.embedding_lookup:GroupedPooledEmbeddingsLookup"
 
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     features = as_jagged(features)
-    columns, weights = mean_columns(self, split_by_row=False), pooling_weights(self, features)
+    columns = mean_columns(self, split_by_row=False)
+    weights = pooling_weights(self, features)
     if self._has_uninitialized_input_dist:
-        self._recpatch_divides = bool(columns) and (self._is_weighted or weights is not None)
+        # The first batch decides whether the kernels sum, and leave the division to this patch.
+        is_weighted = self._is_weighted or weights is not None
+        self._recpatch_divides = columns is not None and is_weighted
         for lookup in lookups(self):
             lookup._recpatch_sums = self._recpatch_divides
-    distributed = original(self, ctx, features)
-    if columns and getattr(self, "_recpatch_divides", False):
-        if weights is not None:
-            warn_once(
-                "a weighted mean is now sum(w * e) / sum(w) under every plan, where TorchRec "
-                "divides by the number of ids unless the table is split by row; to keep that, "
-                "call recpatch.patches.apply(skip=['weighted_mean'])"
-            )
-        divisor = columns.spread(columns.bag_totals(features, weights))
-        ctx.divisor = divisor if ctx.divisor is None else ctx.divisor * divisor
-        self._has_mean_pooling_callback = True
-    return distributed
+
+    awaitable = original(self, ctx, features)
+    if columns is None or not getattr(self, "_recpatch_divides", False):
+        return awaitable
+    if weights is not None:
+        warn_once(
+            "a weighted mean is now sum(w * e) / sum(w) under every plan, where TorchRec "
+            "divides by the number of ids unless the table is split by row; to keep that, "
+            "call recpatch.patches.apply(skip=['weighted_mean'])"
+        )
+    divisor = columns.divisor(features, weights)
+    # The tables that are split by row may have a divisor already, which is 1 in these columns.
+    ctx.divisor = divisor if ctx.divisor is None else ctx.divisor * divisor
+    self._has_mean_pooling_callback = True
+    return awaitable
 
 
 def look_up(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:
     if not getattr(self, "_recpatch_sums", False):
         return original(self, sparse_features)
-    # Rescaling the kernel's mean would not do: on a CPU its backward pass forgets to divide.
+    # Rescaling the kernel's mean would not work: on a CPU its backward pass does not divide.
     with ExitStack() as stack:
         for kernel in self._emb_modules:
             stack.enter_context(overridden(kernel.emb_module, "pooling_mode", PoolingMode.SUM))
@@ -57,8 +66,6 @@ PATCH = Patch(
     requires="mean_pooling_divisor",
     hooks=(
         Hook(f"{BAGS}.input_dist", input_dist, layer=-1),
-        Hook(
-            "torchrec.distributed.embedding_lookup:GroupedPooledEmbeddingsLookup.forward", look_up
-        ),
+        Hook(f"{_POOLED_LOOKUP}.forward", look_up),
     ),
 )

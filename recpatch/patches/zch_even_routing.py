@@ -1,12 +1,13 @@
+"""Route ZCH ids to ranks by a hash, so that small ids use the rows of every rank."""
+
 from typing import Any
 
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recpatch.patches._features import replaced
-from recpatch.patches._record import Hook, Original, Patch
-from recpatch.patches._targets import ZCH_ID_MAPS
+from recpatch.patches._features import copy_with
+from recpatch.patches._record import ZCH_ID_MAPS, Hook, Original, Patch
 from recpatch.patches._zch_ids import block_size, mix_bits
 
 
@@ -17,22 +18,26 @@ def create_input_dists(original: Original, self: Any, input_feature_names: list[
     if all(isinstance(id_map, MCHManagedCollisionModule) for id_map in id_maps):
         for router in self._input_dists:
             router._feature_block_sizes_tensor.fill_(block_size(router._world_size))
-            router._recpatch_spreads_ids = router._world_size > 1
+            router._recpatch_hashes_ids = router._world_size > 1
 
 
 def route(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -> Any:
-    if getattr(self, "_recpatch_spreads_ids", False):
-        sparse_features = replaced(sparse_features, values=mix_bits(sparse_features.values()))
+    """Hash the ids before they are sent."""
+    if getattr(self, "_recpatch_hashes_ids", False):
+        sparse_features = copy_with(sparse_features, values=mix_bits(sparse_features.values()))
     return original(self, sparse_features)
 
 
 def compute(original: Original, self: Any, ctx: Any, dist_input: KJTList) -> KJTList:
-    is_spread = getattr(self._input_dists[0], "_recpatch_spreads_ids", False)
-    # Batches with a vector for each id travel by another router.
-    if is_spread and not getattr(self, "_use_2d_weights", False):
-        dist_input = KJTList(
-            [replaced(f, values=mix_bits(f.values(), undo=True)) for f in dist_input]
-        )
+    """Undo the hash on the rank that has received the ids."""
+    is_hashed = getattr(self._input_dists[0], "_recpatch_hashes_ids", False)
+    # A batch with a vector of weights for each id goes through another router, unhashed.
+    if is_hashed and not getattr(self, "_use_2d_weights", False):
+        unhashed = [
+            copy_with(features, values=mix_bits(features.values(), undo=True))
+            for features in dist_input
+        ]
+        dist_input = KJTList(unhashed)
     return original(self, ctx, dist_input)
 
 
@@ -41,7 +46,7 @@ PATCH = Patch(
         "Raw ids are routed to ranks in blocks of 2^63 / ranks, so small ids all go to the first "
         "rank and the other ranks' rows stay empty."
     ),
-    fix="Ids are routed by a multiplicative hash. The tables still store them as they came.",
+    fix="Ids are routed by a multiplicative hash. The tables still store the raw ids.",
     example="ids that own a row, of 1000 to 1099 in 120 rows on 3 ranks",
     stock="39",
     right="100",

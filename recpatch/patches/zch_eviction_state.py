@@ -1,3 +1,5 @@
+"""Zero the optimizer state of a ZCH row when it goes to a new id."""
+
 from typing import Any
 
 import torch
@@ -5,9 +7,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import ZCH_BASE, Hook, Original, Patch
 from recpatch.patches._tables import local_shards
-from recpatch.patches._targets import ZCH_BASE
 
 _KERNEL = (
     "fbgemm_gpu.split_table_batched_embeddings_ops_training:SplitTableBatchedEmbeddingBagsCodegen"
@@ -16,21 +17,25 @@ _KERNEL = (
 
 def evict(original: Original, self: Any, evictions_per_table: dict[str, Any]) -> None:
     original(self, evictions_per_table)
-    recycled = {name: rows for name, rows in evictions_per_table.items() if rows is not None}
-    if not recycled:
+    recycled_rows = {name: rows for name, rows in evictions_per_table.items() if rows is not None}
+    if not recycled_rows:
         return
-    states: dict[Any, list[list[torch.Tensor]]] = {}
+    states_by_kernel: dict[Any, list[list[torch.Tensor]]] = {}
     for name, (shard,) in local_shards(self._embedding_module).items():
         kernel = shard.kernel.emb_module
-        if name in recycled and isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
-            if kernel not in states:
-                states[kernel] = kernel.split_optimizer_states()
-            # Plain SGD keeps no state, and lists no tables.
-            for state in states[kernel][shard.index] if states[kernel] else ():
-                state.data[recycled[name]] = 0
+        is_fused = isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen)
+        if name not in recycled_rows or not is_fused:
+            continue
+        if kernel not in states_by_kernel:
+            states_by_kernel[kernel] = kernel.split_optimizer_states()
+        states = states_by_kernel[kernel]
+        if states:  # Plain SGD keeps no state, and lists no tables.
+            for state in states[shard.index]:
+                state.data[recycled_rows[name]] = 0
 
 
 def reset_momentum(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Skip FBGEMM's own reset on a CPU, which lacks the kernel for it. `evict` does its job."""
     if not self.use_cpu:
         original(self, *args, **kwargs)
 
@@ -38,7 +43,8 @@ def reset_momentum(original: Original, self: Any, *args: Any, **kwargs: Any) -> 
 PATCH = Patch(
     fault=(
         "An id that takes over an evicted id's row inherits its optimizer state, unless the "
-        "optimizer is row-wise Adagrad. That one is reset by a kernel that a CPU does not have."
+        "optimizer is row-wise Adagrad. That optimizer's state is reset by a kernel that exists "
+        "only for GPUs."
     ),
     fix="Every optimizer state of a recycled row is set to zero, on any device.",
     example="the first Adagrad step of a recycled row",

@@ -1,17 +1,18 @@
+"""Give zeros to an id that has no row in a ZCH table."""
+
 from typing import Any
 
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._record import ZCH_BASE, Hook, Original, Patch
 from recpatch.patches._tables import table_modules
-from recpatch.patches._targets import ZCH_BASE
 
 
 def compute(original: Original, self: Any, ctx: Any, dist_input: Any) -> Any:
     tables = table_modules(self._embedding_module)
     for name, id_map in self._managed_collision_collection._managed_collision_modules.items():
         if isinstance(id_map, MCHManagedCollisionModule):
-            # Before every lookup, since the fused optimizer trains this row like any other.
+            # Zero the spare row before every lookup, since the fused optimizer trains it too.
             tables[name].weight.data[-1].zero_()
     return original(self, ctx, dist_input)
 
