@@ -1,1 +1,1 @@
-"""Checkpoints that are keyed by table, row and raw id, and so fit any ranks and any plan."""
+"""Checkpoints that are keyed by table, row and raw id, and so load on any ranks under any plan."""

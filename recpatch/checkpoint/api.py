@@ -1,12 +1,11 @@
-"""`save_checkpoint` and `load_checkpoint`."""
+"""Save a model and its optimizers, and load them on any number of ranks under any plan."""
 
 import json
 import os
-import shutil
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from torch import nn
 
 from recpatch.checkpoint import folder as files
 from recpatch.checkpoint.dcp import SavedCheckpoint, write_tensors
-from recpatch.checkpoint.model_state import Changes, Match, ModelState
+from recpatch.checkpoint.model_state import LoadReport, Match, ModelState
 from recpatch.checkpoint.serialization import pack, unpack
 from recpatch.checkpoint.zch import IDS, id_map_prefix
 from recpatch.distributed.failures import sync_errors
@@ -24,17 +23,28 @@ from recpatch.distributed.strings import all_gather_json
 from recpatch.errors import UserError
 from recpatch.patches.internal import is_in_force
 
+_MAX_LISTED_MISMATCHES = 5
+_MAX_LISTED_KEYS = 3
+
 
 class CheckpointWarning(UserWarning):
-    """Something could not be loaded just as it was saved."""
+    """A part of a checkpoint could not be loaded exactly as it was saved."""
 
 
 @dataclass(frozen=True)
 class LoadedCheckpoint:
+    """The result of `load_checkpoint`, which is the same on every rank.
+
+    Attributes:
+        extra: The `extra` that the first rank gave to `save_checkpoint`.
+        dropped_ids: How many ids each zero-collision hash (ZCH) table lost for lack of rows, by
+            the state-dict key of its weight. The least used ids are dropped first.
+        notes: A sentence for each thing that was converted or not loaded. The first rank also
+            issues each as a `CheckpointWarning`.
+    """
+
     extra: Any
-    # For each ZCH table that had no room for all its ids, how many of the coldest went.
     dropped_ids: dict[str, int]
-    # Each also came as a warning.
     notes: list[str]
 
 
@@ -46,116 +56,190 @@ def save_checkpoint(
     extra: Any = None,
     group: Group = None,
 ) -> None:
-    """Collective: save into the folder `path`, which every rank must see, in place of what it has.
+    """Save a model and its optimizers. Every rank must call this.
 
-    `optimizer` may be a list; the state of fused optimizers is saved without it. The first rank's
-    `extra` is saved too: tensors, arrays, numbers and text, in any lists and dicts.
+    Each rank writes its own shards. A checkpoint that is at `path` already is replaced, and a save
+    that is interrupted leaves either the old checkpoint or the new one.
+
+    Args:
+        path: The checkpoint's folder, on storage that all ranks share. It is created if needed.
+        model: Any module, sharded or not. The state of its fused optimizers is saved with it.
+        optimizer: An optimizer or a list of them, whose state and options are saved too.
+        extra: Your own state, such as the epoch: tensors, arrays, numbers and strings, nested in
+            lists, tuples and dicts. Only the first rank's is saved.
+        group: The process group that holds the model. By default, all ranks.
+
+    Raises:
+        UserError: On every rank, if the folder cannot be written or is not shared, or if the
+            model, the optimizer or `extra` holds something that cannot be saved.
     """
-    folder, group = Path(path), on_cpu(group)
-    rank = members(group).index(global_rank())
+    folder = Path(path)
+    group = on_cpu(group)
+    rank = _group_rank(group)
+    action = f"write the checkpoint {folder}"
+
     with sync_errors(group):
-        live = ModelState(model, optimizer)
-    waiting = all_gather_json([table.waiting_count for table in live.zch.values()], group)
-    with sync_errors(group), _naming_disk_errors(f"write the checkpoint {folder}"):
-        tensors, facts = live.describe(waiting, rank)
+        state = ModelState(model, optimizer)
+    pending_counts = all_gather_json([table.pending_count for table in state.zch.values()], group)
+    with sync_errors(group), _explain_disk_errors(action):
+        tensors, metadata = state.serialize(pending_counts, rank)
         if rank == 0:
-            packed = pack(extra, "extra", tensors)
-            files.prepare(folder)
+            packed_extra = pack(extra, "extra", tensors)
+            files.start_save(folder)
+
     try:
-        with _naming_disk_errors(f"write the checkpoint {folder}"):
-            write_tensors(files.staging_of(folder), tensors, group)
-        with sync_errors(group), _naming_disk_errors(f"write the checkpoint {folder}"):
-            facts["checksums"] = files.checksums_of_rank(folder, rank)
-        everyones = all_gather_json(facts, group)
-        with sync_errors(group), _naming_disk_errors(f"write the checkpoint {folder}"):
+        with _explain_disk_errors(action):
+            write_tensors(files.staging_folder(folder), tensors, group)
+        with sync_errors(group), _explain_disk_errors(action):
+            metadata["checksums"] = files.shard_checksums(folder, rank)
+        metadata_per_rank = all_gather_json(metadata, group)
+        with sync_errors(group), _explain_disk_errors(action):
             if rank == 0:
-                facts = {k: {n: v for of in everyones for n, v in of[k].items()} for k in facts}
-                checksums = facts.pop("checksums")
-                files.commit(folder, json.dumps({**facts, "extra": packed}), checksums)
+                merged = _merge_sections(metadata_per_rank)
+                checksums = merged.pop("checksums")
+                merged["extra"] = packed_extra
+                files.commit_save(folder, json.dumps(merged), checksums)
     except UserError:
-        if rank == 0 and not files.is_complete(files.staging_of(folder)):
-            shutil.rmtree(files.staging_of(folder), ignore_errors=True)
-            with suppress(OSError):
-                folder.rmdir()
+        if rank == 0:
+            files.abort_save(folder)
         raise
 
 
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, group: Group = None
 ) -> LoadedCheckpoint:
-    """Collective: load what any number of ranks saved under any plan.
+    """Load a checkpoint into a model and its optimizers, in place. Every rank must call this.
 
-    A damaged checkpoint, or one of another model, raises a UserError before anything is changed.
+    The checkpoint may come from any number of ranks and any sharding plan. Each rank reads only
+    the blocks that hold its own shards.
+
+    Args:
+        path: A folder that `save_checkpoint` wrote.
+        model: The module to fill, sharded or not. Its state dict must have the saved keys and
+            shapes, except that a ZCH table may have another number of rows.
+        optimizer: An optimizer or a list of them, whose state and options are restored too.
+        group: The process group that holds the model. By default, all ranks.
+
+    Returns:
+        The saved `extra`, and notes on anything that could not be loaded exactly.
+
+    Raises:
+        UserError: On every rank, if the checkpoint cannot be read. One that is missing, damaged or
+            of another model raises before anything is changed.
     """
     group = on_cpu(group)
     saved = path if isinstance(path, SavedCheckpoint) else open_checkpoint(Path(path), group)
-    path = saved.folder
     with sync_errors(group):
-        live = ModelState(model, optimizer)
-    keys = {key for of_rank in all_gather_json(live.keys, group) for key in of_rank}
+        state = ModelState(model, optimizer)
+    # The ranks' state dicts may have different keys.
+    model_keys = {key for rank_keys in all_gather_json(state.keys, group) for key in rank_keys}
     with sync_errors(group):
-        if problems := list(_misfits(saved, live, keys)):
-            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-            raise UserError(f"{path} is of another model: {'; '.join(problems[:5])}{more}")
-    with sync_errors(group), _naming_disk_errors(f"read the checkpoint {path}"):
-        changes = live.restore(saved, {key: Match(key) for key in live.keys})
-        changes.converted += live.optimizers.restore_options(saved)
+        _check_same_model(saved, state, model_keys)
+
+    with sync_errors(group), _explain_disk_errors(f"read the checkpoint {saved.folder}"):
+        report = state.restore(saved, {key: Match(key) for key in state.keys})
+        report.notes += state.optimizers.restore_options(saved)
         extra = unpack(saved.metadata["extra"], saved)
-    dropped, notes = gather_load_notes(changes, group)
-    for note in notes if global_rank() == members(group)[0] else ():
-        warnings.warn(note, CheckpointWarning, stacklevel=2)
-    return LoadedCheckpoint(extra, dropped, notes)
+
+    dropped_ids, notes = gather_load_notes(report, group)
+    if _group_rank(group) == 0:
+        for note in notes:
+            warnings.warn(note, CheckpointWarning, stacklevel=2)
+    return LoadedCheckpoint(extra, dropped_ids, notes)
 
 
 def open_checkpoint(folder: Path, group: Group) -> SavedCheckpoint:
-    """Collective. The ranks share out the checking of the files."""
-    rank, reading = members(group).index(global_rank()), f"read the checkpoint {folder}"
-    with sync_errors(group), _naming_disk_errors(reading):
+    """Verify a checkpoint's checksums, and open it for reading. Every rank must call this."""
+    rank = _group_rank(group)
+    action = f"read the checkpoint {folder}"
+    with sync_errors(group), _explain_disk_errors(action):
         if rank == 0:
             files.publish(folder)
-    with sync_errors(group, files.DamagedCheckpoint), _naming_disk_errors(reading):
-        listed = list(files.listed_files(folder).items())
-        files.verify(folder, dict(listed[rank :: group_size(group)]))
-    with sync_errors(group), _naming_disk_errors(reading):
+    with sync_errors(group, files.DamagedCheckpoint), _explain_disk_errors(action):
+        checksums = list(files.read_checksums(folder).items())
+        # Each file is verified by one rank.
+        files.verify(folder, dict(checksums[rank :: group_size(group)]))
+    with sync_errors(group), _explain_disk_errors(action):
         saved = SavedCheckpoint(folder)
     return saved
 
 
-def gather_load_notes(own: Changes, group: Group) -> tuple[dict[str, int], list[str]]:
-    """Collective: the dropped ids of all ranks, and a note on each kind of change."""
-    dropped: Counter[str] = Counter()
-    converted: dict[str, set[str]] = {}
-    for changes in all_gather_json(asdict(own), group):
-        dropped += changes["dropped_ids"]
-        for how, key in changes["converted"]:
-            converted.setdefault(how, set()).add(key)
+def gather_load_notes(report: LoadReport, group: Group) -> tuple[dict[str, int], list[str]]:
+    """Merge the ranks' reports into dropped ids by table, and notes. Every rank must call this."""
+    dropped_ids: Counter[str] = Counter()
+    keys_by_template: dict[str, set[str]] = {}
+    for rank_report in all_gather_json(asdict(report), group):
+        dropped_ids += rank_report["dropped_ids"]
+        for template, key in rank_report["notes"]:
+            keys_by_template.setdefault(template, set()).add(key)
+
     remedy = "enlarge the table"
-    if group_size(group) > 1 and dropped and not is_in_force("zch_even_routing"):
+    if group_size(group) > 1 and dropped_ids and not is_in_force("zch_even_routing"):
         remedy += ", or call recpatch.patches.apply(enable=['zch_even_routing']) before sharding"
     notes = [
         f"{key} has no room for the {count:,} coldest of its ids; to keep them, {remedy}"
-        for key, count in dropped.items()
+        for key, count in dropped_ids.items()
     ]
-    for how, keys in converted.items():
-        more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-        notes.append(how.replace("{}", ", ".join(sorted(keys)[:3]) + more))
-    return dict(dropped), notes
+    for template, keys in keys_by_template.items():
+        listed = ", ".join(sorted(keys)[:_MAX_LISTED_KEYS])
+        if len(keys) > _MAX_LISTED_KEYS:
+            listed += f" and {len(keys) - _MAX_LISTED_KEYS} more"
+        notes.append(template.replace("{}", listed))
+    return dict(dropped_ids), notes
 
 
-def _misfits(saved: SavedCheckpoint, live: ModelState, keys: set[str]) -> Iterator[str]:
-    yield from (f"it lacks {key}" for key in sorted(keys - set(saved.metadata["keys"])))
-    yield from (f"the model lacks {key}" for key in saved.metadata["keys"] if key not in keys)
-    for key in (key for key in live.keys if key in live.tensors and key in saved.metadata["keys"]):
-        old, new = saved.shapes.get(f"model.{key}", ()), live.tensors[key].shape
-        if key in live.zch and f"model.{id_map_prefix(key)}{IDS}" not in saved.shapes:
-            yield f"it lacks the ids of {key}"
-        elif old[key in live.zch :] != new[key in live.zch :]:
-            yield f"{key} has the shape {list(old)} there and {list(new)} here"
+def _group_rank(group: Group) -> int:
+    return members(group).index(global_rank())
+
+
+def _merge_sections(metadata_per_rank: list[dict[str, Any]]) -> dict[str, Any]:
+    """Unite each section, such as "optimizer", over the ranks."""
+    merged: dict[str, Any] = {}
+    for metadata in metadata_per_rank:
+        for section, entries in metadata.items():
+            merged.setdefault(section, {}).update(entries)
+    return merged
+
+
+def _check_same_model(saved: SavedCheckpoint, state: ModelState, model_keys: set[str]) -> None:
+    mismatches = list(_find_mismatches(saved, state, model_keys))
+    if not mismatches:
+        return
+    listed = "; ".join(mismatches[:_MAX_LISTED_MISMATCHES])
+    if len(mismatches) > _MAX_LISTED_MISMATCHES:
+        listed += f"; and {len(mismatches) - _MAX_LISTED_MISMATCHES} more"
+    raise UserError(f"{saved.folder} is a checkpoint of another model: {listed}")
+
+
+def _find_mismatches(
+    saved: SavedCheckpoint, state: ModelState, model_keys: set[str]
+) -> Iterator[str]:
+    saved_keys = saved.metadata["keys"]
+    for key in sorted(model_keys - set(saved_keys)):
+        yield f"the checkpoint lacks {key}"
+    for key in saved_keys:
+        if key not in model_keys:
+            yield f"the model lacks {key}"
+
+    for key in state.keys:
+        if key not in state.tensors or key not in saved_keys:
+            continue
+        is_zch = key in state.zch
+        saved_shape = saved.shapes.get(f"model.{key}", ())
+        model_shape = state.tensors[key].shape
+        first_fixed_axis = 1 if is_zch else 0  # A ZCH table may gain or lose rows.
+        if is_zch and f"model.{id_map_prefix(key)}{IDS}" not in saved.shapes:
+            yield f"the checkpoint lacks the ids of {key}"
+        elif saved_shape[first_fixed_axis:] != model_shape[first_fixed_axis:]:
+            yield (
+                f"{key} has the shape {list(saved_shape)} in the checkpoint and "
+                f"{list(model_shape)} in the model"
+            )
 
 
 @contextmanager
-def _naming_disk_errors(job: str) -> Iterator[None]:
+def _explain_disk_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"cannot {job}: {error.strerror or error}") from None
+        raise UserError(f"cannot {action}: {error.strerror or error}") from None

@@ -1,4 +1,4 @@
-"""Write and read blocks of tensors through torch.distributed.checkpoint."""
+"""Write and read blocks of tensors through torch.distributed.checkpoint (DCP)."""
 
 import json
 import warnings
@@ -7,17 +7,20 @@ from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import planner as plans
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType, TensorWriteData, WriteItemType
 
-from recpatch.checkpoint.folder import FACTS
+from recpatch.checkpoint.folder import STATE_FILE
 from recpatch.checkpoint.reader import Box, TensorReader
 from recpatch.checkpoint.shards import ShardedView
 from recpatch.distributed.groups import Group
 
 
 def write_tensors(folder: Path, tensors: dict[str, ShardedView], group: Group) -> None:
-    """Collective. What several ranks hold is written by the first of them."""
+    """Write this rank's shards. Every rank must call this.
+
+    A block that several ranks hold is written by the first of them.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -27,40 +30,37 @@ def write_tensors(folder: Path, tensors: dict[str, ShardedView], group: Group) -
                 planner=_BlockPlanner(tensors),
                 process_group=group,
             )
-    except dcp.CheckpointException as failed:  # Which is no Exception.
-        rank, (error, _) = min(failed.failures.items())
+    except dcp.CheckpointException as failure:  # A BaseException, which callers would not catch.
+        rank, (error, _) = min(failure.failures.items())
         # torch.save reports a failed write as a wrong position, without the reason.
         if isinstance(error, OSError) or "unexpected pos" in str(error):
             reason = getattr(error, "strerror", None) or "a write fell short; is the disk full?"
             raise OSError(f"on rank {rank}, {reason}") from None
-        raise RuntimeError(f"rank {rank} could not write its shards") from failed
+        raise RuntimeError(f"rank {rank} could not write its shards") from failure
 
 
 class _BlockPlanner(dcp.DefaultSavePlanner):
+    """Has DCP write each shard as several small blocks, which can be read one at a time."""
+
     def __init__(self, tensors: dict[str, ShardedView]) -> None:
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-        self._shapes = {key: torch.Size(spread.shape) for key, spread in tensors.items()}
-        self._blocks = {
-            (key, block.offsets): block.values
-            for key, spread in tensors.items()
-            for piece in spread.pieces
-            for block in piece.blocks()
-            if block.values.numel() or not self._shapes[key].numel()
-        }
+        self._shapes = {key: torch.Size(view.shape) for key, view in tensors.items()}
+        self._blocks: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
+        for key, view in tensors.items():
+            # An empty tensor still needs a block, or its key would not be stored.
+            is_empty = self._shapes[key].numel() == 0
+            for shard in view.shards:
+                for block in shard.blocks():
+                    if is_empty or block.values.numel() > 0:
+                        self._blocks[key, block.offsets] = block.values
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            dcp.WriteItem(
-                MetadataIndex(key, offsets),
-                plans.WriteItemType.SHARD,
-                tensor_data=plans.TensorWriteData(
-                    dcp.ChunkStorageMetadata(torch.Size(offsets), values.shape),
-                    TensorProperties(values.dtype),
-                    self._shapes[key],
-                ),
-            )
-            for (key, offsets), values in self._blocks.items()
-        ]
+        items = []
+        for (key, offsets), values in self._blocks.items():
+            chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), values.shape)
+            data = TensorWriteData(chunk, TensorProperties(values.dtype), self._shapes[key])
+            index = MetadataIndex(key, offsets)
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         self.plan = dcp.SavePlan(items)
         return self.plan
 
@@ -69,36 +69,48 @@ class _BlockPlanner(dcp.DefaultSavePlanner):
 
 
 class SavedCheckpoint(TensorReader):
-    """Of a folder whose checksums have been checked. Reading takes no collective."""
+    """Reads a checkpoint whose checksums have been verified. Each rank reads independently."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._reader = folder, dcp.FileSystemReader(folder)
-        self.metadata = json.loads((folder / FACTS).read_text("utf-8"))
-        metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(metadata, False)
-        self._entries = cast(dict[str, Any], metadata.state_dict_metadata)
+        self.folder = folder
+        self._reader = dcp.FileSystemReader(folder)
+        self.metadata = json.loads((folder / STATE_FILE).read_text("utf-8"))
+        index = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(index, False)
+        self._entries = cast(dict[str, Any], index.state_dict_metadata)
         self.shapes = {key: tuple(entry.size) for key, entry in self._entries.items()}
         self.dtypes = {key: entry.properties.dtype for key, entry in self._entries.items()}
 
     def __fspath__(self) -> str:
+        """Let an open checkpoint stand for its path, as in `load_checkpoint`."""
         return str(self.folder)
 
     def boxes(self, key: str) -> list[Box]:
-        return [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in self._entries[key].chunks]
+        chunks = self._entries[key].chunks
+        return [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in chunks]
 
-    def block(self, key: str, box: Box) -> torch.Tensor:
-        index, sizes = MetadataIndex(key, box[0]), torch.Size(box[1])
-        start = torch.Size([0] * len(sizes))
-        item = dcp.ReadItem(plans.LoadItemType.TENSOR, index, start, index, start, sizes)
-        receiver = _Receiver(torch.empty(sizes, dtype=self.dtypes[key], device="cpu"))
-        self._reader.read_data(dcp.LoadPlan([item]), receiver).wait()
-        return receiver.values
+    def read_block(self, key: str, box: Box) -> torch.Tensor:
+        index = MetadataIndex(key, box.offsets)
+        no_offsets = torch.Size([0] * len(box.sizes))
+        item = dcp.ReadItem(
+            type=LoadItemType.TENSOR,
+            dest_index=index,
+            dest_offsets=no_offsets,
+            storage_index=index,
+            storage_offsets=no_offsets,
+            lengths=torch.Size(box.sizes),
+        )
+        block = torch.empty(box.sizes, dtype=self.dtypes[key], device="cpu")
+        self._reader.read_data(dcp.LoadPlan([item]), _SingleTensorPlanner(block)).wait()
+        return block
 
 
-class _Receiver(dcp.DefaultLoadPlanner):
-    def __init__(self, values: torch.Tensor) -> None:
+class _SingleTensorPlanner(dcp.DefaultLoadPlanner):
+    """Has DCP read into one given tensor."""
+
+    def __init__(self, destination: torch.Tensor) -> None:
         super().__init__()
-        self.values = values
+        self._destination = destination
 
     def resolve_tensor(self, read_item: dcp.ReadItem) -> torch.Tensor:
-        return self.values
+        return self._destination

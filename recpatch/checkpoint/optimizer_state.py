@@ -1,6 +1,6 @@
-"""What an optimizer remembers of one parameter, in one form whichever optimizer and plan."""
+"""One parameter's optimizer state, in a form that is the same for any optimizer and any plan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -11,95 +11,141 @@ from recpatch.checkpoint.reader import IndexMaps, TensorReader
 from recpatch.checkpoint.serialization import pack, unpack
 from recpatch.checkpoint.shards import Shard, ShardedView
 
-_ROWS_AT_A_TIME = 2**18
+_ROWS_PER_CHUNK = 2**18
+
+# Takes the new tensor's name, its shape (None for the parameter's own) and its dtype.
+TensorFactory = Callable[[str, tuple[int, ...] | None, torch.dtype], ShardedView]
 
 
 @dataclass
 class OptimizerState:
-    # Optimizers of one family can take over each other's state.
+    """The state that an optimizer keeps for one parameter, such as Adam's moments.
+
+    Attributes:
+        family: Such as "adam". Optimizers of one family can load each other's state.
+        shape: The parameter's unsharded shape.
+        tensors: The state's tensors, under torch's names, such as "exp_avg".
+        column_bounds: For each row-wise tensor, the parameter's columns at which its column shards
+            start and end. Such a tensor has one value for each row and column shard.
+        torch_state: For a torch optimizer, its own `state[parameter]`.
+        create_tensor: Adds a tensor to a torch optimizer, which has none before its first step.
+    """
+
     family: str
     shape: tuple[int, ...]
-    tensors: dict[str, ShardedView]
-    # For a state with one value a row and column shard, the columns at which the shards meet.
-    bounds: dict[str, list[int]] = field(default_factory=dict)
-    # The entries of a torch optimizer, which has none before its first step, and how to add one.
-    entries: dict[str, Any] = field(default_factory=dict)
-    create: Callable[[str, tuple[int, ...] | None, torch.dtype], ShardedView] | None = None
+    tensors: dict[str, ShardedView] = field(default_factory=dict)
+    column_bounds: dict[str, list[int]] = field(default_factory=dict)
+    torch_state: dict[str, Any] = field(default_factory=dict)
+    create_tensor: TensorFactory | None = None
 
-    def describe(self, key: str, tensors: dict[str, ShardedView]) -> dict[str, Any]:
-        """Its facts. Its tensors are added to `tensors`."""
-        tensors |= {f"optimizer.{key}.{name}": spread for name, spread in self.tensors.items()}
-        others = {name: value for name, value in self.entries.items() if name not in self.tensors}
+    def serialize(self, key: str, tensors: dict[str, ShardedView]) -> dict[str, Any]:
+        """Add this state's tensors to `tensors`, and return its entry in `state.json`."""
+        for name, view in self.tensors.items():
+            tensors[f"optimizer.{key}.{name}"] = view
+        non_tensors = {
+            name: value for name, value in self.torch_state.items() if name not in self.tensors
+        }
         return {
             "family": self.family,
             "shape": self.shape,
             "tensors": list(self.tensors),
-            "bounds": self.bounds,
-            "others": pack(others, f"optimizer.{key}", tensors),
+            "bounds": self.column_bounds,
+            "others": pack(non_tensors, f"optimizer.{key}", tensors),
         }
 
-    def restore(self, source: TensorReader, key: str, origins: IndexMaps) -> Iterator[str]:
-        """From what is saved for `key`. Yields how it was converted, if it had to be."""
-        saved = source.metadata.get("optimizer", {}).get(key)
-        if saved is None or saved["family"] != self.family:
-            if saved is None and "optimizer" in source.metadata and self.family != "sgd":
-                yield "was not saved, and so is not loaded"
-            elif saved:
-                yield f"is that of {saved['family']}, so {self.family} starts afresh"
-            return
-        if not saved["tensors"]:  # It had not taken a step yet.
-            self._forget()
-        self.entries.update(unpack(saved["others"], source))
+    def restore(self, reader: TensorReader, key: str, index_maps: IndexMaps) -> list[str]:
+        """Load the state that was saved for the parameter `key`.
+
+        Returns:
+            Notes on what was converted or not loaded. Each completes the sentence "the optimizer
+            state of KEY ...".
+        """
+        if "optimizer" not in reader.metadata:  # A file of weights alone.
+            return []
+        saved = reader.metadata["optimizer"].get(key)
+        if saved is None:
+            return [] if self.family == "sgd" else ["was not saved, and so is not loaded"]
+        if saved["family"] != self.family:
+            return [f"is that of {saved['family']}, so {self.family} starts afresh"]
+
+        if not saved["tensors"]:  # It was saved before the first step.
+            self._zero()
+        self.torch_state.update(unpack(saved["others"], reader))
+        notes = []
         for name in saved["tensors"]:
-            stored = f"optimizer.{key}.{name}"
-            is_like_parameter = list(source.shapes[stored]) == saved["shape"]
-            by_row = is_like_parameter or name in saved["bounds"]
-            if name not in self.tensors and self.create:
-                shape = None if by_row else source.shapes[stored]
-                self.tensors[name] = self.create(name, shape, source.dtypes[stored])
-            if name not in self.tensors:
-                continue
-            old, new = saved["bounds"].get(name), self.bounds.get(name)
-            for piece in self.tensors[name].pieces:
-                if old == new:
-                    source.fill(stored, piece, origins if by_row else None)
-                else:
-                    every = list(range(self.shape[1] + 1))
-                    _average_columns(source, stored, piece, origins, old or every, new or every)
-            if old != new:
-                yield f"had {_sums(old)} and now has {_sums(new)}, averaged over the same columns"
+            note = self._restore_tensor(reader, f"optimizer.{key}.{name}", name, saved, index_maps)
+            if note:
+                notes.append(note)
+        return notes
 
-    def _forget(self) -> None:
-        for piece in (piece for spread in self.tensors.values() for piece in spread.pieces):
-            piece.values.zero_()
+    def _restore_tensor(
+        self,
+        reader: TensorReader,
+        saved_key: str,
+        name: str,
+        saved: dict[str, Any],
+        index_maps: IndexMaps,
+    ) -> str | None:
+        saved_bounds = saved["bounds"].get(name)
+        saved_shape = reader.shapes[saved_key]
+        # True of a moment, whose rows move with the parameter's, but not of a step count.
+        follows_parameter = list(saved_shape) == saved["shape"] or saved_bounds is not None
+        if name not in self.tensors:
+            if self.create_tensor is None:
+                return None
+            shape = None if follows_parameter else saved_shape
+            self.tensors[name] = self.create_tensor(name, shape, reader.dtypes[saved_key])
+
+        bounds = self.column_bounds.get(name)
+        if bounds == saved_bounds:
+            for shard in self.tensors[name].shards:
+                reader.fill(saved_key, shard, index_maps if follows_parameter else None)
+            return None
+
+        # An elementwise state is like a row-wise one whose shards are one column wide.
+        elementwise = list(range(self.shape[1] + 1))
+        weights = _averaging_weights(saved_bounds or elementwise, bounds or elementwise)
+        for shard in self.tensors[name].shards:
+            _fill_with_averages(reader, saved_key, shard, index_maps, weights)
+        return (
+            f"had {_describe_bounds(saved_bounds)} and now has {_describe_bounds(bounds)}, "
+            "averaged over the same columns"
+        )
+
+    def _zero(self) -> None:
+        for view in self.tensors.values():
+            for shard in view.shards:
+                shard.values.zero_()
 
 
-def _average_columns(
-    source: TensorReader,
-    key: str,
-    piece: Shard,
-    origins: IndexMaps,
-    old: list[int],
-    new: list[int],
-) -> None:
-    """Each new value is the mean, over its columns, of the old values that covered them."""
-    shares = torch.tensor(
-        [
-            [
-                max(0, min(end, stop) - max(begin, start)) / (stop - start)
-                for begin, end in pairwise(old)
-            ]
-            for start, stop in pairwise(new)
+def _averaging_weights(saved_bounds: list[int], bounds: list[int]) -> torch.Tensor:
+    """Return, as [new, saved], the fraction of each new column shard that each saved one covers."""
+    weights = []
+    for start, stop in pairwise(bounds):
+        overlaps = [
+            max(0, min(stop, saved_stop) - max(start, saved_start))
+            for saved_start, saved_stop in pairwise(saved_bounds)
         ]
-    )[piece.offsets[1] :][: piece.values.shape[1]]
-    for first in range(0, len(piece.values), _ROWS_AT_A_TIME):
-        rows = piece.values[first : first + _ROWS_AT_A_TIME]
-        saved = torch.zeros(len(rows), len(old) - 1)
-        source.fill(key, Shard((piece.offsets[0] + first, 0), saved), origins)
-        rows.copy_(saved @ shares.T)
+        weights.append([overlap / (stop - start) for overlap in overlaps])
+    return torch.tensor(weights)
 
 
-def _sums(bounds: list[int] | None) -> str:
+def _fill_with_averages(
+    reader: TensorReader, key: str, shard: Shard, index_maps: IndexMaps, weights: torch.Tensor
+) -> None:
+    """Set each value to the mean, over its columns, of the saved values that covered them."""
+    row_offset, column_offset = shard.offsets
+    row_count, column_count = shard.values.shape
+    shard_weights = weights[column_offset : column_offset + column_count]
+    for start in range(0, row_count, _ROWS_PER_CHUNK):
+        chunk = shard.values[start : start + _ROWS_PER_CHUNK]
+        saved = torch.zeros(len(chunk), weights.shape[1])
+        reader.fill(key, Shard((row_offset + start, 0), saved), index_maps)
+        chunk.copy_(saved @ shard_weights.T)
+
+
+def _describe_bounds(bounds: list[int] | None) -> str:
     if bounds is None:
         return "a value for each weight"
-    return "one value a row" if len(bounds) == 2 else f"{len(bounds) - 1} values a row"
+    count = len(bounds) - 1
+    return "one value a row" if count == 1 else f"{count} values a row"

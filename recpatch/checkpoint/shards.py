@@ -1,8 +1,7 @@
-"""A tensor as one rank sees it: its whole shape, and the boxes of it that are here."""
+"""One rank's view of a tensor: its unsharded shape, and the shards of it that the rank holds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -11,55 +10,67 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from recpatch.errors import UserError
 from recpatch.parallel.base import Layout
 
-# A reader takes a stored block whole, so this bounds what it needs beyond its own shards.
+# A stored block is read in full, so this bounds the memory that a load needs beyond the model's.
 BLOCK_BYTES = 2**23
 
 
 class Shard(NamedTuple):
+    """A rectangular part of a tensor, and where it starts along each axis."""
+
     offsets: tuple[int, ...]
     values: torch.Tensor
 
+    @classmethod
+    def covering(cls, tensor: torch.Tensor) -> "Shard":
+        """Return the one shard of an unsharded tensor."""
+        return cls((0,) * tensor.dim(), tensor)
+
     def blocks(self) -> Iterator["Shard"]:
-        """Cut along the first axis."""
+        """Split along the first axis into blocks of at most `BLOCK_BYTES`, or of one row."""
         if self.values.nbytes <= BLOCK_BYTES:
             yield self
             return
-        step = max(1, BLOCK_BYTES // self.values[0].nbytes)
-        for start in range(0, len(self.values), step):
-            offsets = self.offsets[0] + start, *self.offsets[1:]
-            yield Shard(offsets, self.values[start : start + step])
+        rows_per_block = max(1, BLOCK_BYTES // self.values[0].nbytes)
+        for start in range(0, len(self.values), rows_per_block):
+            offsets = (self.offsets[0] + start, *self.offsets[1:])
+            yield Shard(offsets, self.values[start : start + rows_per_block])
 
 
 @dataclass(frozen=True)
 class ShardedView:
+    """A tensor's unsharded shape and this rank's shards. Writing to a shard changes the tensor."""
+
     shape: tuple[int, ...]
-    # They share memory with the model, so writing to them changes it.
-    pieces: list[Shard]
+    shards: list[Shard]
 
     @classmethod
-    def of(cls, value: Any) -> "ShardedView":
-        """A plain tensor, a ShardedTensor or a DTensor."""
-        if hasattr(value, "local_shards"):
-            pieces = [
-                Shard(tuple(s.metadata.shard_offsets), s.tensor.data) for s in value.local_shards()
-            ]
-            return cls(tuple(value.metadata().size), pieces)
-        if value.layout != torch.strided:
-            raise UserError("a checkpoint cannot hold a sparse tensor, such as a sparse momentum")
-        if hasattr(value, "__create_chunk_list__"):
+    def of(cls, tensor: Any) -> "ShardedView":
+        """View a plain tensor, a ShardedTensor or a DTensor."""
+        if hasattr(tensor, "local_shards"):
             shards = [
-                (chunk.offsets, value.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index)))
-                for index, chunk in enumerate(value.__create_chunk_list__())
+                Shard(tuple(shard.metadata.shard_offsets), shard.tensor.data)
+                for shard in tensor.local_shards()
             ]
-        else:
-            shards = [((0,) * value.dim(), value)]
-        return cls(tuple(value.size()), [Shard(tuple(at), part.data) for at, part in shards])
+            return cls(tuple(tensor.metadata().size), shards)
+        if tensor.layout != torch.strided:
+            raise UserError("a checkpoint cannot hold a sparse tensor, such as a sparse momentum")
+        if hasattr(tensor, "__create_chunk_list__"):
+            return cls(tuple(tensor.size()), list(_dtensor_shards(tensor)))
+        return cls(tuple(tensor.size()), [Shard.covering(tensor.data)])
 
     @classmethod
-    def cut(cls, local: torch.Tensor, layout: Layout, rank: int) -> "ShardedView":
-        """One rank's part of a parallel layer's tensor."""
-        spans, pieces = layout.spans[rank], []
-        for (start, size), end in zip(spans, accumulate(n for _, n in spans), strict=True):
-            offsets = tuple(start * (axis == layout.dim) for axis in range(local.dim()))
-            pieces.append(Shard(offsets, local.data.narrow(layout.dim, end - size, size)))
-        return cls(tuple(layout.shape), pieces)
+    def from_layout(cls, local: torch.Tensor, layout: Layout, rank: int) -> "ShardedView":
+        """View a parallel layer's tensor. `local` holds the spans of `rank`, one after another."""
+        shards = []
+        local_start = 0
+        for start, size in layout.spans[rank]:
+            offsets = tuple(start if axis == layout.dim else 0 for axis in range(local.dim()))
+            shards.append(Shard(offsets, local.data.narrow(layout.dim, local_start, size)))
+            local_start += size
+        return cls(tuple(layout.shape), shards)
+
+
+def _dtensor_shards(tensor: Any) -> Iterator[Shard]:
+    for index, chunk in enumerate(tensor.__create_chunk_list__()):
+        values = tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index))
+        yield Shard(tuple(chunk.offsets), values.data)

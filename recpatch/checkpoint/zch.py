@@ -1,4 +1,8 @@
-"""A ZCH table's ids: saved by row, and dealt out again by raw value."""
+"""Save the ids of a zero-collision hash (ZCH) table, and route them to their ranks on loading.
+
+A ZCH table has an id map, which gives raw ids their rows. An id that owns a row is a resident. An
+id that training has seen since the last admission is pending, and waits in the history buffer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recpatch.checkpoint.fqn import keyed_modules
+from recpatch.checkpoint.fqn import modules_by_fqn
 from recpatch.checkpoint.reader import IndexMap, TensorReader
 from recpatch.checkpoint.shards import Shard, ShardedView
 from recpatch.patches.internal import is_in_force
@@ -20,126 +24,168 @@ from recpatch.patches.internal.tables import (
     weight_key,
 )
 
-IDS, ROWS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
-_SEGMENTS, _CLOCK = "_output_segments_tensor", "_current_iter_tensor"
-_MAPS = "_managed_collision_collection._managed_collision_modules"
+# The buffers of an id map: its raw ids, the row of each, the shards' row offsets, and its step.
+IDS = "_mch_sorted_raw_ids"
+ROWS = "_mch_remapped_ids_mapping"
+_SHARD_OFFSETS = "_output_segments_tensor"
+_STEP = "_current_iter_tensor"
+
+_ID_MAPS_PATH = "_managed_collision_collection._managed_collision_modules"
 
 
 def id_map_prefix(key: str) -> str:
-    """Of the state-dict keys of the id map that would go with the weight at `key`."""
-    path, _, rest = key.rpartition("_embedding_module.")
-    return f"{path}{_MAPS}.{rest.split('.')[-2]}." if "." in rest else ""
+    """Return the state-dict prefix of the id map that would belong to the weight at `key`."""
+    path, _, weight_path = key.rpartition("_embedding_module.")
+    if "." not in weight_path:
+        return ""
+    table_name = weight_path.split(".")[-2]
+    return f"{path}{_ID_MAPS_PATH}.{table_name}."
 
 
 @dataclass(frozen=True)
 class ZchTable:
+    """This rank's shard of a ZCH table's id map. `key` is the state-dict key of the weight."""
+
     key: str
     id_map: Any
     rank: int
-    ranks: int
-
-    @classmethod
-    def all_of(cls, model: nn.Module) -> Iterator["ZchTable"]:
-        for path, module in keyed_modules(model):
-            if not hasattr(module, "_managed_collision_collection"):
-                continue
-            maps, inner = module._managed_collision_collection, f"{path}._embedding_module"
-            place = (maps._env.rank, maps._env.world_size) if hasattr(maps, "_env") else (0, 1)
-            for name, id_map in maps._managed_collision_modules.items():
-                if hasattr(id_map, IDS):
-                    key = weight_key(inner.lstrip("."), module._embedding_module, name)
-                    yield cls(key, id_map, *place)
+    world_size: int
 
     @property
     def prefix(self) -> str:
         return id_map_prefix(self.key)
 
     @property
-    def waiting_count(self) -> int:
-        """The ids that training has seen since the last admission."""
+    def pending_count(self) -> int:
         return self.id_map._current_history_buffer_offset
 
-    def describe(self, before: int, total: int, tensors: dict[str, ShardedView]) -> dict[str, Any]:
-        """`before` of the `total` waiting ids are on lower ranks."""
-        for name, values in self._waiting().items() if self.waiting_count else ():
-            own = Shard((before,), values[: self.waiting_count])
-            tensors[f"waiting.{self.key}.{name}"] = ShardedView((total,), [own])
-        since = self.id_map._current_iter - self.id_map._last_eviction_iter
-        return {"layout": self._layout(), "steps_since_admission": since}
+    def serialize(
+        self, pending_offset: int, pending_total: int, tensors: dict[str, ShardedView]
+    ) -> dict[str, Any]:
+        """Add the pending ids to `tensors`, and return the table's entry in `state.json`.
 
-    def restore(self, source: TensorReader, key: str) -> tuple[IndexMap | None, int]:
-        """From the table saved at `key`: where this rank's rows were, and how many ids it lost."""
-        prefix, id_map = f"model.{id_map_prefix(key)}", self.id_map
-        facts = source.metadata.get("zch", {}).get(key, {})
-        history = [name for name in id_map._mch_metadata if f"{prefix}_mch_{name}" in source.shapes]
-        clock = source.whole(prefix + _CLOCK) if prefix + _CLOCK in source.shapes else 0
-        id_map._current_iter_tensor.fill_(int(clock))
-        self._restore_waiting(source, key, facts.get("steps_since_admission", 0))
-        first = id_map._output_global_offset
-        if facts.get("layout") == self._layout() and len(history) == len(id_map._mch_metadata):
-            # Each id keeps its very row, on which the values of later ids depend.
-            for name in (IDS, ROWS, *(f"_mch_{name}" for name in history)):
-                source.fill(prefix + name, Shard((first,), getattr(id_map, name)))
+        All ranks' `pending_total` ids form one tensor, and this rank's start at `pending_offset`.
+        The residents are in the state dict, and are saved with it.
+        """
+        if self.pending_count:
+            for name, buffer in self._history_buffers().items():
+                shard = Shard((pending_offset,), buffer[: self.pending_count])
+                tensors[f"waiting.{self.key}.{name}"] = ShardedView((pending_total,), [shard])
+        steps_since_admission = self.id_map._current_iter - self.id_map._last_eviction_iter
+        return {"layout": self._layout(), "steps_since_admission": steps_since_admission}
+
+    def restore(self, reader: TensorReader, key: str) -> tuple[IndexMap | None, int]:
+        """Load the id map of the table that was saved at `key`.
+
+        Returns:
+            The saved row for each of this rank's rows, or None if no row has moved, and the
+            number of ids that this rank had no room for.
+        """
+        id_map = self.id_map
+        prefix = f"model.{id_map_prefix(key)}"
+        saved = reader.metadata.get("zch", {}).get(key, {})
+        self._restore_step(reader, prefix, saved.get("steps_since_admission", 0))
+        self._restore_pending_ids(reader, f"waiting.{key}.")
+
+        # The eviction policy's metadata, which another policy may not have saved.
+        metadata_buffers = {
+            name: f"_mch_{name}"
+            for name in id_map._mch_metadata
+            if f"{prefix}_mch_{name}" in reader.shapes
+        }
+        has_all_metadata = len(metadata_buffers) == len(id_map._mch_metadata)
+        buffers = [IDS, ROWS, *metadata_buffers.values()]
+        first_row = id_map._output_global_offset
+        if saved.get("layout") == self._layout() and has_all_metadata:
+            # Keep each id in the same row, since a later id's initial values depend on its row.
+            for buffer in buffers:
+                reader.fill(prefix + buffer, Shard((first_row,), getattr(id_map, buffer)))
             return None, 0
-        mine = self._own_residents(source, prefix, history)
-        kept = replace_residents(id_map, mine)
-        rows = torch.full((id_map.output_size(),), -1)
-        rows[: len(kept.ids)] = kept.rows
-        rows[-1] = spare_row(source, key)
-        return IndexMap(rows, first), len(mine.ids) - len(kept.ids)
+
+        ids, rows, *metadata = self._read_local_entries(reader, prefix, buffers)
+        candidates = Residents(ids, rows, dict(zip(metadata_buffers, metadata, strict=True)))
+        kept = replace_residents(id_map, candidates)
+        saved_rows = torch.full((id_map.output_size(),), -1)
+        saved_rows[: len(kept.ids)] = kept.rows
+        saved_rows[-1] = _saved_spare_row(reader, key)
+        return IndexMap(saved_rows, first_row), len(candidates.ids) - len(kept.ids)
 
     def _layout(self) -> list[Any]:
-        segments = [row for row in getattr(self.id_map, _SEGMENTS).tolist() if row >= 0]
-        routing = is_in_force("zch_even_routing"), self.id_map.input_size()
-        return [segments, list(routing) if self.ranks > 1 else None]
+        """Return what decides an id's rank and rows: the shards' offsets, and the routing."""
+        padded_offsets = getattr(self.id_map, _SHARD_OFFSETS).tolist()
+        shard_offsets = [offset for offset in padded_offsets if offset >= 0]
+        routing = [is_in_force("zch_even_routing"), self.id_map.input_size()]
+        return [shard_offsets, routing if self.world_size > 1 else None]
 
-    def _is_mine(self, ids: torch.Tensor) -> torch.Tensor:
-        return is_resident(ids) & (owner_ranks(ids, self.id_map, self.ranks) == self.rank)
-
-    def _own_residents(self, source: TensorReader, prefix: str, history: list[str]) -> Residents:
-        others = [prefix + name for name in (ROWS, *(f"_mch_{name}" for name in history))]
-        ids, rows, *values = self._own_entries(source, prefix + IDS, others)
-        return Residents(ids, rows, dict(zip(history, values, strict=True)))
-
-    def _own_entries(
-        self, source: TensorReader, ids_key: str, others: list[str]
-    ) -> list[torch.Tensor]:
-        """The saved ids that belong on this rank, and what each of `others` has beside them."""
-        found = [torch.empty(1 + len(others), 0, dtype=torch.int64)]
-        for offsets, ids in source.blocks(ids_key):
-            columns = torch.stack([ids] * (1 + len(others)))
-            for key, column in zip(others, columns[1:], strict=True):
-                source.fill(key, Shard(offsets, column))
-            found.append(columns[:, self._is_mine(ids)])
-        return list(torch.cat(found, dim=1))
-
-    def _waiting(self) -> dict[str, torch.Tensor]:
+    def _history_buffers(self) -> dict[str, torch.Tensor]:
         return {"ids": self.id_map._history_accumulator, **self.id_map._history_metadata}
 
-    def _restore_waiting(self, source: TensorReader, key: str, steps: int) -> None:
-        id_map, prefix = self.id_map, f"waiting.{key}."
-        id_map._current_iter = int(id_map._current_iter_tensor)
+    def _read_local_entries(
+        self, reader: TensorReader, prefix: str, names: list[str]
+    ) -> list[torch.Tensor]:
+        """Read tensors of one length, and keep the entries whose id is routed to this rank.
+
+        The first of `names` is that of the raw ids.
+        """
+        kept_blocks = [torch.empty(len(names), 0, dtype=torch.int64)]
+        for offsets, ids in reader.blocks(prefix + names[0]):
+            block = torch.stack([ids] * len(names))
+            for name, values in zip(names[1:], block[1:], strict=True):
+                reader.fill(prefix + name, Shard(offsets, values))
+            is_local = owner_ranks(ids, self.id_map, self.world_size) == self.rank
+            kept_blocks.append(block[:, is_resident(ids) & is_local])
+        return list(torch.cat(kept_blocks, dim=1))
+
+    def _restore_step(self, reader: TensorReader, prefix: str, steps_since_admission: int) -> None:
+        id_map = self.id_map
+        step = 0
+        if prefix + _STEP in reader.shapes:
+            step = int(reader.whole(prefix + _STEP))
+        id_map._current_iter_tensor.fill_(step)
+        id_map._current_iter = step
         # Admission comes when the count is exactly the interval, which may have shrunk.
-        id_map._last_eviction_iter = id_map._current_iter - min(
-            steps, id_map._eviction_interval - 1
-        )
-        id_map._current_history_buffer_offset, id_map._evicted = 0, False
-        if prefix + "ids" not in source.shapes:
+        steps_since_admission = min(steps_since_admission, id_map._eviction_interval - 1)
+        id_map._last_eviction_iter = step - steps_since_admission
+        id_map._evicted = False
+
+    def _restore_pending_ids(self, reader: TensorReader, prefix: str) -> None:
+        id_map = self.id_map
+        id_map._current_history_buffer_offset = 0
+        if prefix + "ids" not in reader.shapes:
             return
-        others = [k for k in source.shapes if k.startswith(prefix) and k != prefix + "ids"]
-        own = self._own_entries(source, prefix + "ids", others)
-        if len(own[0]):
-            id_map._init_history_buffers({"": SimpleNamespace(values=lambda: own[0])})
-            saved = dict(zip(["ids", *(k.removeprefix(prefix) for k in others)], own, strict=True))
-            for name, buffer in self._waiting().items():
-                buffer[: len(own[0])] = saved.get(name, id_map._current_iter)
-            id_map._current_history_buffer_offset = len(own[0])
+        saved_names = [key.removeprefix(prefix) for key in reader.shapes if key.startswith(prefix)]
+        names = ["ids", *(name for name in saved_names if name != "ids")]
+        pending = dict(zip(names, self._read_local_entries(reader, prefix, names), strict=True))
+        count = len(pending["ids"])
+        if count == 0:
+            return
+        # TorchRec sizes the buffers from a batch, of which it calls only `values()`.
+        id_map._init_history_buffers({"": SimpleNamespace(values=lambda: pending["ids"])})
+        for name, buffer in self._history_buffers().items():
+            # If the old policy kept no access times, the ids count as seen in this step.
+            buffer[:count] = pending.get(name, id_map._current_iter)
+        id_map._current_history_buffer_offset = count
 
 
-def spare_row(source: TensorReader, key: str) -> int:
-    """What the first saved shard gave to ids without a row."""
-    segments = f"model.{id_map_prefix(key)}{_SEGMENTS}"
-    has_segments = segments in source.shapes
-    return (
-        int(source.whole(segments)[1]) if has_segments else source.shapes[f"model.{key}"][0]
-    ) - 1
+def find_zch_tables(model: nn.Module) -> Iterator[ZchTable]:
+    """Yield the ZCH tables of a model, which may be sharded or not."""
+    for path, module in modules_by_fqn(model):
+        if not hasattr(module, "_managed_collision_collection"):
+            continue
+        id_maps = module._managed_collision_collection
+        is_sharded = hasattr(id_maps, "_env")
+        rank = id_maps._env.rank if is_sharded else 0
+        world_size = id_maps._env.world_size if is_sharded else 1
+        tables_path = f"{path}._embedding_module".lstrip(".")
+        for name, id_map in id_maps._managed_collision_modules.items():
+            if hasattr(id_map, IDS):  # Other kinds of id map are saved like any other module.
+                key = weight_key(tables_path, module._embedding_module, name)
+                yield ZchTable(key, id_map, rank, world_size)
+
+
+def _saved_spare_row(reader: TensorReader, key: str) -> int:
+    """Return the last row of the first saved shard, which ids without a row read."""
+    offsets_key = f"model.{id_map_prefix(key)}{_SHARD_OFFSETS}"
+    if offsets_key in reader.shapes:
+        return int(reader.whole(offsets_key)[1]) - 1
+    return reader.shapes[f"model.{key}"][0] - 1

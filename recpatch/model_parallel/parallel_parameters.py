@@ -1,4 +1,8 @@
-"""What DistributedModelParallel does for parallel layers: gradients, DDP and state dicts."""
+"""How DistributedModelParallel treats the layers of `recpatch.parallel`.
+
+Their parameters differ between ranks. So they stay out of DDP, their gradients are scaled as DDP
+would scale them, and the state dict holds them as ShardedTensors.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -19,99 +23,147 @@ from torch.distributed._shard.sharded_tensor import (
 
 from recpatch.distributed.groups import Group, members
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.parallel.base import Layout, keys_of, parallel_modules
+from recpatch.parallel.base import Layout, ParallelModule, keys_of, parallel_modules
 
 
 @contextmanager
 def hidden_from_ddp(root: nn.Module, device: torch.device) -> Iterator[None]:
-    """Take them out of the model while it is wrapped, which works with any wrapper."""
+    """Move the parallel layers to `device`, and take their tensors out of the model for a while.
+
+    Any data-parallel wrapper that is built meanwhile ignores them.
+    """
     layers = [layer.to(device) for _, layer in parallel_modules(root)]
-    hidden = {id(t) for layer in layers for t in (*layer.parameters(), *layer.buffers())}
-    registries: list[Any] = [r for m in root.modules() for r in (m._parameters, m._buffers)]
-    taken = [(r, name, t) for r in registries for name, t in r.items() if id(t) in hidden]
-    for registry, name, _ in taken:
+    hidden_ids: set[int] = set()
+    for layer in layers:
+        hidden_ids.update(map(id, layer.parameters()))
+        hidden_ids.update(map(id, layer.buffers()))
+
+    # Search every module, since a parameter may be tied into one that is not parallel.
+    removed: list[tuple[Any, str, Any]] = []
+    for module in root.modules():
+        for registry in (module._parameters, module._buffers):
+            for name, tensor in registry.items():
+                if id(tensor) in hidden_ids:
+                    removed.append((registry, name, tensor))
+
+    for registry, name, _ in removed:
         registry[name] = None
     try:
         yield
     finally:
-        for registry, name, tensor in taken:
+        for registry, name, tensor in removed:
             registry[name] = tensor
 
 
 def average_gradients_like_ddp(root: nn.Module, world: Group) -> None:
-    """Collective. A layer on a subgroup has copies on the other subgroups, which must agree."""
-    ranks, done = members(world), set()
-    copies_by_team: dict[tuple[int, ...], Group] = {}
+    """Scale the parallel layers' gradients to those of the mean loss. Every rank must call this.
+
+    A layer on a subgroup has a replica on each other subgroup. The replicas start from the first
+    one's values, and their gradients are averaged.
+    """
+    world_size = len(members(world))
+    replica_groups: dict[tuple[int, ...], Group] = {}
+    seen_ids = set()
     for _, layer in parallel_modules(root):
-        team = layer.team
-        if team.size < len(ranks) and tuple(team.members) not in copies_by_team:
-            copies_by_team[tuple(team.members)] = _group_of_copies(team, world)
-        copies = copies_by_team.get(tuple(team.members))
-        divisor = len(ranks) if layer.sums_losses else len(ranks) // team.size
+        layer_group = layer.team
+        layer_ranks = tuple(layer_group.members)
+        if layer_group.size < world_size and layer_ranks not in replica_groups:
+            replica_groups[layer_ranks] = _new_replica_group(layer_group, world)
+        replicas = replica_groups.get(layer_ranks)
+        # The number of losses whose gradients are summed: one a rank, or one a replica.
+        loss_count = world_size if layer.sums_losses else world_size // layer_group.size
+
         for parameter in layer.parameters():
-            if id(parameter) in done:
+            if id(parameter) in seen_ids:
                 continue
-            done.add(id(parameter))
-            if copies is not None:
-                dist.broadcast(parameter.data, members(copies)[0], copies)
-            if parameter.requires_grad and divisor > 1:
-                parameter.register_hook(partial(_average, copies, divisor))
+            seen_ids.add(id(parameter))
+            if replicas is not None:
+                dist.broadcast(parameter.data, members(replicas)[0], replicas)
+            if parameter.requires_grad and loss_count > 1:
+                parameter.register_hook(partial(_average_gradient, replicas, loss_count))
 
 
-def _group_of_copies(team: RankGroup, world: Group) -> Group:
-    places, sizes = RankGroup(world).all_gather_ints(team.rank, team.size)
+def _new_replica_group(layer_group: RankGroup, world: Group) -> Group:
+    """Return the ranks that hold the same shard of a layer as this one, one from each subgroup."""
+    layer_ranks, sizes = RankGroup(world).all_gather_ints(layer_group.rank, layer_group.size)
     if len(set(sizes)) > 1:
         raise ValueError(f"the groups of a parallel layer must be of one size, not {sizes}")
-    same = [rank for rank, place in zip(members(world), places, strict=True) if place == team.rank]
-    return dist.new_group(same, use_local_synchronization=True)
+    replica_ranks = [
+        global_rank
+        for global_rank, layer_rank in zip(members(world), layer_ranks, strict=True)
+        if layer_rank == layer_group.rank
+    ]
+    return dist.new_group(replica_ranks, use_local_synchronization=True)
 
 
-def _average(copies: Group, divisor: int, gradient: torch.Tensor) -> torch.Tensor:
-    gradient = gradient / divisor
-    if copies is not None:
-        dist.all_reduce(gradient, group=copies)
+def _average_gradient(replicas: Group, loss_count: int, gradient: torch.Tensor) -> torch.Tensor:
+    gradient = gradient / loss_count
+    if replicas is not None:
+        dist.all_reduce(gradient, group=replicas)
     return gradient
 
 
-def mark_as_sharded(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """A checkpoint would take plain tensors for copies, and keep only one rank's."""
-    for key, (layer, name) in _split_entries(root, state, prefix).items():
-        state[key] = _as_sharded(state[key].detach(), layer.layouts[name], layer.team)
+def mark_as_sharded(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Replace the parallel layers' shards in `state_dict` with ShardedTensors.
+
+    A checkpoint would take plain tensors for replicas, and keep only one rank's.
+    """
+    for key, (layer, name) in _sharded_entries(root, state_dict, prefix).items():
+        local = state_dict[key].detach()
+        state_dict[key] = _as_sharded_tensor(local, layer.layouts[name], layer.team)
 
 
-def with_own_parts(root: nn.Module, state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """A layer cuts its own entries, but not those of the modules that it is tied into."""
-    entries = _split_entries(root, state, prefix)
-    own = copy.copy(state) if entries else state
-    own.update({key: layer.own_part(name, state[key]) for key, (layer, name) in entries.items()})
-    return own
+def with_local_shards(root: nn.Module, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Return `state_dict` with each parallel layer's parameters cut down to this rank's shard.
+
+    A layer does this for its own keys as it loads, but not for a module that it is tied into.
+    """
+    entries = _sharded_entries(root, state_dict, prefix)
+    if not entries:
+        return state_dict
+    local_state = copy.copy(state_dict)
+    for key, (layer, name) in entries.items():
+        local_state[key] = layer.own_part(name, state_dict[key])
+    return local_state
 
 
-def _split_entries(root: nn.Module, state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {
-        prefix + key: (layer, name)
-        for _, layer in parallel_modules(root)
-        for name in layer.layouts
-        for key in keys_of(root, getattr(layer, name))
-        if prefix + key in state
-    }
+def _sharded_entries(
+    root: nn.Module, state_dict: dict[str, Any], prefix: str
+) -> dict[str, tuple[ParallelModule, str]]:
+    """Map each key that holds a sharded parameter to its layer and its name there."""
+    entries = {}
+    for _, layer in parallel_modules(root):
+        for name in layer.layouts:
+            for key in keys_of(root, getattr(layer, name)):
+                if prefix + key in state_dict:
+                    entries[prefix + key] = (layer, name)
+    return entries
 
 
-def _as_sharded(local: torch.Tensor, layout: Layout, team: RankGroup) -> ShardedTensor:
-    def describe(rank: int, start: int, size: int) -> ShardMetadata:
-        offsets, sizes = [0] * len(layout.shape), list(layout.shape)
-        offsets[layout.dim], sizes[layout.dim] = start, size
-        return ShardMetadata(offsets, sizes, f"rank:{team.members[rank]}/{local.device}")
+def _as_sharded_tensor(local: torch.Tensor, layout: Layout, group: RankGroup) -> ShardedTensor:
+    def shard_metadata(rank: int, start: int, size: int) -> ShardMetadata:
+        offsets = [0] * len(layout.shape)
+        offsets[layout.dim] = start
+        sizes = list(layout.shape)
+        sizes[layout.dim] = size
+        return ShardMetadata(offsets, sizes, f"rank:{group.members[rank]}/{local.device}")
 
-    own = layout.spans[team.rank]
-    parts = local.split([size for _, size in own], layout.dim)
-    shards = [
-        Shard(p, describe(team.rank, *span)) for p, span in zip(parts, own, strict=True) if span[1]
+    local_spans = layout.spans[group.rank]
+    local_tensors = local.split([size for _, size in local_spans], layout.dim)
+    local_shards = [
+        Shard(tensor, shard_metadata(group.rank, start, size))
+        for tensor, (start, size) in zip(local_tensors, local_spans, strict=True)
+        if size > 0
     ]
-    everyones = [
-        describe(r, *span) for r, spans in enumerate(layout.spans) for span in spans if span[1]
+    all_shards = [
+        shard_metadata(rank, start, size)
+        for rank, spans in enumerate(layout.spans)
+        for start, size in spans
+        if size > 0
     ]
     metadata = ShardedTensorMetadata(
-        everyones, torch.Size(layout.shape), TensorProperties(local.dtype)
+        all_shards, torch.Size(layout.shape), TensorProperties(local.dtype)
     )
-    return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, team.group)
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        local_shards, metadata, group.group
+    )

@@ -1,4 +1,4 @@
-"""What the trainer needs from inside tables: their optimizer, their rows and their id maps."""
+"""Reach into embedding tables for their fused optimizer, their rows and their ZCH id maps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,20 +10,27 @@ from recpatch.patches.internal.tables import local_shards
 
 
 def set_fused_params(weight: Any, params: dict[str, Any]) -> None:
-    """For one table, where a sharder's `fused_params` are for all. Set before sharding."""
-    weight._optimizer_kwargs, weight._optimizer_classes = [params], [None]
+    """Give one table its own `fused_params`, in place of the sharder's. Call it before sharding."""
+    # `apply_optimizer_in_backward` sets these two, and sharding reads them.
+    weight._optimizer_kwargs = [params]
+    weight._optimizer_classes = [None]
 
 
 def write_table_rows(
     collection: Any, table: str, rows: torch.Tensor, vectors: torch.Tensor
 ) -> None:
-    """Set the first columns of those of `rows` that this rank holds."""
+    """Write `vectors` into those of a sharded table's `rows` that this rank holds.
+
+    Vectors that are narrower than the table fill its first columns.
+    """
     for shard in local_shards(collection).get(table, ()):
-        held = (rows >= shard.rows.start) & (rows < shard.rows.stop)
-        part = vectors[held][:, shard.columns].to(shard.weights)
-        shard.weights[(rows[held] - shard.rows.start).to(part.device), : part.shape[1]] = part
+        is_local = (rows >= shard.rows.start) & (rows < shard.rows.stop)
+        values = vectors[is_local][:, shard.columns].to(shard.weights)
+        local_rows = (rows[is_local] - shard.rows.start).to(values.device)
+        shard.weights[local_rows, : values.shape[1]] = values
 
 
 def id_maps(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the id map of each ZCH table in a model."""
     for module in root.modules():
         yield from getattr(module, "_managed_collision_modules", {}).items()

@@ -1,7 +1,7 @@
-"""What training does to a ZCH table."""
+"""Measure the occupancy, the hit rate and the evictions of a ZCH table during training."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,60 +10,95 @@ from recpatch.distributed.groups import Group
 from recpatch.patches.internal.tables import count_residents
 
 
+class _Totals(NamedTuple):
+    """Checkpoints store these as a list, so their order must not change."""
+
+    residents: int = 0
+    capacity: int = 0
+    hits: int = 0
+    lookups: int = 0
+    evictions: int = 0
+
+
+_NO_TOTALS = _Totals()
+
+
 class ZchMeter:
-    """Counts on the device what training does to this rank's part of a ZCH table."""
+    """Counts this rank's lookups and admissions, by wrapping three methods of a table's id map.
+
+    A hit is a lookup of an id that owned a row before the step. Only training steps count.
+    """
 
     def __init__(self, id_map: Any) -> None:
-        self._id_map, self._profile = id_map, id_map.profile
-        self._remap, self._evict = id_map.remap, id_map.evict
-        self._is_counted = False
+        self._id_map = id_map
+        # On the device, so that a step does not wait for it.
         self._hits = torch.zeros((), dtype=torch.int64, device=id_map.device)
-        self._lookups, self._admitted, self._residents = 0, 0, 0
-        id_map.profile, id_map.remap = self._count_before_admission, self._count_lookups
-        id_map.evict = self._count_admissions
+        self._lookups = 0
+        self._admissions = 0
+        self._residents_at_restart = 0
+        self._counts_next_remap = True
+
+        self._original_profile = id_map.profile
+        self._original_remap = id_map.remap
+        self._original_evict = id_map.evict
+        id_map.profile = self._profile
+        id_map.remap = self._remap
+        id_map.evict = self._evict
 
     def take(self, group: Group) -> dict[str, float]:
-        """Collective: the share of rows in use, and what has happened since the last call."""
-        used, capacity, hits, lookups, evictions = self.totals(group)
+        """Return the metrics since the last call, and restart. Every rank must call this."""
+        totals = _Totals(*self.totals(group))
         self.restart()
         return {
-            "occupancy": used / capacity,
-            "hit_rate": hits / max(1, lookups),
-            "evictions": evictions,
+            "occupancy": totals.residents / totals.capacity,
+            "hit_rate": totals.hits / max(1, totals.lookups),
+            "evictions": totals.evictions,
         }
 
     def totals(self, group: Group) -> list[int]:
-        residents = self._count_residents()
-        evicted = self._admitted - (residents - self._residents)
-        own = [residents, self._id_map.output_size() - 1, int(self._hits), self._lookups, evicted]
-        return sum_over_ranks(torch.tensor(own), group).tolist()
+        """Sum the counters over the ranks. Every rank must call this."""
+        residents = count_residents(self._id_map)
+        # An admitted id has either filled a free row or evicted another id.
+        newly_filled = residents - self._residents_at_restart
+        local = _Totals(
+            residents=residents,
+            capacity=self._id_map.output_size() - 1,
+            hits=int(self._hits),
+            lookups=self._lookups,
+            evictions=self._admissions - newly_filled,
+        )
+        return sum_over_ranks(torch.tensor(local), group).tolist()
 
-    def restart(self, totals: Sequence[int] = (0,) * 5) -> None:
-        hits, self._lookups, self._admitted = totals[2:]
-        self._hits.fill_(hits)
-        self._residents = self._count_residents()
+    def restart(self, totals: Sequence[int] = _NO_TOTALS) -> None:
+        """Count from zero, or go on from what `totals` returned."""
+        start = _Totals(*totals)
+        self._hits.fill_(start.hits)
+        self._lookups = start.lookups
+        self._admissions = start.evictions
+        self._residents_at_restart = count_residents(self._id_map)
 
-    def _count_residents(self) -> int:
-        return count_residents(self._id_map)
+    def _profile(self, features: dict[str, Any]) -> Any:
+        id_map = self._id_map
+        self._counts_next_remap = id_map.training
+        steps_since_admission = id_map._current_iter - id_map._last_eviction_iter
+        if id_map.training and steps_since_admission + 1 == id_map._eviction_interval:
+            # This step admits ids before it looks them up, so count the hits ahead of that.
+            self._remap(features)
+            self._counts_next_remap = False
+        return self._original_profile(features)
 
-    def _count_before_admission(self, features: dict[str, Any]) -> Any:
-        """In other steps, the lookup's own result says which ids had a row."""
-        id_map, self._is_counted = self._id_map, not self._id_map.training
-        since = id_map._current_iter - id_map._last_eviction_iter
-        if id_map.training and since + 1 == id_map._eviction_interval:
-            self._count_lookups(features)
-            self._is_counted = True
-        return self._profile(features)
+    def _remap(self, features: dict[str, Any], **options: Any) -> Any:
+        remapped = self._original_remap(features, **options)
+        if self._counts_next_remap:
+            spare_row = self._id_map._output_global_offset + self._id_map.output_size() - 1
+            for feature in remapped.values():
+                rows = feature.values()
+                self._hits += (rows != spare_row).count_nonzero()
+                self._lookups += len(rows)
+        return remapped
 
-    def _count_lookups(self, features: dict[str, Any], **options: Any) -> Any:
-        found = self._remap(features, **options)
-        spare = self._id_map._output_global_offset + self._id_map.output_size() - 1
-        for rows in (jagged.values() for jagged in found.values() if not self._is_counted):
-            self._hits += (rows != spare).count_nonzero()
-            self._lookups += len(rows)
-        return found
-
-    def _count_admissions(self) -> torch.Tensor | None:
-        rows = self._evict()
-        self._admitted += 0 if rows is None else len(rows)
-        return rows
+    def _evict(self) -> torch.Tensor | None:
+        reassigned_rows = self._original_evict()
+        if reassigned_rows is not None:
+            self._admissions += len(reassigned_rows)
+        return reassigned_rows

@@ -1,1 +1,1 @@
-"""Hold sharded tables against plain PyTorch, on the rows that some batches touch."""
+"""Compare sharded tables with plain PyTorch, on the rows that a few batches look up."""

@@ -20,42 +20,64 @@ from recpatch.verification.report import Comparator, Differs, Verification
 def verify(
     module: nn.Module, batches: Iterable[Any], *, tolerance: float = 1e-4, **sharding: Any
 ) -> Verification:
-    """Shard a copy of `module`, and hold its tables' outputs and updates against plain PyTorch.
+    """Shard a copy of `module`, and compare its tables' outputs and updates with plain PyTorch.
 
-    Call it on every rank, with a few of that rank's batches; each is given to `module` as its one
-    argument. `sharding` goes to DistributedModelParallel: `plan`, `sharders`, `device` and so on.
-    `tolerance` is relative to the largest value compared. All ranks get the same result.
+    Every rank must call this. For each batch it runs the forward pass, sends random gradients
+    back into the tables, and compares the rows that were looked up. The dense part is not compared.
+
+    Args:
+        module: The unsharded model, which is left unchanged.
+        batches: A few of this rank's batches. Each is passed to `module` as its only argument.
+            The ranks may have different numbers of them.
+        tolerance: The difference allowed, relative to the largest value compared. A table whose
+            weights or outputs are not fp32 is allowed at least 0.02.
+        **sharding: Arguments for DistributedModelParallel, such as `plan`, `sharders` or `device`.
+
+    Returns:
+        The same `Verification` on every rank. It is true if nothing differed, and otherwise holds
+        the first difference.
+
+    Raises:
+        ValueError: If no table could be compared, or a collection is called twice in one step.
+        IndexError: If a batch has an id that is outside its table.
     """
-    joined = nullcontext() if dist.is_initialized() else join_world()
-    with joined, torch.random.fork_rng(devices=[]), torch.enable_grad():
+    process_group = nullcontext() if dist.is_initialized() else join_world()
+    with process_group, torch.random.fork_rng(devices=[]), torch.enable_grad():
         group = sharding["env"].process_group if sharding.get("env") else None
-        judge, module = Comparator(on_cpu(group)), _copy(module)
-        checker = TableChecker(module, judge, tolerance)
-        # Gradients go straight to the tables, so DDP would wait for the dense part's in vain.
+        comparator = Comparator(on_cpu(group))
+        module = _copy_module(module)
+        checker = TableChecker(module, comparator, tolerance)
+        # Gradients go straight to the tables, so DDP would wait for the dense part's forever.
         options = {"device": collective_device(group), **sharding, "init_data_parallel": False}
         model = DistributedModelParallel(module, **options).train()
         checker.watch(model.module)
         generator = torch.Generator().manual_seed(dist.get_rank())
         try:
-            for batch in even_batches(batches, judge.group):
-                movable = hasattr(batch, "to") and model.device.type != "cpu"
-                model(batch.to(model.device, non_blocking=False) if movable else batch)
-                outputs = [sharded for sharded, _ in checker.outputs]
-                probes = [torch.randn(o.shape, generator=generator).to(o) for o in outputs]
-                torch.autograd.backward(outputs, probes)
-                checker.check_updates()
-                judge.step += 1
-        except Differs as differs:
-            return Verification(judge.step, checker.tables, differs.difference)
+            for batch in even_batches(batches, comparator.group):
+                _take_step(model, batch, checker, generator)
+                comparator.step += 1
+        except Differs as error:
+            return Verification(comparator.step, checker.tables, error.difference)
+
     if not checker.tables:
-        cause = "; ".join(judge.not_compared) or "no batch reached a sharded table"
+        cause = "; ".join(comparator.not_compared) or "no batch reached a sharded table"
         raise ValueError(f"nothing was compared: {cause}")
-    return Verification(judge.step - 1, checker.tables, None, tuple(judge.not_compared))
+    return Verification(comparator.step - 1, checker.tables, None, tuple(comparator.not_compared))
 
 
-def _copy(module: nn.Module) -> nn.Module:
-    """Copying a parameter drops its attributes, and with them `apply_optimizer_in_backward`."""
+def _take_step(model: Any, batch: Any, checker: TableChecker, generator: torch.Generator) -> None:
+    if hasattr(batch, "to") and model.device.type != "cpu":
+        batch = batch.to(model.device, non_blocking=False)
+    model(batch)  # The checker's hooks compare the tables' outputs.
+    outputs = [sharded for sharded, _ in checker.outputs]
+    gradients = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    torch.autograd.backward(outputs, gradients)
+    checker.check_updates()
+
+
+def _copy_module(module: nn.Module) -> nn.Module:
     copied = copy.deepcopy(module)
+    # Copying a parameter drops its attributes, where `apply_optimizer_in_backward` keeps its own.
     for original, duplicate in zip(module.parameters(), copied.parameters(), strict=True):
         vars(duplicate).update(vars(original))
         if hasattr(original, "_optimizer_kwargs"):  # Sharding rewrites these in place.

@@ -1,4 +1,4 @@
-"""Watch a sharded model's collections, and compare each step with their unsharded twins."""
+"""Hook into a model's sharded collections, and compare each step with their reference tables."""
 
 from collections import Counter
 from functools import partial
@@ -13,8 +13,8 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from recpatch.patches.internal.kernels import as_jagged
 from recpatch.patches.internal.tables import frozen_names, table_configs
-from recpatch.verification.reference_lookup import PlainBags
-from recpatch.verification.reference_table import TableTwin
+from recpatch.verification.reference_lookup import ReferenceBags
+from recpatch.verification.reference_table import ReferenceTable
 from recpatch.verification.report import Comparator, magnitude
 
 _COLLECTIONS = (
@@ -23,90 +23,139 @@ _COLLECTIONS = (
 
 
 class TableChecker:
-    def __init__(self, unsharded: nn.Module, judge: Comparator, tolerance: float) -> None:
-        """What the module asks for is noted now, since sharding replaces its collections."""
-        self._judge, self._tolerance = judge, tolerance
-        self._asked = {
+    """Compares the outputs and the updates of a model's tables with plain PyTorch.
+
+    Create it before sharding, which replaces the collections that it reads. Call `watch` after
+    sharding, and `check_updates` after each backward pass.
+
+    Attributes:
+        outputs: This step's outputs that take a gradient, as pairs of sharded and reference.
+    """
+
+    def __init__(self, unsharded: nn.Module, comparator: Comparator, tolerance: float) -> None:
+        self._comparator = comparator
+        self._tolerance = tolerance
+        # A collection is known by its path in the model. Of a ZCH one, only the tables are kept.
+        self._unsharded = {
             path: getattr(module, "_embedding_module", module)
             for path, module in unsharded.named_modules()
-            if isinstance(module, _COLLECTIONS) and _has_plain_id_maps(module)
+            if _is_supported(module)
         }
-        self._twins: dict[str, list[TableTwin]] = {}
-        self._unused: set[str] = set()
-        # The sharded and the plain tensor of each output of this step.
+        self._references: dict[str, list[ReferenceTable]] = {}
+        self._ever_called: set[str] = set()
+        self._called_this_step: list[str] = []
         self.outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._called: list[str] = []
 
     @property
     def tables(self) -> list[str]:
-        used = (twins for path, twins in self._twins.items() if path not in self._unused)
-        return [twin.config.name for twins in used for twin in twins]
+        """The names of the tables that have been compared."""
+        return [
+            reference.config.name
+            for path, references in self._references.items()
+            if path in self._ever_called
+            for reference in references
+        ]
 
     def watch(self, module: nn.Module, path: str = "") -> None:
-        """`module` is the one that was given above, sharded."""
+        """Compare each sharded collection's output from now on. `module` is the sharded model."""
         if not isinstance(module, ShardedModule):
             for name, child in module.named_children():
                 self.watch(child, f"{path}.{name}" if path else name)
-        elif path not in self._asked:
-            self._judge.not_compared[
-                f"{path}, since verify cannot follow a {type(module).__name__}"
-            ] = None
-        else:
-            frozen = frozen_names(self._asked[path])
-            self._twins[path] = [
-                TableTwin(module, config, config.name in frozen, self._judge, self._tolerance)
-                for config in table_configs(self._asked[path])
-            ]
-            self._unused.add(path)
-            module.register_forward_hook(partial(self._check_outputs, path), with_kwargs=True)
+            return
+        if path not in self._unsharded:
+            self._comparator.skip(f"{path}, since verify cannot follow a {type(module).__name__}")
+            return
+        frozen = frozen_names(self._unsharded[path])
+        self._references[path] = [
+            ReferenceTable(module, config, config.name in frozen, self._comparator, self._tolerance)
+            for config in table_configs(self._unsharded[path])
+        ]
+        module.register_forward_hook(partial(self._forward_hook, path), with_kwargs=True)
 
     def check_updates(self) -> None:
-        """Collective, after the sharded backward pass."""
-        for sharded, plain in self.outputs:
+        """Compare what the backward pass did to each table. Every rank must call this."""
+        for sharded, expected in self.outputs:
             if sharded.grad is not None:
-                plain.backward(sharded.grad.cpu().float(), retain_graph=True)
-        for twin in (twin for path in self._called for twin in self._twins[path]):
-            twin.check_update()
-        self.outputs, self._called = [], []
-        self._judge.settle()
+                expected.backward(sharded.grad.cpu().float(), retain_graph=True)
+        for path in self._called_this_step:
+            for reference in self._references[path]:
+                reference.check_update()
+        self.outputs = []
+        self._called_this_step = []
+        self._comparator.settle()
 
-    def _check_outputs(self, path: str, module: Any, args: Any, kwargs: Any, result: Any) -> Any:
-        if path in self._called:
+    def _forward_hook(self, path: str, module: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        if path in self._called_this_step:
             raise ValueError(f"verify cannot follow {path}, which is called twice in one step")
-        self._called.append(path)
-        self._unused.discard(path)
-        features = as_jagged(args[0] if args else kwargs["features"])
-        pending, *others = result if isinstance(result, tuple) else (result,)
-        found = pending.wait()
-        weighted = getattr(self._asked[path], "_is_weighted", False)
-        uses = Counter(name for twin in self._twins[path] for name in twin.config.feature_names)
-        plain: dict[str, torch.Tensor] = {}
-        for twin in self._twins[path]:
-            bags = {n: PlainBags.of(features, n, weighted) for n in twin.config.feature_names}
-            for name, expected in twin.look_up(bags).items():
-                key = f"{name}@{twin.config.name}" if uses[name] > 1 else name
-                plain[key] = expected
-                sharded = found[key].values() if isinstance(found, dict) else found[key]
-                where = {"table": twin.config.name, "feature": name, "note": twin.note}
-                allowed = twin.tolerance * magnitude(expected)
-                self._judge.compare(sharded, expected, allowed, what="output", **where)
-        self._judge.settle()
-        self._keep_gradients(found, plain)
-        return (LazyNoWait(found), *others) if isinstance(result, tuple) else LazyNoWait(found)
+        self._called_this_step.append(path)
+        self._ever_called.add(path)
 
-    def _keep_gradients(self, found: Any, plain: dict[str, torch.Tensor]) -> None:
-        if isinstance(found, dict):
-            pairs = [(found[key].values(), expected) for key, expected in plain.items()]
+        features = as_jagged(args[0] if args else kwargs["features"])
+        # A ZCH collection returns its remapped ids after the embeddings.
+        is_tuple = isinstance(result, tuple)
+        awaitable = result[0] if is_tuple else result
+        embeddings = awaitable.wait()
+        expected = self._compare_outputs(path, features, embeddings)
+        self._comparator.settle()
+        self._retain_gradients(embeddings, expected)
+
+        # Waiting a second time would make new tensors, whose gradients are not retained.
+        if is_tuple:
+            return (LazyNoWait(embeddings), *result[1:])
+        return LazyNoWait(embeddings)
+
+    def _compare_outputs(
+        self, path: str, features: Any, embeddings: Any
+    ) -> dict[str, torch.Tensor]:
+        """Compare each output key with the reference's lookup, and return those lookups by key."""
+        references = self._references[path]
+        is_weighted = getattr(self._unsharded[path], "_is_weighted", False)
+        tables_per_feature = Counter(
+            feature for reference in references for feature in reference.config.feature_names
+        )
+        expected_by_key = {}
+        for reference in references:
+            table = reference.config.name
+            bags = {
+                feature: ReferenceBags.from_batch(features, feature, is_weighted)
+                for feature in reference.config.feature_names
+            }
+            for feature, expected in reference.look_up(bags).items():
+                key = f"{feature}@{table}" if tables_per_feature[feature] > 1 else feature
+                expected_by_key[key] = expected
+                # A sequence collection returns a dict of jagged tensors, and bags a KeyedTensor.
+                is_sequence = isinstance(embeddings, dict)
+                self._comparator.compare(
+                    embeddings[key].values() if is_sequence else embeddings[key],
+                    expected,
+                    allowed=reference.tolerance * magnitude(expected),
+                    what="output",
+                    table=table,
+                    feature=feature,
+                    note=reference.output_note,
+                )
+        return expected_by_key
+
+    def _retain_gradients(self, embeddings: Any, expected_by_key: dict[str, torch.Tensor]) -> None:
+        """Keep the gradients of the sharded outputs, to send them into the reference tables too."""
+        if isinstance(embeddings, dict):
+            pairs = [(embeddings[key].values(), value) for key, value in expected_by_key.items()]
         else:
-            keys = found.keys()
-            pairs = [(found.values(), torch.cat([plain[key] for key in keys], dim=1))]
+            keys = embeddings.keys()
+            concatenated = torch.cat([expected_by_key[key] for key in keys], dim=1)
+            pairs = [(embeddings.values(), concatenated)]
         for sharded, expected in pairs:
             if sharded.requires_grad:
                 sharded.retain_grad()
                 self.outputs.append((sharded, expected))
 
 
-def _has_plain_id_maps(module: Any) -> bool:
+def _is_supported(module: Any) -> bool:
+    """Return whether `module` is a collection that a reference table can imitate."""
+    if not isinstance(module, _COLLECTIONS):
+        return False
     id_maps = getattr(module, "_managed_collision_collection", None)
-    kinds = () if id_maps is None else id_maps._managed_collision_modules.values()
-    return all(isinstance(id_map, MCHManagedCollisionModule) for id_map in kinds)
+    if id_maps is None:
+        return True
+    modules = id_maps._managed_collision_modules.values()
+    return all(isinstance(id_map, MCHManagedCollisionModule) for id_map in modules)

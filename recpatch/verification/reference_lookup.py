@@ -1,4 +1,4 @@
-"""An embedding lookup in plain PyTorch."""
+"""Pool a feature's embeddings in plain PyTorch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,36 +8,50 @@ from torchrec import KeyedJaggedTensor
 
 
 @dataclass(frozen=True)
-class PlainBags:
-    """One feature of a batch, on the CPU."""
+class ReferenceBags:
+    """One feature of a batch, on the CPU: its ids, each bag's length, and each id's weight."""
 
     ids: torch.Tensor
     lengths: torch.Tensor
     weights: torch.Tensor
 
     @classmethod
-    def of(cls, features: KeyedJaggedTensor, name: str, weighted: bool) -> "PlainBags":
+    def from_batch(
+        cls, features: KeyedJaggedTensor, name: str, is_weighted: bool
+    ) -> "ReferenceBags":
         jagged = features[name]
-        ids, lengths = jagged.values().cpu().long(), jagged.lengths().cpu().long()
-        has_weights = weighted and jagged.weights_or_none() is not None
-        weights = jagged.weights().detach().cpu().float() if has_weights else torch.ones(len(ids))
+        ids = jagged.values().cpu().long()
+        lengths = jagged.lengths().cpu().long()
+        if is_weighted and jagged.weights_or_none() is not None:
+            weights = jagged.weights().detach().cpu().float()
+        else:
+            weights = torch.ones(len(ids))
+        bags = cls(ids, lengths, weights)
         if not features.variable_stride_per_key():
-            return cls(ids, lengths, weights)
-        keys, inverse = features.inverse_indices()
-        rows = inverse[keys.index(name)].cpu().long()
-        starts, lengths = (lengths.cumsum(0) - lengths)[rows], lengths[rows]
-        shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
-        picked = shifts + torch.arange(len(shifts))
-        return cls(ids[picked], lengths, weights[picked])
+            return bags
+        # A variable batch holds each distinct bag once, and says which bag each row has.
+        keys, inverse_indices = features.inverse_indices()
+        return bags._select(inverse_indices[keys.index(name)].cpu().long())
 
     def pool(self, vectors: torch.Tensor, config: Any) -> torch.Tensor:
-        """`vectors` has a row for each id."""
+        """Sum or average `vectors`, one for each id, by bag. A sequence table does not pool."""
         if not hasattr(config, "pooling"):
             return vectors
-        bags = torch.arange(len(self.lengths)).repeat_interleave(self.lengths)
-        empty = vectors.new_zeros(len(self.lengths), vectors.shape[1])
-        sums = empty.index_add(0, bags, vectors * self.weights[:, None])
+        bag_count = len(self.lengths)
+        bag_of_id = torch.arange(bag_count).repeat_interleave(self.lengths)
+        zeros = vectors.new_zeros(bag_count, vectors.shape[1])
+        sums = zeros.index_add(0, bag_of_id, vectors * self.weights[:, None])
         if config.pooling.name == "SUM":
             return sums
-        totals = torch.zeros(len(self.lengths)).index_add(0, bags, self.weights)
-        return sums / totals.masked_fill(totals == 0, torch.inf)[:, None]
+        weight_sums = torch.zeros(bag_count).index_add(0, bag_of_id, self.weights)
+        # Dividing by infinity makes the mean of an empty bag zero.
+        return sums / weight_sums.masked_fill(weight_sums == 0, torch.inf)[:, None]
+
+    def _select(self, bag_indices: torch.Tensor) -> "ReferenceBags":
+        """Return the bags at `bag_indices`, which may repeat."""
+        lengths = self.lengths[bag_indices]
+        old_starts = (self.lengths.cumsum(0) - self.lengths)[bag_indices]
+        new_starts = lengths.cumsum(0) - lengths
+        shifts = (old_starts - new_starts).repeat_interleave(lengths)
+        positions = torch.arange(len(shifts)) + shifts
+        return ReferenceBags(self.ids[positions], lengths, self.weights[positions])

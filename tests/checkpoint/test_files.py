@@ -99,10 +99,11 @@ def test_clear_refusals(tmp_path):
         return mistake(lambda: recpatch.load_checkpoint(path, model))
 
     on_ranks(0, save, tmp_path / "saved", 1)
-    assert "weight has the shape [2, 3000] there and [5, 3000] here" in load(layer(0, outputs=5))
-    assert "it lacks 0.bias; it lacks 0.weight; the model lacks weight" in load(
-        nn.Sequential(layer(0))
-    )
+    message = load(layer(0, outputs=5))
+    assert "weight has the shape [2, 3000] in the checkpoint and [5, 3000] in the model" in message
+    message = load(nn.Sequential(layer(0)))
+    missing = "the checkpoint lacks 0.bias; the checkpoint lacks 0.weight; the model lacks weight"
+    assert missing in message
     assert "holds no complete checkpoint" in load(layer(0), tmp_path)
     assert "cannot save extra.0, a set" in mistake(
         lambda: recpatch.save_checkpoint(tmp_path, layer(0), extra=[set()])

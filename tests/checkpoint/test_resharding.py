@@ -16,8 +16,8 @@ from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import recpatch
 from recpatch import parallel
-from recpatch.checkpoint import dcp as storage
 from recpatch.checkpoint import shards
+from recpatch.checkpoint.dcp import SavedCheckpoint
 from tests.support.ranks import on_ranks
 from tests.support.runs import mistake
 from tests.support.tables import CPU, RATE, Lookup, Table, collection, jagged, plan_for, whole
@@ -171,15 +171,17 @@ def test_no_rank_reads_more_than_the_blocks_of_its_own_rows(tmp_path, monkeypatc
     on_ranks(1, save_after_three, tmp_path, "table_wise")
 
     def rows_read():
-        read, block = [], dcp.SavedCheckpoint.block
+        row_counts = []
+        read_block = SavedCheckpoint.read_block
 
-        def noting(self, key, box):
-            read.extend(box[1][:1] * key.endswith("t.weight"))
-            return block(self, key, box)
+        def count_and_read(self, key, box):
+            if key.endswith("t.weight"):
+                row_counts.append(box.sizes[0])
+            return read_block(self, key, box)
 
-        storage.SavedCheckpoint.block = noting
+        SavedCheckpoint.read_block = count_and_read
         recpatch.load_checkpoint(tmp_path, *build("row_wise"))
-        return sum(read)
+        return sum(row_counts)
 
     assert on_ranks(3, rows_read) == [5, 5, 3]
 

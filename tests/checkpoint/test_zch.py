@@ -8,7 +8,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.modules.mc_modules import LRU_EvictionPolicy
 
 import recpatch
-from recpatch.patches._tables import local_shards
+from recpatch.patches.internal.tables import local_shards
 from tests.support.ranks import on_ranks
 from tests.support.tables import CPU, FREE, Lookup, Table, jagged, shard, zch_collection
 
