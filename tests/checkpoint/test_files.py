@@ -34,27 +34,28 @@ def loaded_value(path):
 
 
 def test_a_kill_at_any_rename_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    def save_until(fatal):
+    def save_until(fatal_call):
         calls = itertools.count()
+
+        def call_or_die(original, *args, **kwargs):
+            if next(calls) == fatal_call:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*args, **kwargs)
+
         for name in ("replace", "rename", "rmdir"):
-            setattr(os, name, dying(getattr(os, name), lambda: next(calls) == fatal))
+            setattr(os, name, partial(call_or_die, getattr(os, name)))
         save(tmp_path, 2)
 
-    def dying(original, is_time):
-        return lambda *a, **k: (
-            os.kill(os.getpid(), signal.SIGKILL) if is_time() else original(*a, **k)
-        )
-
     (tmp_path / "notes.txt").write_text("mine")
-    found = []
-    for fatal in range(20):
+    values = []
+    for fatal_call in range(20):
         on_ranks(0, save, tmp_path, 1)
         with suppress(RankError):
-            on_ranks(0, save_until, fatal)
+            on_ranks(0, save_until, fatal_call)
             break
-        found += on_ranks(0, loaded_value, tmp_path)
-    assert found == sorted(found)
-    assert set(found) == {1, 2}
+        values += on_ranks(0, loaded_value, tmp_path)
+    assert values == sorted(values)
+    assert set(values) == {1, 2}
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -66,20 +67,20 @@ def test_a_failed_write_raises_on_every_rank_and_keeps_the_old_one(tmp_path):
 
     on_ranks(2, save, tmp_path, 1)
     before = sorted(tmp_path.iterdir())
-    assert f"cannot write the checkpoint {tmp_path}: on rank 0" in mistake(
-        save_without_room, ranks=2
-    )
-    assert (sorted(tmp_path.iterdir()), on_ranks(1, loaded_value, tmp_path)) == (before, [1])
+    message = mistake(save_without_room, ranks=2)
+    assert f"cannot write the checkpoint {tmp_path}: on rank 0" in message
+    assert sorted(tmp_path.iterdir()) == before
+    assert on_ranks(1, loaded_value, tmp_path) == [1]
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "complete.json"])
-@pytest.mark.parametrize("harm", ["cut", "flip", "remove"])
-def test_damage_is_found_before_the_model_is_touched(tmp_path, name, harm):
+@pytest.mark.parametrize("damage", ["cut", "flip", "remove"])
+def test_damage_is_found_before_the_model_is_touched(tmp_path, name, damage):
     on_ranks(0, save, tmp_path, 1)
     data = bytearray((tmp_path / name).read_bytes())
     data[-12] ^= 1
-    (tmp_path / name).write_bytes(data if harm == "flip" else data[: len(data) // 2])
-    if harm == "remove":
+    (tmp_path / name).write_bytes(data if damage == "flip" else data[: len(data) // 2])
+    if damage == "remove":
         (tmp_path / name).unlink()
 
     def load():
@@ -89,12 +90,12 @@ def test_damage_is_found_before_the_model_is_touched(tmp_path, name, harm):
         finally:
             assert not model.weight.any()
 
-    assert (name if (name, harm) != ("complete.json", "flip") else "checksum") in mistake(
-        load, ranks=2
-    )
+    # A flipped bit in the marker changes the checksum that it lists for another file.
+    expected = "checksum" if (name, damage) == ("complete.json", "flip") else name
+    assert expected in mistake(load, ranks=2)
 
 
-def test_clear_refusals(tmp_path):
+def test_each_error_names_its_cause(tmp_path):
     def load(model, path=tmp_path / "saved"):
         return mistake(lambda: recpatch.load_checkpoint(path, model))
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ ADAGRAD, ROWWISE = EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRA
 PLANS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 
 
-def start():
+def initial_table():
     return torch.randn(ROWS, DIM, generator=torch.Generator().manual_seed(1))
 
 
@@ -53,29 +54,31 @@ class Model(Lookup):
 
 
 def build(sharding, kind=ADAGRAD, split=False, opt_in=True, dense=torch.optim.Adam):
-    recpatch.patches.apply(enable=["data_parallel_optimizer"] * opt_in)
+    recpatch.patches.apply(enable=["data_parallel_optimizer"] if opt_in else [])
     tables = [Table("t", ["f"], sharding, rows=ROWS, dim=DIM)]
     bags = collection(tables, device=CPU)
-    bags.embedding_bags["t"].weight.data.copy_(start())
+    bags.embedding_bags["t"].weight.data.copy_(initial_table())
     planned = plan_for(bags, tables, optimizer=kind, eps=1e-3)
     model = recpatch.DistributedModelParallel(Model(bags, split), device=CPU, **planned)
-    own = dict(in_backward_optimizer_filter(model.named_parameters()))
-    keyed = KeyedOptimizerWrapper(own, lambda params: dense(params, lr=RATE, eps=1e-3))
+    dense_parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
+    keyed = KeyedOptimizerWrapper(dense_parameters, lambda params: dense(params, lr=RATE, eps=1e-3))
     return model, CombinedOptimizer([model.fused_optimizer, keyed])
 
 
 def take_steps(model, optimizer, steps):
     for step in steps:
-        own = batch(step).tensor_split(dist.get_world_size())[dist.get_rank()]
+        local_ids = batch(step).tensor_split(dist.get_world_size())[dist.get_rank()]
         optimizer.zero_grad()
-        loss = (model(jagged({"f": own.tolist()})) - 1).square().sum()
+        loss = (model(jagged({"f": local_ids.tolist()})) - 1).square().sum()
         (loss * dist.get_world_size() / BATCH).backward()
         optimizer.step()
 
 
-def plain(steps, width_at=lambda step: 1, dense=torch.optim.Adam):
-    """`width_at` says, for each step, how many columns share one of Adagrad's sums."""
-    table, layers, sums = start().requires_grad_(), dense_layers(False), torch.zeros(ROWS, DIM)
+def train_plain(steps, width_at=lambda step: 1, dense=torch.optim.Adam):
+    """Train in plain PyTorch. `width_at` says, for each step, how many columns share one of Adagrad's sums."""
+    table = initial_table().requires_grad_()
+    layers = dense_layers(False)
+    sums = torch.zeros(ROWS, DIM)
     optimizer = dense(layers.parameters(), lr=RATE, eps=1e-3)
     for step in range(steps):
         optimizer.zero_grad()
@@ -100,7 +103,8 @@ def load_and_take_three(path, *args, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         notes = recpatch.load_checkpoint(path, model, optimizer).notes
-    assert dist.get_rank() or set(notes) <= {str(warning.message) for warning in caught}
+    if dist.get_rank() == 0:
+        assert set(notes) <= {str(warning.message) for warning in caught}
     take_steps(model, optimizer, range(3, 6))
     return (whole(model, "t.weight"), whole(model, "0.weight")), notes
 
@@ -109,12 +113,14 @@ def load_and_take_three(path, *args, **options):
 def test_any_plan_on_two_ranks_goes_on_under_any_plan_on_three(tmp_path, monkeypatch, saved_as):
     monkeypatch.setattr(shards, "BLOCK_BYTES", 64)
     on_ranks(2, lambda: save_after_three(tmp_path, saved_as, split=True))
-    loading = lambda: [load_and_take_three(tmp_path, plan, split=True) for plan in PLANS]  # noqa: E731
-    for found, notes in [
-        *on_ranks(3, loading)[0],
-        on_ranks(1, load_and_take_three, tmp_path, "row_wise")[0],
-    ]:
-        torch.testing.assert_close(found, plain(6))
+
+    def load_under_each_plan():
+        return [load_and_take_three(tmp_path, plan, split=True) for plan in PLANS]
+
+    results = on_ranks(3, load_under_each_plan)[0]
+    results += on_ranks(1, load_and_take_three, tmp_path, "row_wise")
+    for weights, notes in results:
+        torch.testing.assert_close(weights, train_plain(6))
         assert notes == []
 
 
@@ -127,10 +133,10 @@ def test_any_plan_on_two_ranks_goes_on_under_any_plan_on_three(tmp_path, monkeyp
         (("data_parallel", ROWWISE), ("row_wise", ADAGRAD), (8, 1)),
     ],
 )
-def test_sums_are_averaged_over_the_same_columns_and_that_is_said(tmp_path, before, after, widths):
+def test_sums_are_averaged_over_the_same_columns_with_a_note(tmp_path, before, after, widths):
     on_ranks(2, save_after_three, tmp_path, *before)
-    found, (note,) = on_ranks(2, load_and_take_three, tmp_path, *after)[0]
-    torch.testing.assert_close(found, plain(6, lambda step: widths[step >= 3]))
+    weights, (note,) = on_ranks(2, load_and_take_three, tmp_path, *after)[0]
+    torch.testing.assert_close(weights, train_plain(6, lambda step: widths[step >= 3]))
     assert "tables.embedding_bags.t.weight had" in note
 
 
@@ -138,14 +144,14 @@ def test_sums_are_averaged_over_the_same_columns_and_that_is_said(tmp_path, befo
 def test_a_table_moves_between_the_dense_optimizer_and_the_kernel(tmp_path, plans):
     options = {"opt_in": False, "dense": torch.optim.Adagrad}
     on_ranks(2, lambda: save_after_three(tmp_path, plans[0], **options))
-    found, notes = on_ranks(3, lambda: load_and_take_three(tmp_path, plans[1], **options))[0]
-    torch.testing.assert_close(found, plain(6, dense=torch.optim.Adagrad))
+    weights, notes = on_ranks(3, lambda: load_and_take_three(tmp_path, plans[1], **options))[0]
+    torch.testing.assert_close(weights, train_plain(6, dense=torch.optim.Adagrad))
     assert notes == []
 
 
-def test_another_optimizer_starts_afresh_and_that_is_said(tmp_path):
+def test_another_optimizer_starts_afresh_with_a_note(tmp_path):
     on_ranks(1, save_after_three, tmp_path, "row_wise")
-    load = lambda: load_and_take_three(tmp_path, "row_wise", dense=torch.optim.Adagrad)  # noqa: E731
+    load = partial(load_and_take_three, tmp_path, "row_wise", dense=torch.optim.Adagrad)
     (note,) = on_ranks(1, load)[0][1]
     assert "is that of adam, so adagrad starts afresh" in note
 
@@ -158,12 +164,12 @@ def test_an_unsharded_model_and_torchs_own_reader_load_it(tmp_path):
         recpatch.load_checkpoint(tmp_path, model)
         state = {"model.tables.embedding_bags.t.weight": torch.empty(ROWS, DIM)}
         dcp.load(state, checkpoint_id=tmp_path)
-        own = model.tables.embedding_bags["t"].weight.data, model.dense[0].weight.data
-        return own, *state.values()
+        weights = model.tables.embedding_bags["t"].weight.data, model.dense[0].weight.data
+        return weights, *state.values()
 
-    ((found, read),) = on_ranks(0, load)
-    torch.testing.assert_close(found, plain(3))
-    assert torch.equal(read, found[0])
+    ((weights, read),) = on_ranks(0, load)
+    torch.testing.assert_close(weights, train_plain(3))
+    assert torch.equal(read, weights[0])
 
 
 def test_no_rank_reads_more_than_the_blocks_of_its_own_rows(tmp_path, monkeypatch):
@@ -214,7 +220,8 @@ def test_plain_optimizers_get_their_state_and_options_and_the_extra_comes_back(t
             for m, lr in ((model, 0.05), (twin, 1.0))
         ]
         model(torch.randn(5, 3)).sum().backward()
-        [optimizer.step() for optimizer in optimizers[0]]
+        for optimizer in optimizers[0]:
+            optimizer.step()
         extra = {
             "epoch": 3,
             7: (torch.arange(3), [None, "é", float("inf")]),
@@ -237,12 +244,12 @@ def test_a_sharded_model_inside_another_module(tmp_path):
         outer = nn.ModuleDict({"inner": model, "beside": nn.Linear(2, 2)})
         if load:
             assert not recpatch.load_checkpoint(tmp_path, outer, optimizer).notes
-        take_steps(model, optimizer, range(3 * load, 3 * load + 3))
+        take_steps(model, optimizer, range(3, 6) if load else range(3))
         recpatch.save_checkpoint(tmp_path, outer, optimizer)
         return whole(model, "t.weight")
 
     on_ranks(2, run, False, "table_wise")
-    torch.testing.assert_close(on_ranks(3, run, True, "row_wise")[0], plain(6)[0])
+    torch.testing.assert_close(on_ranks(3, run, True, "row_wise")[0], train_plain(6)[0])
 
 
 def test_state_by_row_is_cut_like_its_parallel_layer_and_other_shapes_are_refused(tmp_path):

@@ -26,9 +26,9 @@ def build(rows=240, enable=OPT_IN, pooling="sum", **options):
 
 
 def take_step(model, ids):
-    own = ids[dist.get_rank() :: dist.get_world_size()]
-    found = model.train()(jagged({"f": [[raw] for raw in own]}))["f"]
-    (found - 1).square().sum().mul(dist.get_world_size()).backward()
+    local_ids = ids[dist.get_rank() :: dist.get_world_size()]
+    output = model.train()(jagged({"f": [[raw] for raw in local_ids]}))["f"]
+    (output - 1).square().sum().mul(dist.get_world_size()).backward()
 
 
 def vectors(model, ids):
@@ -36,21 +36,21 @@ def vectors(model, ids):
 
 
 def residents(model):
-    """Collective: each id's vector, Adagrad sums and history, read from the live modules."""
+    """Gather each id's vector, Adagrad sums and usage. Every rank must call this."""
     module = model.module.tables
     id_map = module._managed_collision_collection._managed_collision_modules["t"]
-    (part,) = local_shards(module._embedding_module)["t"]
-    (sums,) = part.kernel.emb_module.split_optimizer_states()[0]
+    (local_shard,) = local_shards(module._embedding_module)["t"]
+    (sums,) = local_shard.kernel.emb_module.split_optimizer_states()[0]
     (history,) = id_map._mch_metadata.values()
-    rows = (id_map._mch_remapped_ids_mapping - part.rows.start).tolist()
-    own = {
-        raw: (part.weights[row].tolist(), sums[row].tolist(), heat)
-        for raw, row, heat in zip(id_map._mch_sorted_raw_ids.tolist(), rows, history.tolist())
+    rows = (id_map._mch_remapped_ids_mapping - local_shard.rows.start).tolist()
+    local = {
+        raw: (local_shard.weights[row].tolist(), sums[row].tolist(), usage)
+        for raw, row, usage in zip(id_map._mch_sorted_raw_ids.tolist(), rows, history.tolist())
         if raw != FREE
     }
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
-    return {raw: entry for of_rank in everyones for raw, entry in of_rank.items()}
+    per_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(per_rank, local)
+    return {raw: entry for of_rank in per_rank for raw, entry in of_rank.items()}
 
 
 def train_and_save(path, **options):
@@ -73,31 +73,31 @@ def load(path, **options):
 def test_every_id_keeps_its_vector_sums_and_count(tmp_path, before, after, rows, enable):
     saved, scores = on_ranks(before, lambda: train_and_save(tmp_path, enable=enable))[0]
     assert [saved[raw][2] for raw in IDS] == list(range(1, len(IDS) + 1))
-    for found, found_scores, loaded in on_ranks(
+    for restored, restored_scores, loaded in on_ranks(
         after, lambda: load(tmp_path, rows=rows, enable=enable)
     ):
-        assert (found, loaded.dropped_ids, loaded.notes) == (saved, {}, [])
-        assert torch.equal(found_scores[: len(IDS)], scores[: len(IDS)])
+        assert (restored, loaded.dropped_ids, loaded.notes) == (saved, {}, [])
+        assert torch.equal(restored_scores[: len(IDS)], scores[: len(IDS)])
         # Under stock routing, the first of them read the first shard's spare row.
-        assert torch.equal(found_scores[len(IDS) :], scores[len(IDS)].expand(len(UNKNOWN), -1))
+        assert torch.equal(restored_scores[len(IDS) :], scores[len(IDS)].expand(len(UNKNOWN), -1))
 
 
 def test_ids_follow_a_change_of_routing_on_the_same_ranks(tmp_path):
     options = {"pooling": None, "policy": LRU_EvictionPolicy()}
     saved, scores = on_ranks(2, lambda: train_and_save(tmp_path, enable=[], **options))[0]
-    found, found_scores, _ = on_ranks(2, lambda: load(tmp_path, **options))[0]
-    assert found == saved
-    assert torch.equal(found_scores[: len(IDS)], scores[: len(IDS)])
+    restored, restored_scores, _ = on_ranks(2, lambda: load(tmp_path, **options))[0]
+    assert restored == saved
+    assert torch.equal(restored_scores[: len(IDS)], scores[: len(IDS)])
 
 
 def test_the_coldest_go_and_are_counted(tmp_path):
     saved, _ = on_ranks(2, train_and_save, tmp_path)[0]
-    found, _, loaded = on_ranks(1, lambda: load(tmp_path, rows=21))[0]
-    assert found == {raw: saved[raw] for raw in IDS[-20:]}
+    restored, _, loaded = on_ranks(1, lambda: load(tmp_path, rows=21))[0]
+    assert restored == {raw: saved[raw] for raw in IDS[-20:]}
     assert list(loaded.dropped_ids.values()) == [30]
     assert "no room for the 30 coldest" in loaded.notes[0]
-    found, _, loaded = on_ranks(3, lambda: load(tmp_path, rows=30, enable=[]))[0]
-    assert list(loaded.dropped_ids.values()) == [len(IDS) - len(found)]
+    restored, _, loaded = on_ranks(3, lambda: load(tmp_path, rows=30, enable=[]))[0]
+    assert list(loaded.dropped_ids.values()) == [len(IDS) - len(restored)]
     assert "zch_even_routing" in loaded.notes[0]
 
 
@@ -108,7 +108,8 @@ def test_ids_that_wait_for_admission_get_it_on_time(tmp_path):
         recpatch.save_checkpoint(tmp_path, model)
 
     def go_on():
-        model, counts = build(interval=3), []
+        model = build(interval=3)
+        counts = []
         recpatch.load_checkpoint(tmp_path, model)
         for _ in range(2):
             take_step(model, IDS[:3])

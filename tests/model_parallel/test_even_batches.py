@@ -45,10 +45,13 @@ def test_a_pipeline_trains_and_evaluates_every_row_and_ends(counts):
 
 def test_a_filler_of_ones_own_on_a_subgroup():
     def run():
-        group, rank = dist.new_group([1, 2]), dist.get_rank()
-        return rank and list(even_batches("abc"[: 2 * rank - 1], group, filler="-"))
+        group = dist.new_group([1, 2])
+        rank = dist.get_rank()
+        if rank == 0:
+            return None
+        return list(even_batches("abc"[: 2 * rank - 1], group, filler="-"))
 
-    assert on_ranks(3, run) == [0, ["a", "-", "-"], ["a", "b", "c"]]
+    assert on_ranks(3, run) == [None, ["a", "-", "-"], ["a", "b", "c"]]
 
 
 def test_a_loader_that_fails_on_one_rank_ends_all():
@@ -65,7 +68,7 @@ def test_without_a_process_group_nothing_changes():
 
 def test_a_batch_keeps_its_structure_and_loses_its_rows():
     @dataclass(frozen=True, slots=True)
-    class Own:
+    class CustomBatch:
         parts: dict
         name: str
 
@@ -75,13 +78,11 @@ def test_a_batch_keeps_its_structure_and_loses_its_rows():
         {"a": [[1.0]], "b": [[1.0], [1.0]]},
         {"a": [0, 0], "b": [1, 0]},
     )
-    full = Own({"x": [torch.ones(2, 5)], "y": pair(features, torch.tensor(3.0))}, "kept")
+    full = CustomBatch({"x": [torch.ones(2, 5)], "y": pair(features, torch.tensor(3.0))}, "kept")
     empty = without_rows(full)
-    assert (empty.name, empty.parts["x"][0].shape, full.parts["x"][0].shape) == (
-        "kept",
-        (0, 5),
-        (2, 5),
-    )
+    assert empty.name == "kept"
+    assert empty.parts["x"][0].shape == (0, 5)
+    assert full.parts["x"][0].shape == (2, 5)
     features, scale = empty.parts["y"]
     assert (features.keys(), features.stride_per_key(), scale) == (["a", "b"], [0, 0], 3)
     assert_close(features.weights(), torch.empty(0))

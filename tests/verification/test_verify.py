@@ -33,17 +33,17 @@ def verified(tables, prepare=lambda: None, build=collection, **fused_params):
 
 @pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"])
 def test_a_patched_model_agrees(optimizer):
-    found = verified(MIXED, optimizer=EmbOptimType[optimizer])
-    assert found
-    assert str(found) == "Sharded and unsharded agree over 3 steps: m, s."
+    result = verified(MIXED, optimizer=EmbOptimType[optimizer])
+    assert result
+    assert str(result) == "Sharded and unsharded agree over 3 steps: m, s."
 
 
 def test_without_patches_it_finds_the_mean_pooling_leak():
-    found = verified(MIXED, recpatch.patches.revert)
-    assert not found
-    assert (found.difference.table, found.difference.feature) == ("s", "b")
-    assert found.difference.unsharded == pytest.approx(3 * found.difference.sharded, rel=1e-4)
-    assert str(found).startswith("The output of table 's', feature 'b' differs in step 1")
+    result = verified(MIXED, recpatch.patches.revert)
+    assert not result
+    assert (result.difference.table, result.difference.feature) == ("s", "b")
+    assert result.difference.unsharded == pytest.approx(3 * result.difference.sharded, rel=1e-4)
+    assert str(result).startswith("The output of table 's', feature 'b' differs in step 1")
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,13 @@ def test_without_patches_it_finds_the_mean_pooling_leak():
     ids=["column-wise-adagrad", "data-parallel", "dense-kernel", "gradient-scale"],
 )
 def test_it_finds_a_wrong_update(sharding, prepare, options):
-    found = verified([Table("t", ["a"], sharding)], prepare, **options).difference
-    assert (found.what, found.table, found.step) == ("update", "t", 1)
+    difference = verified([Table("t", ["a"], sharding)], prepare, **options).difference
+    assert (difference.what, difference.table, difference.step) == ("update", "t", 1)
 
 
 def test_it_follows_ids_through_eviction_and_finds_stale_optimizer_state():
-    tables, adagrad = [Table("t", ["a", "b"], rows=10)], {"optimizer": EmbOptimType.EXACT_ADAGRAD}
+    tables = [Table("t", ["a", "b"], rows=10)]
+    adagrad = {"optimizer": EmbOptimType.EXACT_ADAGRAD}
 
     def run(skip):
         recpatch.patches.apply(skip=skip, enable=["zch_unknown_ids"])
@@ -83,12 +84,12 @@ def test_the_default_plan_with_uneven_batch_counts_leaves_the_module_alone():
         )
         recpatch.patches.apply(enable=["data_parallel_optimizer"])
         before = {key: value.clone() for key, value in model.state_dict().items()}
-        found = recpatch.verify(model, batches(2 + dist.get_rank()))
+        result = recpatch.verify(model, batches(2 + dist.get_rank()))
         torch.testing.assert_close(model.state_dict(), before)
-        return found
+        return result
 
-    found = on_ranks(2, run)[0]
-    assert (found.difference, found.steps) == (None, 3)
+    result = on_ranks(2, run)[0]
+    assert (result.difference, result.steps) == (None, 3)
 
 
 def test_on_a_subgroup():
