@@ -1,11 +1,17 @@
-"""Errors that are the user's to mend."""
+"""Errors that the user can fix, and help with wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_LISTED_NAMES = 20
+_MAX_NAME_LENGTH = 60
+
 
 class UserError(ValueError):
-    """A mistake in a config, a data file or the installation. The message is the whole story."""
+    """A problem in a config, a data file or the installation.
+
+    The message explains the problem in full, so commands print it without a traceback.
+    """
 
 
 class BrokenInstallation(UserError, ImportError):
@@ -13,12 +19,20 @@ class BrokenInstallation(UserError, ImportError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else a list."""
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    for nearest in get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
-        return f"did you mean {by_lower_case[nearest]!r}?"
-    names = [name if name.isprintable() else "(not text)" for name in by_lower_case.values()]
-    names = [name[:60] for name in dict.fromkeys(names)]
-    if not names:
+    """Return a hint to end a message about an unknown `name`.
+
+    The hint is the closest of the `known` names, or a list of them if none is close.
+    """
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    if not by_lowercase:
         return "there are none to choose from"
-    return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+    closest = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
+    if closest:
+        return f"did you mean {by_lowercase[closest[0]]!r}?"
+
+    # The names may be the columns of a file that turns out to be binary.
+    readable = [text if text.isprintable() else "(not text)" for text in by_lowercase.values()]
+    choices = [text[:_MAX_NAME_LENGTH] for text in dict.fromkeys(readable)]
+    if len(choices) > _MAX_LISTED_NAMES:
+        choices = [*choices[:_MAX_LISTED_NAMES], "..."]
+    return f"choose from {', '.join(choices)}"

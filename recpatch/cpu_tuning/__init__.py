@@ -1,1 +1,4 @@
-"""Speed-ups for particular CPUs and their allocator. None changes a result beyond rounding."""
+"""Speed-ups for particular processors and for memory allocation on the CPU.
+
+None of them changes a result by more than rounding.
+"""

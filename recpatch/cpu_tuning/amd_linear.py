@@ -1,4 +1,4 @@
-"""`nn.Linear`, steered around the slow kernels that torch's usual MKL picks on AMD's CPUs."""
+"""An `nn.Linear` that avoids the slow kernels that MKL, torch's usual BLAS, picks on AMD CPUs."""
 
 from contextlib import suppress
 from functools import cache
@@ -9,64 +9,83 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, pad
 
-# Below this many multiplications, setting up the kernel costs more than it saves.
-_LEAST_WORK = 2**23
+# Below this many multiplications, setting up the faster kernel costs more than it saves.
+_MIN_MULTIPLICATIONS = 2**23
+# MKL takes 1.7 times as long when the width of the output is not a multiple of this.
+_MKL_WIDTH_MULTIPLE = 4
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`, with faster kernels for large fp32 batches on AMD CPUs."""
+
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        is_plain = values.is_cpu and values.dim() == 2 and values.dtype == torch.float32
+        is_fp32_cpu_matrix = values.is_cpu and values.dim() == 2 and values.dtype == torch.float32
         if (
-            is_plain
-            and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
-            and len(values) * self.weight.numel() >= _LEAST_WORK
+            is_fp32_cpu_matrix
+            and not torch.is_autocast_enabled("cpu")
+            and not torch.compiler.is_compiling()
+            and len(values) * self.weight.numel() >= _MIN_MULTIPLICATIONS
             and is_amd()
         ):
-            return _Product.apply(values, self.weight, self.bias)
+            return _MatrixProduct.apply(values, self.weight, self.bias)
         return super().forward(values)
 
 
 @cache
 def is_amd() -> bool:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
-        return "AuthenticAMD" in description.read(200)
+    with suppress(OSError), Path("/proc/cpuinfo").open() as cpuinfo:
+        return "AuthenticAMD" in cpuinfo.read(200)
     return False
 
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL leaves AVX-512 unused there."""
-    has_kernel = torch.backends.mkldnn.is_available() and hasattr(
-        torch.ops.mkldnn, "_linear_pointwise"
+    """Return whether oneDNN can use AVX-512, which MKL leaves unused on AMD CPUs."""
+    return (
+        torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
-    return has_kernel and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _times_transposed(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    if torch.is_grad_enabled():  # In a backward pass that is to have a gradient of its own.
-        return linear(left, right, bias)
+def _fast_linear(
+    values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Compute `values @ weight.T + bias` with oneDNN, or with MKL on a padded weight."""
+    # Gradients are enabled here only in a backward pass that is itself to be differentiated.
+    if torch.is_grad_enabled():
+        return linear(values, weight, bias)
     if prefers_onednn():
-        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    # MKL takes 1.7 times as long over a result whose width is no multiple of 4.
-    if not (extra := -len(right) % 4):
-        return linear(left, right, bias)
-    bias = None if bias is None else pad(bias, (0, extra))
-    return linear(left, pad(right, (0, 0, 0, extra)), bias)[:, : len(right)]
+        return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+
+    width = len(weight)
+    padding = -width % _MKL_WIDTH_MULTIPLE
+    if padding == 0:
+        return linear(values, weight, bias)
+    padded_weight = pad(weight, (0, 0, 0, padding))
+    padded_bias = None if bias is None else pad(bias, (0, padding))
+    return linear(values, padded_weight, padded_bias)[:, :width]
 
 
-class _Product(torch.autograd.Function):
+class _MatrixProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         ctx.save_for_backward(values, weight)
-        return _times_transposed(values, weight, bias).contiguous()
+        return _fast_linear(values, weight, bias).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (values, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        # Padding would copy the whole batch, and MKL is as quick at this product without.
-        over_batch = _times_transposed if prefers_onednn() else linear
-        return (
-            _times_transposed(gradient, weight.T) if wanted[0] else None,
-            over_batch(gradient.T, values.T) if wanted[1] else None,
-            gradient.sum(dim=0) if wanted[2] else None,
-        )
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        values, weight = ctx.saved_tensors
+        values_need_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
+        grad_values = grad_weight = grad_bias = None
+        if values_need_grad:
+            grad_values = _fast_linear(grad_output, weight.T)
+        if weight_needs_grad:
+            # Padding would copy the whole batch, and MKL is as fast at this product without it.
+            multiply = _fast_linear if prefers_onednn() else linear
+            grad_weight = multiply(grad_output.T, values.T)
+        if bias_needs_grad:
+            grad_bias = grad_output.sum(dim=0)
+        return grad_values, grad_weight, grad_bias

@@ -1,1 +1,1 @@
-"""Process set-up, exchange between ranks, and the patched DistributedModelParallel."""
+"""Process groups, collectives and the handling of failed ranks. Nothing here needs TorchRec."""

@@ -7,6 +7,7 @@ from recpatch.distributed.groups import Group, group_size
 
 
 def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
+    """Return the sum of all ranks' `values` as a new CPU tensor. Every rank must call this."""
     total = values.detach().to("cpu", copy=True)
     if group_size(group) > 1:
         dist.all_reduce(total, group=group)
@@ -14,20 +15,27 @@ def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
 
 
 def stack_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
-    parts = [values.clone() for _ in range(group_size(group))]
-    if len(parts) > 1:
-        dist.all_gather(parts, values, group)
-    return torch.stack(parts)
+    """Stack all ranks' `values` along a new first dimension. Every rank must call this."""
+    per_rank = [values.clone() for _ in range(group_size(group))]
+    if len(per_rank) > 1:
+        dist.all_gather(per_rank, values, group)
+    return torch.stack(per_rank)
 
 
 def send_rows(rows: torch.Tensor, destinations: torch.Tensor, group: Group) -> torch.Tensor:
-    """Send each row to its rank of `group`, and return those that arrive here."""
+    """Send each row to its destination rank within `group`, and return the rows received.
+
+    Every rank must call this.
+    """
     if group_size(group) == 1:
         return rows
-    outgoing = torch.bincount(destinations, minlength=group_size(group))
-    incoming = torch.empty_like(outgoing)
-    dist.all_to_all_single(incoming, outgoing, group=group)
-    arrived = rows.new_empty(int(incoming.sum()), *rows.shape[1:])
-    in_order = rows[destinations.argsort()]
-    dist.all_to_all_single(arrived, in_order, incoming.tolist(), outgoing.tolist(), group)
-    return arrived
+    send_counts = torch.bincount(destinations, minlength=group_size(group))
+    receive_counts = torch.empty_like(send_counts)
+    dist.all_to_all_single(receive_counts, send_counts, group=group)
+
+    sorted_rows = rows[destinations.argsort()]
+    received = rows.new_empty(int(receive_counts.sum()), *rows.shape[1:])
+    dist.all_to_all_single(
+        received, sorted_rows, receive_counts.tolist(), send_counts.tolist(), group
+    )
+    return received

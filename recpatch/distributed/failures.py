@@ -1,12 +1,13 @@
-"""When one rank fails, all end, and the first cause is the one that is told."""
+"""Share an error between ranks, so that none is left waiting and the first cause is reported."""
 
 import json
 import re
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,94 +19,161 @@ from recpatch.errors import UserError
 from recpatch.utils.exit_codes import print_error
 
 _LOST_PEER = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)")
+_CHECK_INTERVAL_S = 0.2
+_PRINT_TIMEOUT = timedelta(seconds=10)
+
+# Keys in the store that the ranks share.
+_CAUSE_KEY = "cause"
+_PRINT_CLAIMS_KEY = "print_claims"
+_PRINTED_KEY = "printed"
 
 
 class RankFailed(RuntimeError):
     """Another rank raised something other than a UserError, or stalled, or died."""
 
 
-@contextmanager
-def sync_errors(group: Group, *kinds: type[UserError]) -> Iterator[None]:
-    """Collective. If the block raises on any rank, all raise the error of the first such rank.
+class _ErrorReport(NamedTuple):
+    """An error in a form that can be sent to another rank as JSON."""
 
-    Unlike with `Failures.fail_together`, the ranks may go on afterwards. `kinds` keep their type.
+    is_user_error: bool
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_ErrorReport":
+        if isinstance(error, UserError | RankFailed):
+            return cls(isinstance(error, UserError), str(error))
+        rank = global_rank()
+        if _LOST_PEER.search(str(error)):
+            return cls(False, f"rank {rank} lost its connection; another rank or machine has died")
+        stack_trace = "".join(traceback.format_exception(error))
+        return cls(False, f"rank {rank} failed:\n{stack_trace}")
+
+    def to_exception(self, user_error_type: type[UserError] = UserError) -> Exception:
+        if self.is_user_error:
+            return user_error_type(self.message)
+        return RankFailed(self.message)
+
+
+@contextmanager
+def _raise_on_every_rank(
+    group: Group,
+    choose_error: Callable[[Exception | None], Exception],
+    on_local_error: Callable[[Exception], object] | None = None,
+) -> Iterator[None]:
+    """Run the block, wait for the other ranks, and raise on all of them if it raised on any.
+
+    Args:
+        group: The ranks that run the block.
+        choose_error: Is given this rank's error, or None, and returns the error to raise here.
+            It is called on every rank or on none, so it may run collectives.
+        on_local_error: Is given this rank's error at once, before the wait.
     """
-    own: Exception | None = None
+    local_error: Exception | None = None
     try:
         yield
     except Exception as error:
-        own = error
-    if not sum_over_ranks(torch.tensor([own is not None], dtype=torch.int32), group):
-        return
-    everyones = all_gather_json(own and [type(own).__name__, *_described(own)], group)
-    name, is_mistake, text = next(filter(None, everyones))
-    if own and not is_mistake:
-        raise own
-    kind = next((kind for kind in kinds if kind.__name__ == name), UserError)
-    raise kind(text) if is_mistake else RankFailed(text)
+        local_error = error
+        if on_local_error is not None:
+            on_local_error(error)
+    failed_here = torch.tensor([local_error is not None], dtype=torch.int32)
+    if sum_over_ranks(failed_here, group):
+        raise choose_error(local_error)
+
+
+def sync_errors(group: Group, *error_types: type[UserError]) -> AbstractContextManager[None]:
+    """If the block raises on any rank, raise the lowest such rank's error on all of them.
+
+    Every rank must enter the block. Unlike `Failures.fail_together`, this leaves no record of
+    the error, so the ranks may catch it and go on.
+
+    Args:
+        group: The ranks that run the block.
+        *error_types: Subclasses of UserError that keep their type on every rank.
+
+    Raises:
+        UserError: If the lowest failed rank raised one.
+        RankFailed: If it raised anything else. Ranks that failed raise their own error instead.
+    """
+    types_by_name = {error_type.__name__: error_type for error_type in error_types}
+
+    def error_of_lowest_rank(local_error: Exception | None) -> Exception:
+        local_entry = None
+        if local_error is not None:
+            local_entry = (type(local_error).__name__, _ErrorReport.of(local_error))
+        entries = all_gather_json(local_entry, group)
+        type_name, fields = next(entry for entry in entries if entry is not None)
+        report = _ErrorReport(*fields)
+        if local_error is not None and not report.is_user_error:
+            return local_error
+        return report.to_exception(types_by_name.get(type_name, UserError))
+
+    return _raise_on_every_rank(group, error_of_lowest_rank)
 
 
 class Failures:
-    def __init__(self, control: dist.ProcessGroup, store: dist.Store) -> None:
-        self._control, self._store = control, store
-        self._last_look = 0.0
+    """Records the first error of a run in the store, where every rank can read it.
 
-    @contextmanager
-    def fail_together(self) -> Iterator[None]:
-        """Collective. If the block raises on any rank, it raises on all. It holds no collective."""
-        own: Exception | None = None
-        try:
-            yield
-        except Exception as error:
-            own = error
-            self.first_cause(error)
-        if sum_over_ranks(torch.tensor([own is not None], dtype=torch.int32), self._control):
-            raise own or self._published()
+    Args:
+        control: A gloo group of all ranks.
+        store: A store that all ranks share, and that no other run uses.
+    """
+
+    def __init__(self, control: dist.ProcessGroup, store: dist.Store) -> None:
+        self._control = control
+        self._store = store
+        self._last_check = 0.0
+
+    def fail_together(self) -> AbstractContextManager[None]:
+        """If the block raises on any rank, raise on all of them, to end the run.
+
+        Every rank must enter the block, and the block must not run a collective. A rank that
+        fails publishes its error at once and raises it. The others raise the first one published.
+        """
+
+        def local_or_published(local_error: Exception | None) -> Exception:
+            return self._published_cause() if local_error is None else local_error
+
+        return _raise_on_every_rank(self._control, local_or_published, self.first_cause)
+
+    def any_rank_failed(self) -> bool:
+        return self._store.check([_CAUSE_KEY])
 
     def check(self) -> None:
-        """Raise if another rank has failed. Cheap enough for any long loop."""
-        if time.monotonic() - self._last_look > 0.2:
-            self._last_look = time.monotonic()
-            if self._store.check(["cause"]):
-                raise self._published()
+        """Raise if another rank has failed. This is cheap enough to call in any long loop."""
+        now = time.monotonic()
+        if now - self._last_check <= _CHECK_INTERVAL_S:
+            return
+        self._last_check = now
+        if self.any_rank_failed():
+            raise self._published_cause()
 
     def first_cause(self, error: Exception) -> Exception:
-        """Publish `error`. It comes back unless another rank has published something else."""
-        own = json.dumps(_described(error))
+        """Publish `error` and return it, or return a different error that was published first."""
+        report = json.dumps(_ErrorReport.of(error))
         try:
-            is_first = self._store.compare_set("cause", "", own).decode() == own
-            return error if is_first else self._published()
-        except RuntimeError:  # The store went with its host.
+            first_report = self._store.compare_set(_CAUSE_KEY, "", report).decode()
+            return error if first_report == report else self._published_cause()
+        except RuntimeError:  # The machine that hosts the store is gone.
             return error
 
     def tell_once(self, error: Exception) -> Exception:
-        """Return the first cause among all ranks, once exactly one rank has told it.
+        """Have exactly one rank print the first error of the run, and return that error.
 
-        The others mostly see a closed connection, which would only bury the cause.
+        The other ranks mostly see a closed connection, and printing that would bury the cause.
         """
-        cause, told = _rebuilt(*_described(self.first_cause(error))), False
+        cause = _ErrorReport.of(self.first_cause(error)).to_exception()
+        printed_here = False
         try:
-            if told := self._store.add("tellers", 1) == 1:
+            if self._store.add(_PRINT_CLAIMS_KEY, 1) == 1:
                 print_error(cause)
-                self._store.set("told", "")
-            # Or torchrun might end the teller, on seeing this rank exit.
-            self._store.wait(["told"], timedelta(seconds=10))
+                printed_here = True
+                self._store.set(_PRINTED_KEY, "")
+            # If this rank exited first, torchrun might end the rank that is about to print.
+            self._store.wait([_PRINTED_KEY], _PRINT_TIMEOUT)
         except RuntimeError:
-            if not told:
+            if not printed_here:
                 print_error(cause)
         return cause
 
-    def _published(self) -> Exception:
-        return _rebuilt(*json.loads(self._store.get("cause")))
-
-
-def _described(error: Exception) -> tuple[bool, str]:
-    if isinstance(error, UserError | RankFailed):
-        return isinstance(error, UserError), str(error)
-    if _LOST_PEER.search(str(error)):
-        return False, f"rank {global_rank()} lost its connection; another rank or machine has died"
-    return False, f"rank {global_rank()} failed:\n{''.join(traceback.format_exception(error))}"
-
-
-def _rebuilt(is_mistake: bool, text: str) -> Exception:
-    return UserError(text) if is_mistake else RankFailed(text)
+    def _published_cause(self) -> Exception:
+        return _ErrorReport(*json.loads(self._store.get(_CAUSE_KEY))).to_exception()

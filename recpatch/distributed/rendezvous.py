@@ -1,45 +1,61 @@
-"""A store that all ranks share, and that holds nothing of an earlier attempt."""
+"""Create a key-value store that all ranks share, and that holds no key of an earlier attempt."""
 
+import itertools
 import os
 import time
 import uuid
 from functools import cache
-from itertools import count
 
 import torch.distributed as dist
 
-_uses_in_this_process = count()
+_POLL_INTERVAL_S = 0.002
+_store_numbers = itertools.count()
 
 
 def fresh_store() -> tuple[dist.Store, int, int]:
-    """With this process's rank and the number of ranks."""
+    """Return an empty store, this process's rank and the world size. Every rank must call this.
+
+    Without torchrun's environment variables, this process is the only rank.
+    """
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return dist.HashStore(), 0, 1
-    store, rank, size = _torchruns_store()
-    # The store outlives a group, whose old addresses would misdirect the next one.
-    return dist.PrefixStore(str(next(_uses_in_this_process)), store), rank, size
+    store, rank, world_size = _store_of_this_attempt()
+    # The store outlives a process group, whose addresses would misdirect the next group.
+    return dist.PrefixStore(str(next(_store_numbers)), store), rank, world_size
 
 
 @cache
-def _torchruns_store() -> tuple[dist.Store, int, int]:
-    store, rank, size = next(dist.rendezvous("env://"))
-    return dist.PrefixStore(f"recpatch/{_name_of_attempt(store, rank, size)}", store), rank, size
+def _store_of_this_attempt() -> tuple[dist.Store, int, int]:
+    """Return torchrun's store, under a prefix that is new after every restart.
+
+    Each machine counts its restarts separately, so that count cannot be the prefix. Rank 0
+    draws a random id instead, and sends it to each rank that asks.
+    """
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        attempt_id = _serve_attempt_id(store, world_size)
+    else:
+        attempt_id = _request_attempt_id(store, rank)
+    return dist.PrefixStore(f"recpatch/{attempt_id}", store), rank, world_size
 
 
-def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """Machines count restarts apart, so the first rank hands a new name to each that asks."""
-    own = uuid.uuid4().hex
-    if rank:
-        store.set(f"recpatch/asking/{rank}", own)
-        name = store.get(f"recpatch/answer/{own}").decode()
-        store.set(f"recpatch/{name}/present/{rank}", "")
-        return name
+def _request_attempt_id(store: dist.Store, rank: int) -> str:
+    request_id = uuid.uuid4().hex
+    store.set(f"recpatch/request/{rank}", request_id)
+    attempt_id = store.get(f"recpatch/reply/{request_id}").decode()
+    store.set(f"recpatch/{attempt_id}/joined/{rank}", "")
+    return attempt_id
+
+
+def _serve_attempt_id(store: dist.Store, world_size: int) -> str:
+    attempt_id = uuid.uuid4().hex
     deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-    for other in range(1, size):
-        # The question may still be that of a dead process, so it is answered until one says so.
-        while not store.check([f"recpatch/{own}/present/{other}"]):
-            store.set(f"recpatch/answer/{store.get(f'recpatch/asking/{other}').decode()}", own)
+    for rank in range(1, world_size):
+        # The request may be left over from a dead process, so reply until the rank confirms.
+        while not store.check([f"recpatch/{attempt_id}/joined/{rank}"]):
+            request_id = store.get(f"recpatch/request/{rank}").decode()
+            store.set(f"recpatch/reply/{request_id}", attempt_id)
             if time.monotonic() > deadline:
-                raise TimeoutError(f"rank {other} has not joined")
-            time.sleep(0.002)
-    return own
+                raise TimeoutError(f"rank {rank} has not joined")
+            time.sleep(_POLL_INTERVAL_S)
+    return attempt_id

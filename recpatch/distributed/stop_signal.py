@@ -1,10 +1,10 @@
-"""SIGTERM and Ctrl-C as a wish to stop, which all ranks learn of at the same step."""
+"""Turn SIGTERM and Ctrl-C into a request to stop, which all ranks see at the same step."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,44 +12,60 @@ import torch.distributed as dist
 from recpatch.distributed.groups import Group, group_size
 
 
+class _PendingAllReduce(NamedTuple):
+    work: Any
+    result: torch.Tensor
+
+
 class StopSignal:
+    """Records a signal that this rank receives, and shares it with the other ranks of `group`."""
+
     def __init__(self, group: Group) -> None:
-        self._group, self._signal = group, 0
-        self._pending: tuple[Any, torch.Tensor] | None = None
+        self._group = group
+        self._signal_number = 0
+        self._pending: _PendingAllReduce | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        """Record SIGTERM and SIGINT within the block. A second Ctrl-C interrupts it at once."""
+        previous_handlers = {}
+        # Python lets only the main thread install signal handlers.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                previous_handlers[number] = signal.signal(number, self._record_signal)
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def exchange(self, other: int = 0) -> tuple[int, int]:
-        """Collective: the highest signal and the highest `other` among the ranks.
+    def exchange(self, flag: int = 0) -> tuple[int, int]:
+        """Return the highest signal number (0 for none) and the highest `flag` of all ranks.
 
-        They are those of the call before, so that no rank waits for the exchange.
+        Every rank must call this. With several ranks the result is that of the previous call,
+        so that the all-reduce runs in the background and no rank waits for it.
         """
         if group_size(self._group) == 1:
-            return self._signal, other
-        own = torch.tensor([self._signal, other], device="cpu")
-        work = dist.all_reduce(own, dist.ReduceOp.MAX, self._group, async_op=True)
-        earlier, self._pending = self._pending, (work, own)
-        if earlier is None:
+            return self._signal_number, flag
+        previous = self._pending
+        values = torch.tensor([self._signal_number, flag], device="cpu")
+        work = dist.all_reduce(values, dist.ReduceOp.MAX, self._group, async_op=True)
+        self._pending = _PendingAllReduce(work, values)
+        if previous is None:
             return 0, 0
-        earlier[0].wait()
-        number, other = earlier[1].tolist()
-        return number, other
+        previous.work.wait()
+        highest_signal, highest_flag = previous.result.tolist()
+        return highest_signal, highest_flag
 
-    def _note(self, number: int, frame: object) -> None:
-        # SIGTERM often comes twice, from the scheduler and from torchrun.
-        if number == self._signal == signal.SIGINT:
+    def _record_signal(self, number: int, frame: object) -> None:
+        # A second SIGTERM is not urgent: the scheduler and torchrun often both send one.
+        if number == signal.SIGINT and self._signal_number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._signal = number
+        self._signal_number = number
 
 
-def stopped_by(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+def stopped_by(signal_number: int) -> BaseException:
+    """Return the exception that ends the process with the usual exit code for this signal."""
+    if signal_number == signal.SIGINT:
+        return KeyboardInterrupt()
+    return SystemExit(128 + signal_number)

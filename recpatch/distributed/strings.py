@@ -1,4 +1,4 @@
-"""Exact exchange of text between ranks, as UTF-8 bytes with their length. No pickle."""
+"""Send strings between ranks exactly, as a length and UTF-8 bytes. Nothing is pickled."""
 
 import json
 from typing import Any
@@ -16,71 +16,111 @@ from recpatch.distributed.groups import (
 )
 
 # Sent in place of a length, so that every rank raises and none is left waiting.
-_NOT_TEXT = -1
+_NOT_A_STRING = -1
 
 
 def broadcast_string(s: str | None, src: int = 0, group: Group = None) -> str:
-    """Return, on every rank of `group`, the string of global rank `src`. Others may pass None."""
+    """Send a string of any length from one rank to all ranks.
+
+    Every rank of `group` must call this. It also works without a process group.
+
+    Args:
+        s: The string to send. It is ignored on ranks other than `src`, which may pass None.
+        src: The global rank that sends.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        The string of `src`, on every rank.
+
+    Raises:
+        TypeError: On every rank, if `s` is not a str on `src`.
+        ValueError: If `src` or this rank is not in `group`.
+    """
     check_member("src", src, group)
-    sending = global_rank() == src
-    payload, size = _encode(s if sending else "")
+    is_sender = global_rank() == src
+    payload, length = _encode(s if is_sender else "")
     if group_size(group) > 1:
         device = collective_device(group)
-        header = torch.tensor([size], device=device)
+        header = torch.tensor([length], device=device)
         dist.broadcast(header, src, group)
-        size = int(header)
-        if size > 0:
-            payload = payload.to(device) if sending else payload.new_empty(size, device=device)
+        length = int(header)
+        if length > 0:
+            payload = payload.to(device) if is_sender else payload.new_empty(length, device=device)
             dist.broadcast(payload, src, group)
-    if size == _NOT_TEXT:
+    if length == _NOT_A_STRING:
         raise TypeError(f"broadcast_string needs a str on rank {src}")
     return _decode(payload)
 
 
 def gather_strings(s: str, dst: int = 0, group: Group = None) -> list[str]:
-    """Return each rank's string, in the group's order, on global rank `dst`; [] elsewhere."""
+    """Gather a string of any length from each rank on one rank.
+
+    Every rank of `group` must call this. It also works without a process group.
+
+    Args:
+        s: This rank's string.
+        dst: The global rank that receives.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        On `dst`, the strings of all ranks in the group's order. Elsewhere, an empty list.
+
+    Raises:
+        TypeError: On every rank, if `s` is not a str on any rank.
+        ValueError: If `dst` or this rank is not in `group`.
+    """
     check_member("dst", dst, group)
-    return _send_to([dst], s, group)
+    return _gather_on([dst], s, group)
 
 
 def all_gather_strings(s: str, group: Group = None) -> list[str]:
-    return _send_to(members(group), s, group)
+    """Return the strings of all ranks, in the group's order. Every rank must call this."""
+    return _gather_on(members(group), s, group)
 
 
 def all_gather_json(value: Any, group: Group = None) -> list[Any]:
-    return list(map(json.loads, all_gather_strings(json.dumps(value), group)))
+    """Return the values of all ranks, sent as JSON. Every rank must call this."""
+    return [json.loads(text) for text in all_gather_strings(json.dumps(value), group)]
 
 
-def _send_to(receivers: list[int], s: str, group: Group) -> list[str]:
+def _gather_on(receivers: list[int], s: str, group: Group) -> list[str]:
     ranks = members(group)
-    payload, size = _encode(s)
-    sizes = [size]
+    payload, length = _encode(s)
+    lengths = [length]
     if len(ranks) > 1:
         payload = payload.to(collective_device(group))
-        headers = [torch.tensor([size], device=payload.device) for _ in ranks]
-        dist.all_gather(headers, torch.tensor([size], device=payload.device), group)
-        sizes = torch.cat(headers).tolist()
-    if _NOT_TEXT in sizes:
-        raise TypeError(f"gather_strings needs a str on rank {ranks[sizes.index(_NOT_TEXT)]}")
+        header = torch.tensor([length], device=payload.device)
+        headers = [torch.empty_like(header) for _ in ranks]
+        dist.all_gather(headers, header, group)
+        lengths = torch.cat(headers).tolist()
+    if _NOT_A_STRING in lengths:
+        bad_rank = ranks[lengths.index(_NOT_A_STRING)]
+        raise TypeError(f"gather_strings needs a str on rank {bad_rank}")
 
-    receiving = global_rank() in receivers
-    if len(ranks) > 1 and any(sizes):
-        # All-to-all, since gather would pad every string to the longest.
-        incoming = sizes if receiving else [0] * len(ranks)
-        outgoing = [size if rank in receivers else 0 for rank in ranks]
-        received = payload.new_empty(sum(incoming))
-        dist.all_to_all_single(received, payload.repeat(len(receivers)), incoming, outgoing, group)
-        payload = received
-    return [_decode(part) for part in payload.split(sizes)] if receiving else []
+    is_receiver = global_rank() in receivers
+    received = payload
+    if len(ranks) > 1 and any(lengths):
+        # An all-to-all, because a gather would pad every string to the longest.
+        send_counts = [length if rank in receivers else 0 for rank in ranks]
+        receive_counts = lengths if is_receiver else [0] * len(ranks)
+        received = payload.new_empty(sum(receive_counts))
+        copies = payload.repeat(len(receivers))
+        dist.all_to_all_single(received, copies, receive_counts, send_counts, group)
+    if not is_receiver:
+        return []
+    return [_decode(part) for part in received.split(lengths)]
 
 
 def _encode(s: object) -> tuple[torch.Tensor, int]:
-    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+    """Return the UTF-8 bytes of `s`, and the length to announce to the other ranks."""
+    no_bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
     if not isinstance(s, str):
-        return nothing, _NOT_TEXT
+        return no_bytes, _NOT_A_STRING
     # Python strings may hold lone surrogates, as file names do.
     data = bytearray(s.encode("utf-8", "surrogatepass"))
-    return (torch.frombuffer(data, dtype=torch.uint8) if data else nothing), len(data)
+    if not data:  # torch.frombuffer rejects an empty buffer.
+        return no_bytes, 0
+    return torch.frombuffer(data, dtype=torch.uint8), len(data)
 
 
 def _decode(payload: torch.Tensor) -> str:

@@ -1,1 +1,4 @@
-"""Which torch, TorchRec and FBGEMM belong together. Needs the standard library alone."""
+"""Check and install matching releases of torch, TorchRec and FBGEMM.
+
+This package must run with the standard library alone.
+"""

@@ -1,7 +1,11 @@
-"""What is wrong with the installed torch, TorchRec and FBGEMM, found without importing them."""
+"""Find what is wrong with the installed torch, TorchRec and FBGEMM.
+
+They are never imported into this process, because a mismatched set can crash it.
+"""
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -15,101 +19,149 @@ from recpatch.install.pip_steps import (
 )
 
 PACKAGES = ("torch", "torchrec", CUDA_FBGEMM, CPU_FBGEMM)
-_MARK = "recpatch-patches:"
-_PROBE = f"""
+# The field of MatchedSet that gives the version of each package that must match torch.
+_VERSION_FIELDS = {"torchrec": "torchrec", CUDA_FBGEMM: "fbgemm", CPU_FBGEMM: "fbgemm"}
+
+# Separates the table of patches from whatever the imports print.
+_PATCHES_MARKER = "recpatch-patches:"
+_APPLY_PATCHES_SCRIPT = f"""
 import torchrec
 from recpatch import patches
-print({_MARK!r}, patches.apply(), sep="")
+print({_PATCHES_MARKER!r}, patches.apply(), sep="")
 """
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The state of the installation.
+
+    Attributes:
+        problems: One sentence for each problem. It is empty if the installation works.
+        remedy: The arguments of each pip call that fixes the problems, in order.
+        patches: The table of patches and their status, if the installation works.
+    """
+
     problems: list[str]
-    # The arguments of the pip calls that mend them.
     remedy: list[list[str]]
     patches: str = ""
 
 
 def diagnose() -> Diagnosis:
-    problems, patches, broken = version_problems(), "", []
-    if not problems:
-        failure, patches = _try_import(_PROBE)
-        if failure:
-            torch_failure, _ = _try_import("import torch")
-            culprit = "torch" if torch_failure else "TorchRec"
-            problems = [f"{culprit} does not import: {torch_failure or failure}"]
-            broken = ["torch"] if torch_failure else [CUDA_FBGEMM, CPU_FBGEMM, "torchrec"]
-    if not problems:
-        return Diagnosis([], [], patches)
+    """Check the installed versions, and then that TorchRec imports and can be patched."""
+    problems = version_problems()
+    if problems:
+        return _with_remedy(problems)
 
-    torch, wanted = installed_version("torch"), matched_set()
-    if torch and wanted:
-        wanted = wanted._replace(torch=torch.split("+")[0])
-    elif torch:
-        problems.append(f"no known TorchRec fits torch {torch}, so the remedy replaces torch")
-    # A torch that is about to be installed is PyPI's, which is a CUDA build.
-    cuda = has_nvidia_driver() and not (wanted and _torch_lacks_cuda())
-    return Diagnosis(problems, pip_steps(wanted or PINNED, cuda, broken))
+    torchrec_error, output = _run_in_subprocess(_APPLY_PATCHES_SCRIPT)
+    if torchrec_error is None:
+        patches = output.partition(_PATCHES_MARKER)[2].rstrip()
+        return Diagnosis(problems=[], remedy=[], patches=patches)
 
-
-def matched_set() -> MatchedSet | None:
-    """The set of the installed torch."""
-    torch = release(installed_version("torch") or "")
-    return next((known for known in MATCHED_SETS if release(known.torch) == torch), None)
+    torch_error, _ = _run_in_subprocess("import torch")
+    if torch_error is not None:
+        return _with_remedy([f"torch does not import: {torch_error}"], broken=["torch"])
+    return _with_remedy(
+        [f"TorchRec does not import: {torchrec_error}"],
+        broken=[CUDA_FBGEMM, CPU_FBGEMM, "torchrec"],
+    )
 
 
 def version_problems() -> list[str]:
-    torch, torchrec, cuda, cpu = map(installed_version, PACKAGES)
-    fbgemm = cuda or cpu or installed_version("fbgemm-gpu-nightly")
-    present = {"torch": torch, "torchrec": torchrec, "fbgemm": fbgemm}
-    problems = [f"{name} is not installed" for name, version in present.items() if not version]
-    problems += mismatches()
-    if cuda and cpu:
-        problems.append(f"{CUDA_FBGEMM} and {CPU_FBGEMM} are both installed, over each other")
-    elif cuda and "+cpu" not in cuda and not has_nvidia_driver():
-        problems.append(f"{CUDA_FBGEMM} is the CUDA build, and this machine has no NVIDIA driver")
-    elif cuda and "+cpu" not in cuda and _torch_lacks_cuda():
-        problems.append(f"{CUDA_FBGEMM} is the CUDA build, and torch is a CPU build")
+    """Describe the packages that are missing, mismatched, or the wrong build for this machine."""
+    cuda_fbgemm = installed_version(CUDA_FBGEMM)
+    cpu_fbgemm = installed_version(CPU_FBGEMM)
+    versions = {
+        "torch": installed_version("torch"),
+        "torchrec": installed_version("torchrec"),
+        "fbgemm": cuda_fbgemm or cpu_fbgemm or installed_version("fbgemm-gpu-nightly"),
+    }
+    problems = [f"{name} is not installed" for name, version in versions.items() if not version]
+    problems += version_mismatches()
+
+    if cuda_fbgemm and cpu_fbgemm:
+        problems.append(
+            f"{CUDA_FBGEMM} and {CPU_FBGEMM} are both installed, and overwrite each other's files"
+        )
+    elif cuda_fbgemm and "+cpu" not in cuda_fbgemm:
+        if not has_nvidia_driver():
+            problems.append(
+                f"{CUDA_FBGEMM} is the CUDA build, and this machine has no NVIDIA driver"
+            )
+        elif _torch_is_cpu_build():
+            problems.append(f"{CUDA_FBGEMM} is the CUDA build, and torch is a CPU build")
     return problems
 
 
-def mismatches() -> list[str]:
-    """Only among known releases: a nightly or a source build gets the benefit of the doubt."""
-    torch, wanted = installed_version("torch"), matched_set()
-    found = []
-    for package, field in (
-        ("torchrec", "torchrec"),
-        (CUDA_FBGEMM, "fbgemm"),
-        (CPU_FBGEMM, "fbgemm"),
-    ):
+def version_mismatches() -> list[str]:
+    """Describe the packages that are too old, or that belong to another release of torch.
+
+    A version that is in no matched set, such as a nightly or a source build, is accepted.
+    """
+    torch_version = installed_version("torch")
+    set_of_torch = _set_of_installed_torch()
+    problems = []
+    for package, field in _VERSION_FIELDS.items():
         version = installed_version(package)
-        own = [
-            s for s in MATCHED_SETS if version and release(getattr(s, field)) == release(version)
+        if version is None:
+            continue
+        sets_of_package = [
+            matched
+            for matched in MATCHED_SETS
+            if release(getattr(matched, field)) == release(version)
         ]
-        is_old = version is not None and release(version) < release(MATCHED_SETS[0].torchrec)
-        if torch and own and wanted not in own:
-            needed = ".".join(map(str, release(own[0].torch)))
-            found.append(f"{package} {version} goes with torch {needed}, not with torch {torch}")
-        elif is_old:
-            found.append(f"{package} {version} is older than any that recpatch supports")
-    return found
+        if torch_version and sets_of_package and set_of_torch not in sets_of_package:
+            needed = ".".join(map(str, release(sets_of_package[0].torch)))
+            problems.append(
+                f"{package} {version} goes with torch {needed}, not with torch {torch_version}"
+            )
+        elif release(version) < release(MATCHED_SETS[0].torchrec):
+            problems.append(f"{package} {version} is older than any that recpatch supports")
+    return problems
 
 
-def _torch_lacks_cuda() -> bool:
+def _with_remedy(problems: list[str], broken: Sequence[str] = ()) -> Diagnosis:
+    """Add the pip calls that fix `problems`. They keep the installed torch if a set has it."""
+    torch_version = installed_version("torch")
+    set_of_torch = _set_of_installed_torch()
+    if torch_version and set_of_torch:
+        target = set_of_torch._replace(torch=torch_version.split("+")[0])
+        cuda = has_nvidia_driver() and not _torch_is_cpu_build()
+        return Diagnosis(problems, pip_steps(target, cuda, broken))
+
+    if torch_version:
+        notice = f"no known TorchRec fits torch {torch_version}, so the remedy replaces torch"
+        problems = [*problems, notice]
+    # pip will install PyPI's torch, which is a CUDA build, so only the driver matters.
+    return Diagnosis(problems, pip_steps(PINNED, has_nvidia_driver(), broken))
+
+
+def _set_of_installed_torch() -> MatchedSet | None:
+    torch_release = release(installed_version("torch") or "")
+    for matched in MATCHED_SETS:
+        if release(matched.torch) == torch_release:
+            return matched
+    return None
+
+
+def _torch_is_cpu_build() -> bool:
     try:
-        facts = metadata.distribution("torch").locate_file("torch/version.py").read_text()
+        source = metadata.distribution("torch").locate_file("torch/version.py").read_text()
     except (metadata.PackageNotFoundError, OSError):
         return False
-    return any(line.startswith("cuda") and line.endswith("= None") for line in facts.splitlines())
+    return any(line.startswith("cuda") and line.endswith("= None") for line in source.splitlines())
 
 
-def _try_import(code: str) -> tuple[str | None, str]:
-    """The failure or the patches. In a process of its own, since a bad pair can crash it."""
-    probe = f"import sys; sys.path[:] = {sys.path!r}\n{code}"
-    done = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
-    if done.returncode < 0:
-        return f"it crashes with signal {-done.returncode}", ""
-    if done.returncode:
-        return (done.stderr.strip().splitlines() or ["no message"])[-1], ""
-    return None, done.stdout.partition(_MARK)[2].rstrip()
+def _run_in_subprocess(code: str) -> tuple[str | None, str]:
+    """Run Python code with this process's import path.
+
+    Returns:
+        Why it failed, or None if it succeeded, and what it printed.
+    """
+    script = f"import sys; sys.path[:] = {sys.path!r}\n{code}"
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if process.returncode == 0:
+        return None, process.stdout
+    if process.returncode < 0:
+        return f"it crashes with signal {-process.returncode}", process.stdout
+    error_lines = process.stderr.strip().splitlines() or ["no message"]
+    return error_lines[-1], process.stdout

@@ -1,16 +1,20 @@
-"""The releases that work together. None of the three packages says so to pip."""
+"""The releases of TorchRec, torch and FBGEMM that work together. None declares this to pip."""
 
 from typing import NamedTuple
 
 
 class MatchedSet(NamedTuple):
+    """One version of each of the three packages."""
+
     torchrec: str
     torch: str
     fbgemm: str
 
 
+# The set that recpatch is developed on, and installs by default.
 PINNED = MatchedSet("1.8.0", "2.13.0", "1.8.0")
 
+# Oldest first.
 MATCHED_SETS = (
     MatchedSet("1.1.0", "2.6.0", "1.1.0"),
     MatchedSet("1.2.0", "2.7.1", "1.2.0"),
@@ -23,12 +27,14 @@ MATCHED_SETS = (
     MatchedSet("1.9.2", "2.14.1", "1.9.0"),
 )
 
-# TorchRec goes in with --no-deps, or it would bring the CUDA fbgemm along. These are its others.
+# TorchRec is installed with --no-deps, because it requires the CUDA build of FBGEMM. These are
+# its other requirements.
 TORCHREC_REQUIREMENTS = ("tensordict", "torchmetrics==1.0.3", "tqdm", "pyre-extensions")
 
 Release = tuple[int, ...]
 
 
 def release(version: str) -> Release:
-    """The major and minor number: (2, 13) for "2.13.0+cpu"."""
-    return tuple(int(part) for part in version.split("+")[0].split(".")[:2] if part.isdigit())
+    """Return the major and minor number of a version: (2, 13) for "2.13.0+cpu"."""
+    major_and_minor = version.split("+")[0].split(".")[:2]
+    return tuple(int(number) for number in major_and_minor if number.isdigit())

@@ -1,4 +1,4 @@
-"""The pip commands that put a matched set in place."""
+"""The pip commands that install a matched set."""
 
 import ctypes
 import subprocess
@@ -8,7 +8,8 @@ from importlib import metadata
 
 from recpatch.install.matched_sets import TORCHREC_REQUIREMENTS, MatchedSet, release
 
-CUDA_FBGEMM, CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
+CUDA_FBGEMM = "fbgemm-gpu"
+CPU_FBGEMM = "fbgemm-gpu-cpu"
 
 
 def installed_version(package: str) -> str | None:
@@ -26,24 +27,43 @@ def has_nvidia_driver() -> bool:
     return True
 
 
-def pip_steps(wanted: MatchedSet, cuda: bool, broken: Sequence[str] = ()) -> list[list[str]]:
-    """The arguments of each pip call, in order."""
-    fbgemm, other = (CUDA_FBGEMM, CPU_FBGEMM) if cuda else (CPU_FBGEMM, CUDA_FBGEMM)
+def pip_steps(target: MatchedSet, cuda: bool, broken: Sequence[str] = ()) -> list[list[str]]:
+    """Return the arguments of each pip call that installs a matched set, in order.
+
+    Args:
+        target: The versions to install.
+        cuda: Whether to install the CUDA build of FBGEMM rather than the CPU build.
+        broken: Packages to uninstall first, even if their version is right.
+    """
+    fbgemm = CUDA_FBGEMM if cuda else CPU_FBGEMM
+    other_fbgemm = CPU_FBGEMM if cuda else CUDA_FBGEMM
+
+    unwanted = list(broken)
+    if installed_version(other_fbgemm):
+        # Both builds install into one folder, so removing one breaks the other.
+        unwanted = [other_fbgemm, fbgemm, *broken]
+    to_uninstall = [package for package in dict.fromkeys(unwanted) if installed_version(package)]
+
+    to_install = [f"torch=={target.torch}", f"{fbgemm}=={target.fbgemm}", *TORCHREC_REQUIREMENTS]
+    if release(target.torchrec) < (1, 8):
+        to_install.append("iopath")
+
     steps = []
-    # Both builds fill one folder, so removing one leaves the other broken.
-    clashing = [other, fbgemm] if installed_version(other) else []
-    if doomed := list(filter(installed_version, dict.fromkeys([*clashing, *broken]))):
-        steps.append(["uninstall", "--yes", *doomed])
-    packages = [f"torch=={wanted.torch}", f"{fbgemm}=={wanted.fbgemm}", *TORCHREC_REQUIREMENTS]
-    packages += ["iopath"] if release(wanted.torchrec) < (1, 8) else []
-    steps.append(["install", *packages])
-    steps.append(["install", "--no-deps", f"torchrec=={wanted.torchrec}"])
+    if to_uninstall:
+        steps.append(["uninstall", "--yes", *to_uninstall])
+    steps.append(["install", *to_install])
+    steps.append(["install", "--no-deps", f"torchrec=={target.torchrec}"])
     return steps
 
 
 def run_pip(steps: list[list[str]]) -> int:
-    """Run the steps in this interpreter's environment, up to the first that fails."""
+    """Run the pip calls in this interpreter's environment, and stop at the first that fails.
+
+    Returns:
+        The exit code of the call that failed, or 0.
+    """
     for step in steps:
-        if status := subprocess.call([sys.executable, "-m", "pip", *step]):
-            return status
+        exit_code = subprocess.call([sys.executable, "-m", "pip", *step])
+        if exit_code != 0:
+            return exit_code
     return 0

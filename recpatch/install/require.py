@@ -1,4 +1,4 @@
-"""Import torch or TorchRec, or else point to the doctor in one line."""
+"""Import torch or TorchRec, and point to `recpatch doctor` if that fails."""
 
 import logging
 import sys
@@ -6,27 +6,38 @@ import warnings
 from importlib import import_module
 
 from recpatch.errors import BrokenInstallation
-from recpatch.install.diagnosis import mismatches, version_problems
+from recpatch.install.diagnosis import version_mismatches, version_problems
 
 
 def require(module: str) -> None:
+    """Import `module`, without the warnings and log messages that its import prints.
+
+    Raises:
+        BrokenInstallation: If the installed versions do not match, or the import fails. The
+            message is a single line.
+    """
     if sys.modules.get(module):
         return
-    # A mismatched FBGEMM may crash the process instead of raising.
-    if module != "torch" and (problems := mismatches()):
-        raise _broken(problems[0])
-    muted = logging.root.manager.disable
+    if module != "torch":
+        # Check first, because importing a mismatched FBGEMM may crash instead of raising.
+        mismatches = version_mismatches()
+        if mismatches:
+            raise _installation_error(mismatches[0])
+
+    previously_disabled_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             import_module(module)
     except Exception as error:
-        cause = f"{module} does not import ({' '.join(str(error).split()):.150})"
-        raise _broken([*version_problems(), cause][0]) from error
+        problems = version_problems()
+        if problems:
+            raise _installation_error(problems[0]) from error
+        reason = " ".join(str(error).split())
+        raise _installation_error(f"{module} does not import ({reason:.150})") from error
     finally:
-        logging.disable(muted)
+        logging.disable(previously_disabled_level)
 
 
-def _broken(problem: str) -> BrokenInstallation:
-    return BrokenInstallation(f"{problem}; run `recpatch doctor` to see how to mend it")
+def _installation_error(problem: str) -> BrokenInstallation:
+    return BrokenInstallation(f"{problem}; run `recpatch doctor` to see how to fix it")

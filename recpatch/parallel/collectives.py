@@ -1,4 +1,21 @@
-"""Collectives with gradients. Each is a forward step and the step that mirrors it."""
+"""Differentiable collectives. Every rank of the group must call them, and run their backward pass.
+
+The backward pass of a collective depends on how its result is used. If every rank goes on to
+compute the same loss from it, each rank already has the complete gradient. If the ranks use it
+differently, their gradients must be summed.
+
+| Function        | Forward              | Backward             |
+|-----------------|----------------------|----------------------|
+| copy_to_ranks   | identity             | all-reduce           |
+| all_reduce      | all-reduce           | identity             |
+| take_shard      | keep the local shard | all-gather           |
+| gather_shards   | all-gather           | keep the local shard |
+| gather_rows     | all-gather           | reduce-scatter       |
+| reduce_scatter  | reduce-scatter       | all-gather           |
+| all_to_all      | all-to-all           | all-to-all, reversed |
+
+`sizes` is always the size of each rank's shard along `dim`. The sizes may differ, and may be 0.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,105 +25,139 @@ import torch
 
 from recpatch.distributed.rank_group import RankGroup
 
-Step = Callable[[torch.Tensor], torch.Tensor]
+_TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
-class _Mirrored(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, forward: Step, backward: Step) -> torch.Tensor:
-        ctx.step = backward
-        return forward(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.step(gradient), None, None
+def copy_to_ranks(values: torch.Tensor, group: RankGroup) -> torch.Tensor:
+    """Pass on values that all ranks hold, and that each uses for its own part of the work."""
+    return _apply(values, group, forward=_identity, backward=partial(_all_reduce, group))
 
 
-def _mirrored(values: torch.Tensor, team: RankGroup, forward: Step, backward: Step) -> torch.Tensor:
-    return values if team.size == 1 else _Mirrored.apply(values, forward, backward)
+def all_reduce(values: torch.Tensor, group: RankGroup) -> torch.Tensor:
+    """Sum `values` over the ranks, which must all use the sum in the same way."""
+    return _apply(values, group, forward=partial(_all_reduce, group), backward=_identity)
 
 
-def _same(values: torch.Tensor) -> torch.Tensor:
-    return values.view_as(values)
-
-
-def _sum(team: RankGroup, values: torch.Tensor) -> torch.Tensor:
-    return team.reduce(_fresh(values))
-
-
-def _own_part(team: RankGroup, sizes: list[int], dim: int, values: torch.Tensor) -> torch.Tensor:
-    return _fresh(values.split(sizes, dim)[team.rank])
-
-
-def _fresh(values: torch.Tensor) -> torch.Tensor:
-    """Never a view, or the caller could not change it in place."""
-    return values.clone(memory_format=torch.contiguous_format)
-
-
-# Both go by all-to-all, the one collective that takes uneven sizes on every backend.
-def _gather(team: RankGroup, sizes: list[int], dim: int, part: torch.Tensor) -> torch.Tensor:
-    rows = part.movedim(dim, 0)
-    whole = team.all_to_all(torch.cat([rows] * team.size), [len(rows)] * team.size, sizes)
-    return whole if dim == 0 else _fresh(whole.movedim(0, dim))
-
-
-def _sum_parts(team: RankGroup, sizes: list[int], dim: int, whole: torch.Tensor) -> torch.Tensor:
-    own = sizes[team.rank]
-    parts = team.all_to_all(whole.movedim(dim, 0), sizes, [own] * team.size)
-    summed = parts.unflatten(0, (team.size, own)).sum(dim=0, dtype=whole.dtype)
-    return summed if dim == 0 else _fresh(summed.movedim(0, dim))
-
-
-def agree_on_rows(rows: torch.Tensor, team: RankGroup) -> tuple[torch.Tensor, list[int]]:
-    """Each rank's number of rows, and these rows, which need a gradient if any rank's do."""
-    width = rows.shape[1:].numel() if rows.dim() > 1 else -1
-    counts, widths, needs = team.all_gather_ints(len(rows), width, rows.requires_grad)
-    if len(set(widths)) > 1 or width < 0:
-        raise ValueError(f"the ranks' batches must be rows of one shape; here {list(rows.shape)}")
-    # Or this rank would skip the backward collective that the others wait in.
-    return rows.detach().requires_grad_() if any(needs) and not rows.requires_grad else rows, counts
-
-
-def copy_to_ranks(values: torch.Tensor, team: RankGroup) -> torch.Tensor:
-    """All ranks hold `values`, and each uses them for its part of the work."""
-    return _mirrored(values, team, _same, partial(_sum, team))
-
-
-def sum_over_ranks(values: torch.Tensor, team: RankGroup) -> torch.Tensor:
-    """For a sum that all ranks go on to use alike."""
-    return _mirrored(values, team, partial(_sum, team), _same)
-
-
-def keep_own_part(
-    whole: torch.Tensor, team: RankGroup, sizes: list[int], dim: int = 0
+def take_shard(
+    full: torch.Tensor, group: RankGroup, sizes: list[int], dim: int = 0
 ) -> torch.Tensor:
-    where = team, sizes, dim
-    return _mirrored(whole, team, partial(_own_part, *where), partial(_gather, *where))
+    """Return this rank's shard of a tensor that all ranks hold."""
+    forward = partial(_local_shard, group, sizes, dim)
+    backward = partial(_all_gather, group, sizes, dim)
+    return _apply(full, group, forward, backward)
 
 
-def join_parts(part: torch.Tensor, team: RankGroup, sizes: list[int], dim: int = 0) -> torch.Tensor:
-    """For a whole that all ranks go on to use alike."""
-    where = team, sizes, dim
-    return _mirrored(part, team, partial(_gather, *where), partial(_own_part, *where))
+def gather_shards(
+    shard: torch.Tensor, group: RankGroup, sizes: list[int], dim: int = 0
+) -> torch.Tensor:
+    """Concatenate the shards of all ranks, which must all use the result in the same way."""
+    forward = partial(_all_gather, group, sizes, dim)
+    backward = partial(_local_shard, group, sizes, dim)
+    return _apply(shard, group, forward, backward)
 
 
-def gather_rows(rows: torch.Tensor, team: RankGroup, sizes: list[int]) -> torch.Tensor:
-    """For a whole that each rank goes on to use in its own way."""
-    where = team, sizes, 0
-    return _mirrored(rows, team, partial(_gather, *where), partial(_sum_parts, *where))
+def gather_rows(rows: torch.Tensor, group: RankGroup, sizes: list[int]) -> torch.Tensor:
+    """Concatenate the rows of all ranks, each of which uses the result in its own way."""
+    forward = partial(_all_gather, group, sizes, 0)
+    backward = partial(_reduce_scatter, group, sizes, 0)
+    return _apply(rows, group, forward, backward)
 
 
 def reduce_scatter(
-    whole: torch.Tensor, team: RankGroup, sizes: list[int], dim: int = 0
+    full: torch.Tensor, group: RankGroup, sizes: list[int], dim: int = 0
 ) -> torch.Tensor:
-    where = team, sizes, dim
-    return _mirrored(whole, team, partial(_sum_parts, *where), partial(_gather, *where))
+    """Sum a tensor over the ranks, and return this rank's shard of the sum."""
+    forward = partial(_reduce_scatter, group, sizes, dim)
+    backward = partial(_all_gather, group, sizes, dim)
+    return _apply(full, group, forward, backward)
 
 
 def all_to_all(
-    rows: torch.Tensor, team: RankGroup, outgoing: list[int], incoming: list[int]
+    rows: torch.Tensor, group: RankGroup, send_counts: list[int], receive_counts: list[int]
 ) -> torch.Tensor:
-    there = partial(team.all_to_all, outgoing=outgoing, incoming=incoming)
-    return _mirrored(
-        rows, team, there, partial(team.all_to_all, outgoing=incoming, incoming=outgoing)
+    """Send consecutive blocks of `rows` to the ranks, and return their blocks in rank order."""
+    forward = partial(group.all_to_all, send_counts=send_counts, receive_counts=receive_counts)
+    backward = partial(group.all_to_all, send_counts=receive_counts, receive_counts=send_counts)
+    return _apply(rows, group, forward, backward)
+
+
+def exchange_batch_sizes(batch: torch.Tensor, group: RankGroup) -> tuple[torch.Tensor, list[int]]:
+    """Prepare to gather the batches of all ranks.
+
+    Returns:
+        `batch`, which requires a gradient if any rank's does, and each rank's number of rows.
+
+    Raises:
+        ValueError: On every rank, if the rows differ in size between ranks, or a batch has fewer
+            than two dimensions.
+    """
+    row_size = batch.shape[1:].numel() if batch.dim() > 1 else -1
+    batch_sizes, row_sizes, requires_grad = group.all_gather_ints(
+        len(batch), row_size, batch.requires_grad
     )
+    if len(set(row_sizes)) > 1 or row_size < 0:
+        raise ValueError(
+            "with per_rank_batch, every rank must pass a batch of rows of one shape; "
+            f"this rank's input has the shape {list(batch.shape)}"
+        )
+    # Otherwise this rank would skip the backward collective in which the others wait.
+    if any(requires_grad) and not batch.requires_grad:
+        batch = batch.detach().requires_grad_()
+    return batch, batch_sizes
+
+
+class _Collective(torch.autograd.Function):
+    """Applies one function in the forward pass, and another to the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: torch.Tensor, forward: _TensorFunction, backward: _TensorFunction
+    ) -> torch.Tensor:
+        ctx.backward_function = backward
+        return forward(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.backward_function(grad_output), None, None
+
+
+def _apply(
+    values: torch.Tensor, group: RankGroup, forward: _TensorFunction, backward: _TensorFunction
+) -> torch.Tensor:
+    if group.size == 1:
+        return values
+    return _Collective.apply(values, forward, backward)
+
+
+def _identity(values: torch.Tensor) -> torch.Tensor:
+    return values.view_as(values)
+
+
+def _all_reduce(group: RankGroup, values: torch.Tensor) -> torch.Tensor:
+    return group.reduce(_contiguous_copy(values))
+
+
+def _local_shard(group: RankGroup, sizes: list[int], dim: int, full: torch.Tensor) -> torch.Tensor:
+    return _contiguous_copy(full.split(sizes, dim)[group.rank])
+
+
+# The next two use all-to-all, the only collective that takes uneven sizes on every backend.
+def _all_gather(group: RankGroup, sizes: list[int], dim: int, shard: torch.Tensor) -> torch.Tensor:
+    rows = shard.movedim(dim, 0)
+    copies = torch.cat([rows] * group.size)
+    full = group.all_to_all(copies, [len(rows)] * group.size, sizes)
+    return full if dim == 0 else _contiguous_copy(full.movedim(0, dim))
+
+
+def _reduce_scatter(
+    group: RankGroup, sizes: list[int], dim: int, full: torch.Tensor
+) -> torch.Tensor:
+    local_size = sizes[group.rank]
+    received = group.all_to_all(full.movedim(dim, 0), sizes, [local_size] * group.size)
+    shard = received.unflatten(0, (group.size, local_size)).sum(dim=0, dtype=full.dtype)
+    return shard if dim == 0 else _contiguous_copy(shard.movedim(0, dim))
+
+
+def _contiguous_copy(values: torch.Tensor) -> torch.Tensor:
+    """Always copy: autograd forbids in-place changes to a view that a Function has returned."""
+    return values.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""A bank of experts, dealt out over the ranks."""
+"""The experts of a mixture-of-experts layer, distributed over the ranks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,15 +9,28 @@ from torch import nn
 from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.base import ParallelModule
-from recpatch.parallel.expert_dispatch import combine, dispatch
+from recpatch.parallel.expert_combine import combine
+from recpatch.parallel.expert_dispatch import Dispatched, dispatch
 from recpatch.parallel.quantized_comms import Payload
-from recpatch.parallel.splitting import spans, split_sizes
+from recpatch.parallel.splitting import consecutive_spans, split_sizes
 
 
 class Experts(ParallelModule):
-    """Holds this rank's experts under their global numbers, as a `nn.ModuleList` of all would.
+    """A list of experts, of which each rank holds a consecutive block.
 
-    Each maps [tokens, width] to [tokens, output width]. Each rank passes its own tokens.
+    The experts are named by their global index, so the keys of the state dict are those of an
+    `nn.ModuleList` of all experts. `load_state_dict` ignores the experts of other ranks.
+
+    Args:
+        make_expert: Creates one expert, which maps [tokens, width] to [tokens, output width] and
+            must accept zero tokens. Every rank calls it `num_experts` times.
+        num_experts: The number of experts on all ranks together.
+        group: The ranks that hold the experts. The default is all ranks.
+        payload: The format in which tokens and results travel: "fp32", "bf16", "fp8", or None
+            for no rounding.
+
+    Raises:
+        ValueError: If there are fewer experts than ranks, or the experts share parameters.
     """
 
     def __init__(
@@ -30,29 +43,52 @@ class Experts(ParallelModule):
     ) -> None:
         super().__init__(group, sums_losses=True)
         if num_experts < self.team.size:
-            raise ValueError(f"num_experts ({num_experts}) is under the {self.team.size} ranks")
-        self.num_experts, self.payload = num_experts, payload
-        first, count = spans(split_sizes(num_experts, self.team.size))[self.team.rank]
-        expert = nn.Module()
-        for number in range(num_experts):
-            # All are made, one at a time, so that each draws the same values on any ranks.
-            previous, expert = expert, make_expert()
-            if set(previous.parameters()) & set(expert.parameters()):
+            raise ValueError(
+                f"num_experts ({num_experts}) must be at least the number of ranks "
+                f"({self.team.size})"
+            )
+        self.num_experts = num_experts
+        self.payload = payload
+
+        experts_per_rank = split_sizes(num_experts, self.team.size)
+        first_expert, num_local_experts = consecutive_spans(experts_per_rank)[self.team.rank]
+        # Every rank creates every expert, so that an expert's initial values do not depend on
+        # the number of ranks. Those of other ranks are dropped as soon as possible.
+        previous_parameters: set[nn.Parameter] = set()
+        for index in range(num_experts):
+            expert = make_expert()
+            if not previous_parameters.isdisjoint(expert.parameters()):
                 raise ValueError("experts must not share parameters; keep shared layers outside")
-            if first <= number < first + count:
-                self.add_module(str(number), expert)
+            previous_parameters = set(expert.parameters())
+            if first_expert <= index < first_expert + num_local_experts:
+                self.add_module(str(index), expert)
 
     def distinct_parameters(self) -> Iterator[nn.Parameter]:
+        """Yield every parameter, since no other rank of the group holds these experts."""
         return self.parameters()
 
     def forward(
         self, tokens: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        """The weighted sum of each token's chosen experts.
+        """Compute the weighted sum of the outputs of each token's experts.
 
-        `experts` and `weights` are [tokens, k], or [tokens, gates, k] for a sum for each gate.
+        Every rank must call this with its own tokens, and run its backward pass.
+
+        Args:
+            tokens: [n, width].
+            experts: [n, k] global indices of experts, where -1 marks an unused choice. With
+                [n, gates, k], each gate gets a sum of its own.
+            weights: The weight of each choice, in the shape of `experts`.
+
+        Returns:
+            [n, output width], or [n, gates, output width].
+
+        Raises:
+            IndexError: On every rank, if any rank chose an expert that does not exist.
+            ValueError: If the shapes do not match, or the layer's `payload` is unknown.
         """
-        arrived = dispatch(
+        num_gates = experts.shape[1:-1].numel()
+        dispatched = dispatch(
             tokens,
             experts.flatten(1),
             self.num_experts,
@@ -60,27 +96,49 @@ class Experts(ParallelModule):
             group=self.team,
             payload=self.payload,
         )
-        assert arrived.weights is not None
-        by_gate = experts.shape[1:-1].numel(), experts.shape[-1]
-        positions, results = [], []
-        # Idle experts run too: DDP's static graph needs every parameter to get a gradient.
-        for number, expert in enumerate(self.children()):
-            is_chosen = arrived.experts == number
+        rows_and_results = self._run_local_experts(dispatched, num_gates, k=experts.shape[-1])
+
+        _, first_result = rows_and_results[0]
+        sum_dtype = torch.promote_types(first_result.dtype, torch.float32)
+        sums_shape = (len(dispatched.tokens), first_result.shape[1])
+        sums = first_result.new_zeros(sums_shape, dtype=sum_dtype)
+        for rows, result in rows_and_results:
+            sums = sums.index_add(0, rows, result.to(sum_dtype))
+
+        output = combine(sums, dispatched, payload=self.payload).to(first_result.dtype)
+        return output.view(*experts.shape[:-1], output.shape[1] // num_gates)
+
+    def _run_local_experts(
+        self, dispatched: Dispatched, num_gates: int, k: int
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Run each of this rank's experts on the received tokens that chose it.
+
+        Returns:
+            For each expert, the rows of those tokens, and its [rows, gates * output width]
+            outputs multiplied by the weight that each gate gives it.
+        """
+        assert dispatched.weights is not None
+        rows_and_results = []
+        # Idle experts run too, because DDP's static graph needs a gradient for every parameter.
+        for local_index, expert in enumerate(self.children()):
+            is_chosen = dispatched.experts == local_index
             (rows,) = torch.where(is_chosen.any(dim=1))
-            shares = (arrived.weights * is_chosen)[rows].unflatten(1, by_gate).sum(dim=2)
-            results.append((shares[:, :, None] * expert(arrived.tokens[rows])[:, None]).flatten(1))
-            positions.append(rows)
-        dtype = torch.promote_types(results[0].dtype, torch.float32)
-        sums = results[0].new_zeros(len(arrived.tokens), results[0].shape[1], dtype=dtype)
-        for rows, result in zip(positions, results, strict=True):
-            sums = sums.index_add(0, rows, result.to(dtype))
-        output = combine(sums, arrived, payload=self.payload).to(results[0].dtype)
-        return output.view(*experts.shape[:-1], output.shape[1] // by_gate[0])
+            choice_weights = (dispatched.weights * is_chosen)[rows]
+            gate_weights = choice_weights.unflatten(1, (num_gates, k)).sum(dim=2)
+            weighted = gate_weights[:, :, None] * expert(dispatched.tokens[rows])[:, None]
+            rows_and_results.append((rows, weighted.flatten(1)))
+        return rows_and_results
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        own = dict(self.named_children())
-        others = tuple(f"{prefix}{n}." for n in range(self.num_experts) if str(n) not in own)
-        ours = {key: value for key, value in state_dict.items() if not key.startswith(others)}
-        super()._load_from_state_dict(ours, prefix, *args, **kwargs)
+        local_names = {name for name, _ in self.named_children()}
+        remote_prefixes = tuple(
+            f"{prefix}{index}."
+            for index in range(self.num_experts)
+            if str(index) not in local_names
+        )
+        local_state = {
+            key: value for key, value in state_dict.items() if not key.startswith(remote_prefixes)
+        }
+        super()._load_from_state_dict(local_state, prefix, *args, **kwargs)

@@ -1,7 +1,7 @@
-"""Linear layers whose weights are split over the ranks.
+"""Linear layers whose weights are sharded over the ranks.
 
 By default all ranks pass the same batch. With `per_rank_batch` each passes its own rows, as under
-TorchRec, and the layers work on all ranks' rows between them.
+TorchRec, and the layers compute on the rows of all ranks, which are called the global batch.
 """
 
 import math
@@ -17,42 +17,65 @@ from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import collectives
 from recpatch.parallel.base import Layout, ParallelModule
-from recpatch.parallel.initialization import draw_part
-from recpatch.parallel.splitting import divide, spans, split_sizes
+from recpatch.parallel.initialization import init_shard
+from recpatch.parallel.splitting import Span, consecutive_spans, split_sizes
 
 
 class _ParallelLinear(ParallelModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def _create(self, weight: Layout, bias: Layout | None, has_bias: bool, **factory: Any) -> None:
-        self.out_features, self.in_features = weight.shape
-        self.layouts["weight"] = weight
-        self.weight = nn.Parameter(torch.empty(weight.local_shape(self.team.rank), **factory))
-        if has_bias and bias:
-            self.layouts["bias"] = bias
-        size = bias.local_shape(self.team.rank) if bias else (self.out_features,)
-        self.register_parameter(
-            "bias", nn.Parameter(torch.empty(size, **factory)) if has_bias else None
-        )
+    def _create_parameters(
+        self, weight_layout: Layout, has_bias: bool, device: Any, dtype: torch.dtype | None
+    ) -> None:
+        self.out_features, self.in_features = weight_layout.shape
+        self.layouts["weight"] = weight_layout
+        weight_shape = weight_layout.local_shape(self.team.rank)
+        self.weight = nn.Parameter(torch.empty(weight_shape, device=device, dtype=dtype))
+        if has_bias:
+            # The bias is sharded if the output features are, and is replicated otherwise.
+            if weight_layout.dim == 0:
+                self.layouts["bias"] = Layout((self.out_features,), 0, weight_layout.spans)
+            self.bias = nn.Parameter(torch.empty(len(self.weight), device=device, dtype=dtype))
+        else:
+            self.register_parameter("bias", None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The values that `nn.Linear` would start from."""
-        kaiming = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
-        draw_part(self.weight, self.layouts["weight"], self.team.rank, kaiming)
+        """Draw this rank's shard of the values that `nn.Linear` would start from."""
+        init_weight = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
+        init_shard(self.weight, self.layouts["weight"], self.team.rank, init_weight)
         if self.bias is not None:
-            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
-            whole = Layout((self.out_features,), 0, [[(0, self.out_features)]] * self.team.size)
-            draw = partial(nn.init.uniform_, a=-bound, b=bound)
-            draw_part(self.bias, self.layouts.get("bias", whole), self.team.rank, draw)
+            bound = 1 / math.sqrt(self.in_features) if self.in_features > 0 else 0
+            init_bias = partial(nn.init.uniform_, a=-bound, b=bound)
+            all_outputs = [(0, self.out_features)]
+            replicated = Layout((self.out_features,), 0, [all_outputs] * self.team.size)
+            init_shard(self.bias, self.layouts.get("bias", replicated), self.team.rank, init_bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """Each rank computes some of the outputs. Without `gather_output` it returns just those."""
+    """An `nn.Linear` of which each rank computes some of the output features.
+
+    If all ranks have the same seed, it starts from the values that `nn.Linear` would.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The number of output features on all ranks together.
+        bias: Whether to add a bias, which is sharded as the output features are.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        group: The ranks over which the layer is sharded. The default is all ranks.
+        gather_output: Whether to return all output features. Otherwise each rank returns those
+            that it computed, as a `RowParallelLinear` with `input_is_parallel` takes them.
+        per_rank_batch: Whether each rank passes its own rows. Otherwise all pass the same batch.
+        multiple: Shard the output features in multiples of this, as `split_sizes` does.
+
+    Raises:
+        ValueError: If `multiple` is less than 1.
+    """
 
     def __init__(
         self,
@@ -69,72 +92,72 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> None:
         super().__init__(group, sums_losses=per_rank_batch)
         self.gather_output = gather_output
-        parts = self._output_spans(out_features, multiple)
-        weight = Layout((out_features, in_features), 0, parts)
-        self._create(weight, Layout((out_features,), 0, parts), bias, device=device, dtype=dtype)
+        layout = Layout((out_features, in_features), 0, self._output_spans(out_features, multiple))
+        self._create_parameters(layout, bias, device, dtype)
 
-    def _output_spans(self, out_features: int, multiple: int) -> list[list[tuple[int, int]]]:
-        return [[span] for span in spans(split_sizes(out_features, self.team.size, multiple))]
+    def _output_spans(self, out_features: int, multiple: int) -> list[list[Span]]:
+        sizes = split_sizes(out_features, self.team.size, multiple)
+        return [[span] for span in consecutive_spans(sizes)]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Apply the layer. Every rank must call this, and run its backward pass.
+
+        Args:
+            input: [..., in_features]. With `per_rank_batch`, its first dimension is the batch.
+
+        Returns:
+            [..., out_features]. Without `gather_output` it has only this rank's features, and
+            with `per_rank_batch` it then has the rows of all ranks.
+
+        Raises:
+            ValueError: If with `per_rank_batch` the ranks' rows differ in shape, or `input` has
+                no batch dimension.
+        """
+        group = self.team
         if self.sums_losses:
-            input, rows = collectives.agree_on_rows(input, self.team)
-            input = collectives.gather_rows(input, self.team, rows)
+            input, batch_sizes = collectives.exchange_batch_sizes(input, group)
+            input = collectives.gather_rows(input, group, batch_sizes)
         else:
-            input = collectives.copy_to_ranks(input, self.team)
+            input = collectives.copy_to_ranks(input, group)
+
         output = linear(input, self.weight, self.bias)
-        if not self.gather_output or self.team.size == 1:
+        if not self.gather_output or group.size == 1:
             return output
+        output = self._gather_features(output)
+        if self.sums_losses:
+            output = collectives.take_shard(output, group, batch_sizes)
+        return output
+
+    def _gather_features(self, local_output: torch.Tensor) -> torch.Tensor:
         layout = self.layouts["weight"]
-        output = collectives.join_parts(output, self.team, layout.sizes(), -1)
+        output = collectives.gather_shards(local_output, self.team, layout.sizes(), dim=-1)
+        # If each rank holds several slices, rank order is not yet the order of the features.
         if len(layout.spans[0]) > 1:
-            by_rank = list(output.split(layout.sizes(), -1))
-            output = Layout(output.shape, -1, layout.spans).join(by_rank)
-        return collectives.keep_own_part(output, self.team, rows) if self.sums_losses else output
-
-
-class QKVParallelLinear(ColumnParallelLinear):
-    """One projection to queries, keys and values, in that order, split along whole heads.
-
-    `split` cuts an output into the three. Key and value heads stay with the query heads that
-    share them.
-    """
-
-    def __init__(
-        self,
-        in_features: int,
-        num_heads: int,
-        head_dim: int | None = None,
-        num_kv_heads: int | None = None,
-        bias: bool = True,
-        *,
-        gather_output: bool = False,
-        **options: Any,
-    ) -> None:
-        self.head_dim = head_dim or divide("in_features", in_features, "num_heads", num_heads)
-        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
-        self._sharing = divide("num_heads", num_heads, "num_kv_heads", self.num_kv_heads)
-        out_features = (num_heads + 2 * self.num_kv_heads) * self.head_dim
-        super().__init__(in_features, out_features, bias, gather_output=gather_output, **options)
-
-    @property
-    def query_multiple(self) -> int:
-        """The `multiple` that splits a RowParallelLinear's input as the queries are split here."""
-        return self._sharing * self.head_dim
-
-    def _output_spans(self, out_features: int, multiple: int) -> list[list[tuple[int, int]]]:
-        keys = split_sizes(self.num_kv_heads * self.head_dim, self.team.size, self.head_dim)
-        queries = [size * self._sharing for size in keys]
-        sections = spans(queries), spans(keys, sum(queries)), spans(keys, sum(queries) + sum(keys))
-        return [list(of_rank) for of_rank in zip(*sections, strict=True)]
-
-    def split(self, output: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        keys = output.shape[-1] // (self._sharing + 2)
-        return output.split([self._sharing * keys, keys, keys], dim=-1)
+            shards = list(output.split(layout.sizes(), dim=-1))
+            output = Layout(output.shape, -1, layout.spans).join(shards)
+        return output
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Each rank multiplies some of the inputs. With `input_is_parallel` it is given just those."""
+    """An `nn.Linear` of which each rank multiplies some of the input features.
+
+    If all ranks have the same seed, it starts from the values that `nn.Linear` would.
+
+    Args:
+        in_features: The number of input features on all ranks together.
+        out_features: The number of output features.
+        bias: Whether to add a bias, which is replicated on every rank.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        group: The ranks over which the layer is sharded. The default is all ranks.
+        input_is_parallel: Whether each rank passes only its own input features, as a
+            `ColumnParallelLinear` without `gather_output` returns them.
+        per_rank_batch: Whether each rank has its own rows. Otherwise all pass the same batch.
+        multiple: Shard the input features in multiples of this, as `split_sizes` does.
+
+    Raises:
+        ValueError: If `multiple` is less than 1.
+    """
 
     def __init__(
         self,
@@ -150,35 +173,63 @@ class RowParallelLinear(_ParallelLinear):
         multiple: int = 1,
     ) -> None:
         super().__init__(group, sums_losses=per_rank_batch)
-        self.input_is_parallel, self._bias_is_shared = input_is_parallel, False
-        parts = [[span] for span in spans(split_sizes(in_features, self.team.size, multiple))]
-        self._create(
-            Layout((out_features, in_features), 1, parts), None, bias, device=device, dtype=dtype
-        )
+        self.input_is_parallel = input_is_parallel
+        self._bias_is_synced = False
+        sizes = split_sizes(in_features, self.team.size, multiple)
+        layout = Layout.contiguous((out_features, in_features), 1, sizes)
+        self._create_parameters(layout, bias, device, dtype)
 
     def forward(self, input: torch.Tensor, own_rows: int | None = None) -> torch.Tensor:
-        """With `per_rank_batch`, a parallel input has all ranks' rows, so say how many are ours."""
-        team, bias = self.team, self._shared_bias()
-        if self.sums_losses and not self.input_is_parallel:
-            input, rows = collectives.agree_on_rows(input, team)
-        elif self.sums_losses:
-            if own_rows is None:
-                raise ValueError("a parallel input with per_rank_batch needs own_rows")
-            (rows,) = team.all_gather_ints(own_rows)
-        if not self.input_is_parallel:
-            input = collectives.join_parts(input, team, rows) if self.sums_losses else input
-            input = collectives.keep_own_part(input, team, self.layouts["weight"].sizes(), -1)
-        partial_sum = linear(input, self.weight)
-        if self.sums_losses:
-            output = collectives.reduce_scatter(partial_sum, team, rows)
-            bias = None if bias is None else collectives.copy_to_ranks(bias, team)
-        else:
-            output = collectives.sum_over_ranks(partial_sum, team)
-        return output if bias is None else output + bias.to(output.dtype)
+        """Apply the layer. Every rank must call this, and run its backward pass.
 
-    def _shared_bias(self) -> torch.Tensor | None:
-        """Every rank has the whole bias, so ranks that were seeded apart must first agree on it."""
-        if self.bias is not None and self.team.size > 1 and not self._bias_is_shared:
+        Args:
+            input: [..., in_features]. With `input_is_parallel` it has only this rank's features,
+                and with `per_rank_batch` it then has the rows of all ranks.
+            own_rows: The size of this rank's own batch. It is needed only with both
+                `input_is_parallel` and `per_rank_batch`.
+
+        Returns:
+            [..., out_features]. With `per_rank_batch` it has this rank's own rows.
+
+        Raises:
+            ValueError: If `own_rows` is needed and missing. Also if with `per_rank_batch` the
+                ranks' rows differ in shape, or `input` has no batch dimension.
+        """
+        self._sync_bias_once()
+        if self.sums_losses:
+            return self._forward_per_rank_batch(input, own_rows)
+        output = collectives.all_reduce(self._partial_output(input), self.team)
+        if self.bias is None:
+            return output
+        return output + self.bias.to(output.dtype)
+
+    def _forward_per_rank_batch(self, input: torch.Tensor, own_rows: int | None) -> torch.Tensor:
+        group = self.team
+        if self.input_is_parallel:
+            if own_rows is None:
+                raise ValueError(
+                    "with input_is_parallel and per_rank_batch, pass own_rows, the size of this "
+                    "rank's own batch"
+                )
+            (batch_sizes,) = group.all_gather_ints(own_rows)
+        else:
+            input, batch_sizes = collectives.exchange_batch_sizes(input, group)
+            input = collectives.gather_shards(input, group, batch_sizes)
+
+        output = collectives.reduce_scatter(self._partial_output(input), group, batch_sizes)
+        if self.bias is None:
+            return output
+        # Each rank adds the bias to different rows, so its gradient is summed over the ranks.
+        return output + collectives.copy_to_ranks(self.bias, group).to(output.dtype)
+
+    def _partial_output(self, input: torch.Tensor) -> torch.Tensor:
+        """Multiply this rank's input features. The sum over the ranks is the full product."""
+        if not self.input_is_parallel:
+            input = collectives.take_shard(input, self.team, self.layouts["weight"].sizes(), dim=-1)
+        return linear(input, self.weight)
+
+    def _sync_bias_once(self) -> None:
+        """Broadcast the first rank's bias, since ranks with different seeds drew different ones."""
+        if self.bias is not None and self.team.size > 1 and not self._bias_is_synced:
             dist.broadcast(self.bias.data, self.team.members[0], self.team.group)
-            self._bias_is_shared = True
-        return self.bias
+            self._bias_is_synced = True

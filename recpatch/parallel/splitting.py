@@ -1,35 +1,54 @@
-"""The one rule that splits a size over ranks."""
+"""Split a size over the ranks. Every parallel layer uses the same rule."""
 
 from itertools import accumulate
 
 import torch
 
+# The start and the size of a slice.
+Span = tuple[int, int]
+
 
 def split_sizes(total: int, parts: int, multiple: int = 1) -> list[int]:
-    """Nearly equal sizes that add up to `total`, the larger ones first.
+    """Split `total` into nearly equal sizes, the larger ones first.
 
-    Each is a multiple of `multiple`, but for the last that is not empty, which takes what is left.
+    Args:
+        total: The size to split.
+        parts: The number of parts, which is usually the number of ranks.
+        multiple: Every size is a multiple of this, except that the last size above 0 also takes
+            the remainder.
+
+    Returns:
+        `parts` sizes that add up to `total`. The last ones may be 0.
+
+    Raises:
+        ValueError: If `total` is negative, or `parts` or `multiple` is less than 1.
     """
     if total < 0 or parts < 1 or multiple < 1:
         raise ValueError(f"cannot split {total} into {parts} parts in multiples of {multiple}")
     blocks, remainder = divmod(total, multiple)
-    sizes = [(blocks // parts + (part < blocks % parts)) * multiple for part in range(parts)]
+    blocks_per_part, extra_blocks = divmod(blocks, parts)
+    sizes = [blocks_per_part * multiple] * parts
+    for part in range(extra_blocks):
+        sizes[part] += multiple
+    # The remainder goes to the first part that has no block, or else to the last part.
     sizes[min(blocks, parts - 1)] += remainder
     return sizes
 
 
-def spans(sizes: list[int], start: int = 0) -> list[tuple[int, int]]:
-    """(start, size) of consecutive parts."""
-    return list(zip(accumulate(sizes, initial=start), sizes, strict=False))
+def consecutive_spans(sizes: list[int], start: int = 0) -> list[Span]:
+    """Return the (start, size) of slices that follow one another from `start` on."""
+    starts = accumulate(sizes, initial=start)
+    return list(zip(starts, sizes, strict=False))
 
 
-def owners(indices: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-    """The part that each index falls in."""
-    ends = torch.tensor(list(accumulate(sizes)), device=indices.device)
-    return torch.bucketize(indices.contiguous(), ends, right=True)
+def owner_ranks(indices: torch.Tensor, shard_sizes: list[int]) -> torch.Tensor:
+    """Return the rank whose shard holds each index, if the ranks hold consecutive slices."""
+    shard_ends = torch.tensor(list(accumulate(shard_sizes)), device=indices.device)
+    return torch.bucketize(indices.contiguous(), shard_ends, right=True)
 
 
-def divide(name: str, size: int, by_name: str, by: int) -> int:
-    if by < 1 or size % by:
-        raise ValueError(f"{name} ({size}) must be a multiple of {by_name} ({by})")
-    return size // by
+def divide_exactly(size_name: str, size: int, divisor_name: str, divisor: int) -> int:
+    """Return `size // divisor`, or raise a ValueError with both names if there is a remainder."""
+    if divisor < 1 or size % divisor != 0:
+        raise ValueError(f"{size_name} ({size}) must be a multiple of {divisor_name} ({divisor})")
+    return size // divisor

@@ -1,16 +1,23 @@
-"""The best words of a vocabulary that is split over the ranks, and a given word's place."""
+"""Rank the ids of a vocabulary that is sharded over the ranks: the top k, or a target's place."""
 
 import torch
 
 from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.parallel.collectives import join_parts
-from recpatch.parallel.logits import CHUNK_SIZE, Shares, chunks, target_logits
+from recpatch.parallel.collectives import gather_shards
+from recpatch.parallel.logits import (
+    CHUNK_SIZE,
+    RowsAndIds,
+    VocabSharding,
+    in_range,
+    logit_chunks,
+    target_logits,
+)
 
-Pairs = tuple[torch.Tensor, torch.Tensor]
-_ID_MASK = 2**32 - 1
-# Scores this close, relative to the sum of their terms, differ by rounding alone.
-_TIE = 1e-6
+# An id must fit into the lower 32 bits of a sort key.
+_MAX_ID = 2**32 - 1
+# Scores this close, relative to the summed magnitude of their terms, differ by rounding alone.
+_TIE_TOLERANCE = 1e-6
 
 
 @torch.no_grad()
@@ -20,38 +27,80 @@ def vocab_parallel_topk(
     k: int,
     bias: torch.Tensor | None = None,
     *,
-    exclude: Pairs | None = None,
+    exclude: RowsAndIds | None = None,
     group: Group | RankGroup = None,
     per_rank_batch: bool = False,
     chunk_size: int = CHUNK_SIZE,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The fp32 scores and the ids of `linear(hidden, whole_weight, whole_bias).topk(k)`.
+    """Compute `linear(hidden, full_weight, full_bias).topk(k)` in chunks, without gradients.
 
-    Of equal scores the lower id comes first. `exclude` is a pair of tensors, rows and ids, whose
-    scores are to be -inf. The other arguments are those of `vocab_parallel_cross_entropy`.
+    The full matrix of scores never exists. Every rank of `group` must call this.
+
+    Args:
+        hidden: [..., width] queries.
+        weight: [local ids, width], this rank's rows of the output weight. The ranks hold
+            consecutive rows, in rank order.
+        k: The number of ids to return for each query.
+        bias: [local ids], this rank's part of the output bias.
+        exclude: Two tensors of equal length, rows and ids, that name the scores to set to -inf.
+            Rows count this rank's queries, with the leading dimensions of `hidden` flattened.
+        group: The ranks over which the vocabulary is sharded. The default is all ranks.
+        per_rank_batch: Whether each rank passes its own queries and gets their results.
+            Otherwise all ranks pass the same `hidden` and `exclude`.
+        chunk_size: The most scores that are computed at a time.
+
+    Returns:
+        The fp32 scores and their ids, both [..., k], best first. Of equal scores, the lower id
+        comes first.
+
+    Raises:
+        IndexError: On every rank, if with `per_rank_batch` any rank excludes a row that is
+            outside its batch.
+        ValueError: If `k` is negative or exceeds the vocabulary, the vocabulary has 2^32 ids or
+            more, `chunk_size` is less than 1, or the ranks' batches differ in size without
+            `per_rank_batch`.
     """
-    team, flat = RankGroup.of(group), hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
-    shares = Shares.agree(team, weight, len(flat), per_rank_batch)
-    if not 0 <= k <= sum(shares.words) <= _ID_MASK:
-        raise ValueError(f"k ({k}) must be within the vocabulary ({sum(shares.words)}, under 2^32)")
-    flat, excluded = shares.all_rows(flat), shares.all_pairs(exclude, flat.device)
-    best = torch.full((len(flat), k), torch.iinfo(torch.int64).min, device=flat.device)
-    for rows, words, logits in chunks(flat, weight, bias, chunk_size, excluded):
-        ids = shares.first_word + torch.arange(words.start, words.stop, device=flat.device)
-        best[rows] = torch.cat([best[rows], _pack(logits, ids)], dim=1).topk(k).values
-    best = shares.own_rows(join_parts(best, team, [k] * team.size, 1)).topk(k).values
-    scores = _flip_negatives((best >> 32).int()).view(torch.float32)
-    shape = *hidden.shape[:-1], k
-    return scores.view(shape), (_ID_MASK - (best & _ID_MASK)).view(shape)
+    group = RankGroup.of(group)
+    batch_shape = hidden.shape[:-1]
+    queries = hidden.reshape(batch_shape.numel(), hidden.shape[-1])
+    sharding = VocabSharding.gather(group, weight, len(queries), per_rank_batch)
+    if not 0 <= k <= sharding.vocab_size <= _MAX_ID:
+        raise ValueError(
+            f"k ({k}) must be between 0 and the size of the vocabulary ({sharding.vocab_size}), "
+            "which must be less than 2^32"
+        )
+    queries = sharding.gather_batch(queries)
+    device = queries.device
+    excluded = sharding.gather_exclusions(exclude, device)
+
+    best_keys = torch.full((len(queries), k), torch.iinfo(torch.int64).min, device=device)
+    for rows, local_ids, scores in logit_chunks(queries, weight, bias, chunk_size, excluded):
+        ids = sharding.first_id + torch.arange(local_ids.start, local_ids.stop, device=device)
+        candidates = torch.cat([best_keys[rows], _to_sort_keys(scores, ids)], dim=1)
+        best_keys[rows] = candidates.topk(k).values
+
+    candidates = gather_shards(best_keys, group, [k] * group.size, dim=1)
+    best_keys = sharding.local_batch(candidates).topk(k).values
+    return _from_sort_keys(best_keys.view(*batch_shape, k))
 
 
-def _pack(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """Integers that sort by score and then by lower id, so that ties do not depend on the split."""
-    bits = (scores.float() + 0.0).view(torch.int32)
-    return (_flip_negatives(bits).long() << 32) | (_ID_MASK - ids)
+def _to_sort_keys(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Pack each score and its id into an int64 that is larger for a higher score or a lower id.
+
+    No two keys are equal, so the order of tied scores does not depend on the sharding.
+    """
+    score_bits = (scores.float() + 0.0).view(torch.int32)  # Adding 0.0 turns -0.0 into 0.0.
+    return (_flip_negatives(score_bits).long() << 32) | (_MAX_ID - ids)
+
+
+def _from_sort_keys(keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = _flip_negatives((keys >> 32).int()).view(torch.float32)
+    ids = _MAX_ID - (keys & _MAX_ID)
+    return scores, ids
 
 
 def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
+    """Make the bits of fp32 values sort as the values do. Applying it twice undoes it."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
@@ -60,28 +109,51 @@ def places_of_targets(
     hidden: torch.Tensor,
     weight: torch.Tensor,
     target: torch.Tensor,
-    team: RankGroup,
-    exclude: Pairs | None,
+    group: RankGroup,
+    exclude: RowsAndIds | None,
 ) -> torch.Tensor:
-    """Where each of this rank's rows puts its target, from 1. A target comes last among its ties.
+    """Return the place of each query's target when all ids are sorted by score, counted from 1.
 
-    The place is infinite for a target that is negative or excluded.
+    Every rank must call this, with its own queries.
+
+    Args:
+        hidden: [queries, width].
+        weight: [local ids, width], this rank's rows of the output weight.
+        target: [queries] ids within the full vocabulary.
+        group: The ranks over which the vocabulary is sharded.
+        exclude: The rows and ids to leave out of the ranking, as in `vocab_parallel_topk`.
+
+    Returns:
+        [queries] places in fp64. A target comes last among the ids that tie with it. Its place
+        is infinite if it is negative or excluded.
     """
-    shares = Shares.agree(team, weight, len(hidden), per_rank_batch=True)
-    hidden, targets = shares.all_rows(hidden.float()), shares.all_rows(target)
-    words, excluded = targets - shares.first_word, shares.all_pairs(exclude, hidden.device)
-    vectors = weight.new_zeros(len(hidden), weight.shape[1])
-    owned = (words >= 0) & (words < len(weight))
-    vectors[owned] = weight[words[owned]]
-    margins = _TIE * (hidden * vectors).abs().sum(dim=1)
-    bars = team.reduce(target_logits(hidden, weight, None, words) - margins)
+    sharding = VocabSharding.gather(group, weight, len(hidden), per_rank_batch=True)
+    queries = sharding.gather_batch(hidden.float())
+    targets = sharding.gather_batch(target)
+    excluded = sharding.gather_exclusions(exclude, queries.device)
+    local_ids = targets - sharding.first_id
+    (target_rows,) = torch.where(in_range(local_ids, len(weight)))
+    target_ids = local_ids[target_rows]
 
-    own_pairs = torch.stack([torch.where(owned)[0], words[owned]], dim=1)
-    skipped = own_pairs if excluded is None else torch.cat([own_pairs, excluded])
-    ahead = torch.zeros(len(hidden), dtype=torch.float64, device=hidden.device)
-    for rows, _, logits in chunks(hidden, weight, None, CHUNK_SIZE, skipped):
-        # Not "at least the bar", which a NaN would pass for being ahead of nothing.
-        ahead[rows] += (~(logits < bars[rows, None])).sum(dim=1)
+    # An id is ahead of the target unless its score is lower by more than rounding explains.
+    target_vectors = weight.new_zeros(len(queries), weight.shape[1])
+    target_vectors[target_rows] = weight[target_ids]
+    margins = _TIE_TOLERANCE * (queries * target_vectors).abs().sum(dim=1)
+    thresholds = group.reduce(target_logits(queries, weight, None, local_ids) - margins)
+
+    # A target is not ahead of itself.
+    skipped = torch.stack([target_rows, target_ids], dim=1)
     if excluded is not None:
-        ahead[excluded[words[excluded[:, 0]] == excluded[:, 1], 0]] = torch.inf
-    return shares.own_rows((team.reduce(ahead) + 1).masked_fill(targets < 0, torch.inf))
+        skipped = torch.cat([skipped, excluded])
+    ids_ahead = torch.zeros(len(queries), dtype=torch.float64, device=queries.device)
+    for rows, _, scores in logit_chunks(queries, weight, None, CHUNK_SIZE, skipped):
+        # With `scores >= thresholds`, a model that outputs NaN would rank every target first.
+        is_behind = scores < thresholds[rows, None]
+        ids_ahead[rows] += (~is_behind).sum(dim=1)
+    if excluded is not None:
+        excluded_rows, excluded_ids = excluded.unbind(dim=1)
+        is_target = local_ids[excluded_rows] == excluded_ids
+        ids_ahead[excluded_rows[is_target]] = torch.inf
+
+    places = group.reduce(ids_ahead) + 1
+    return sharding.local_batch(places.masked_fill(targets < 0, torch.inf))

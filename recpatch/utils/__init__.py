@@ -1,1 +1,1 @@
-"""Files, terminal text and exit codes."""
+"""Helpers for finding and writing files, formatting terminal output and ending a command."""

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Write files so that they are either complete or absent, whenever the process dies."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,31 +10,32 @@ from recpatch.errors import UserError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of `path` if the block ends well."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
+    """Yield a temporary path to write to, which replaces `path` unless the block raises."""
+    temporary = path.with_name(f".{path.name}.unfinished")
     try:
-        yield unfinished
-        flush(unfinished)
-        os.replace(unfinished, path)
+        yield temporary
+        flush(temporary)
+        os.replace(temporary, path)
     finally:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+
+
+def atomic_write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, "utf-8")
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block, such as a full disk, into a UserError that names `path`."""
     try:
         yield
     except OSError as error:
         raise UserError(f"cannot write to {path}: {error.strerror or error}") from None
 
 
-def atomic_write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as unfinished:
-        unfinished.write_text(text, "utf-8")
-
-
 def flush(path: Path) -> None:
-    """Of a file or a folder, so that it also outlives a loss of power."""
+    """Sync a file or a folder to the disk, so that it survives a power failure."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -43,13 +44,26 @@ def flush(path: Path) -> None:
 
 
 def write_new(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> list[Path]:
+    """Write files that do not exist yet, each of them atomically.
+
+    Args:
+        folder: Where to write them. It is created if necessary.
+        contents: The blocks of bytes of each file, by file name.
+
+    Returns:
+        The paths of the files.
+
+    Raises:
+        UserError: If writing fails, or if any of the files exists. In that case none is written.
+    """
     paths = [folder / name for name in contents]
-    for path in filter(Path.exists, paths):
-        raise UserError(f"{path} exists already; choose another place")
+    for path in paths:
+        if path.exists():
+            raise UserError(f"{path} exists already; choose another place")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, blocks in zip(paths, contents.values(), strict=True):
-            with atomic_write(path) as unfinished, unfinished.open("wb") as file:
+            with atomic_write(path) as temporary, temporary.open("wb") as file:
                 file.writelines(blocks)
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error}") from None

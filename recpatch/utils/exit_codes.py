@@ -1,11 +1,13 @@
-"""How a command ends."""
+"""The exit codes of the commands, and how they print the error that ends them."""
 
 import sys
 
 from recpatch.errors import UserError
 from recpatch.utils.formatting import printable
 
-FAILED, USER_ERROR, INTERRUPTED = 1, 2, 130
+FAILED = 1
+USER_ERROR = 2
+INTERRUPTED = 130
 
 
 def exit_code(error: Exception) -> int:
@@ -13,5 +15,7 @@ def exit_code(error: Exception) -> int:
 
 
 def print_error(error: Exception) -> None:
+    """Print the error's message to stderr, with control characters escaped."""
     lines = str(error).rstrip().split("\n")
-    print("recpatch: " + "\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+    message = "\n".join(printable(line) for line in lines)
+    print(f"recpatch: {message}", file=sys.stderr, flush=True)

@@ -9,21 +9,31 @@ from typing import IO, Any
 
 from recpatch.errors import UserError, suggest
 
+# The keys under which fsspec's file systems report something that changes with a file's contents.
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "created")
+
 
 @dataclass(frozen=True)
 class FileInfo:
-    # A path or a URL.
+    """A local or remote file.
+
+    Attributes:
+        name: Its path or URL.
+        size: Its size in bytes.
+        stamp: A string that changes when its contents do, such as the modification time.
+    """
+
     name: str
     size: int
-    # Changes when the contents do.
     stamp: str
 
     def open(self) -> IO[bytes]:
+        """Open the file for reading, or raise a UserError that says why it cannot be opened."""
         try:
             if not is_url(self.name):
                 return open(self.name, "rb")
-            system, path = _file_system(self.name)
-            return system.open(path, "rb")
+            filesystem, path = _filesystem_of(self.name)
+            return filesystem.open(path, "rb")
         except OSError as error:
             raise UserError(f"{self.name}: {error.strerror or error}") from None
 
@@ -33,83 +43,112 @@ def is_url(path: str) -> bool:
 
 
 def joined(root: str, pattern: str) -> str:
+    """Expand `~` in `pattern`, and put `root` before it unless it is absolute or a URL."""
     pattern = os.path.expanduser(pattern)
     if is_url(pattern) or os.path.isabs(pattern):
         return pattern
-    return f"{root.rstrip('/')}/{pattern}" if is_url(root) else str(Path(root, pattern))
+    if is_url(root):
+        return f"{root.rstrip('/')}/{pattern}"
+    return str(Path(root, pattern))
 
 
 def find_files(root: str, pattern: str) -> list[FileInfo]:
-    """A file, the files below a folder, or those that match a glob, in one fixed order."""
+    """List the data files that `pattern` names, in natural order: day_2 comes before day_10.
+
+    Args:
+        root: The folder or URL that a relative `pattern` starts from.
+        pattern: A file, a folder or a glob, as a path or a URL. Folders are searched
+            recursively, and hidden files such as `_SUCCESS` are skipped.
+
+    Raises:
+        UserError: If there is no such file, or a URL cannot be listed.
+    """
     path = joined(root, pattern)
     files = _find_remote(path) if is_url(path) else _find_local(root, pattern, Path(path))
     if not files:
         raise UserError(f"{path} holds no data files")
-    return sorted(set(files), key=_natural_order)
+    return sorted(set(files), key=_natural_sort_key)
 
 
 def describe_missing(path: Path) -> str:
-    """Names the first part of `path` that is not there, and its nearest neighbour."""
+    """Say that `path` does not exist, and suggest a name for its first missing component."""
     missing = path
     while not missing.parent.exists():
         missing = missing.parent
-    neighbours = sorted(p.name for p in missing.parent.glob("*") if not _is_bookkeeping(p.name))
-    if not neighbours:
+    siblings = sorted(entry.name for entry in missing.parent.glob("*"))
+    siblings = [name for name in siblings if not _is_hidden(name)]
+    if not siblings:
         return f"{path} does not exist"
-    return f"{path} does not exist; in {missing.parent}, {suggest(missing.name, neighbours)}"
+    return f"{path} does not exist; in {missing.parent}, {suggest(missing.name, siblings)}"
 
 
 def _find_local(root: str, pattern: str, path: Path) -> list[FileInfo]:
-    matches = [path]
-    if not path.exists():
-        names = glob.glob(os.path.expanduser(pattern), root_dir=root, recursive=True)
-        if not names:
-            raise UserError(
-                f"no file matches {path}" if glob.has_magic(pattern) else describe_missing(path)
-            )
-        below = len(_fixed_part(pattern).split("/")) - 1
-        matches = [
-            Path(root, n) for n in names if not any(map(_is_bookkeeping, n.split("/")[below:]))
-        ]
-    found = [(file, file.stat()) for match in matches for file in _files_below(match)]
-    return [FileInfo(str(file), stat.st_size, str(stat.st_mtime_ns)) for file, stat in found]
+    matches = [path] if path.exists() else _glob_local(root, pattern, path)
+    files = []
+    for match in matches:
+        for file in _files_below(match):
+            stat = file.stat()
+            files.append(FileInfo(str(file), stat.st_size, str(stat.st_mtime_ns)))
+    return files
+
+
+def _glob_local(root: str, pattern: str, path: Path) -> list[Path]:
+    names = glob.glob(os.path.expanduser(pattern), root_dir=root, recursive=True)
+    if not names:
+        if glob.has_magic(pattern):
+            raise UserError(f"no file matches {path}")
+        raise UserError(describe_missing(path))
+    # Folders that the pattern spells out before its first wildcard may have hidden names.
+    literal_depth = _literal_prefix(pattern).count("/")
+    return [Path(root, name) for name in names if not _any_hidden(name.split("/")[literal_depth:])]
 
 
 def _files_below(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    children = (child for child in path.iterdir() if not _is_bookkeeping(child.name))
-    return [file for child in children for file in _files_below(child)]
+    files = []
+    for child in path.iterdir():
+        if not _is_hidden(child.name):
+            files += _files_below(child)
+    return files
 
 
 def _find_remote(url: str) -> list[FileInfo]:
-    system, path = _file_system(url)
+    filesystem, path = _filesystem_of(url)
     try:
-        system.invalidate_cache()
-        found: dict[str, Any] = {}
-        for match in system.glob(path) if glob.has_magic(path) else [path]:
-            details = system.info(match)
-            found |= (
-                system.find(match, detail=True)
-                if details["type"] == "directory"
-                else {match: details}
-            )
+        details_by_name = _list_remote(filesystem, path)
     except FileNotFoundError:
         raise UserError(f"{url} does not exist") from None
-    except Exception as error:  # Each file system has errors of its own.
+    except Exception as error:  # Each file system has error types of its own.
         raise UserError(f"cannot list {url}: {error}") from None
-    stamps = ("ETag", "etag", "generation", "LastModified", "mtime", "created")
-    return [
-        FileInfo(
-            system.unstrip_protocol(name), info["size"], str([info.get(key) for key in stamps])
-        )
-        for name, info in found.items()
-        if not name.endswith("/")
-        and not any(map(_is_bookkeeping, name[len(_fixed_part(path)) :].split("/")))
-    ]
+
+    literal_length = len(_literal_prefix(path))
+    files = []
+    for name, details in details_by_name.items():
+        is_folder_marker = name.endswith("/")
+        if is_folder_marker or _any_hidden(name[literal_length:].split("/")):
+            continue
+        stamp = str([details.get(key) for key in _VERSION_KEYS])
+        files.append(FileInfo(filesystem.unstrip_protocol(name), details["size"], stamp))
+    return files
 
 
-def _file_system(url: str) -> tuple[Any, str]:
+def _list_remote(filesystem: Any, path: str) -> dict[str, Any]:
+    """Return fsspec's details of each file that `path` names, by file name."""
+    filesystem.invalidate_cache()
+    matches = filesystem.glob(path) if glob.has_magic(path) else [path]
+    details_by_name: dict[str, Any] = {}
+    for match in matches:
+        details = filesystem.info(match)
+        if details["type"] == "directory":
+            details_by_name.update(filesystem.find(match, detail=True))
+        else:
+            details_by_name[match] = details
+    return details_by_name
+
+
+def _filesystem_of(url: str) -> tuple[Any, str]:
+    """Return the fsspec file system of `url`, and the path within it."""
     from fsspec.core import url_to_fs
 
     try:
@@ -118,17 +157,21 @@ def _file_system(url: str) -> tuple[Any, str]:
         raise UserError(f"cannot open {url}: {error}") from None
 
 
-def _fixed_part(pattern: str) -> str:
-    """Up to the folder that holds the first wildcard."""
+def _literal_prefix(pattern: str) -> str:
+    """Return the part of `pattern` before the first path component that has a wildcard."""
     return re.sub(r"[^/]*[*?[].*", "", pattern)
 
 
-def _is_bookkeeping(name: str) -> bool:
-    """Such as Spark's _SUCCESS, _temporary and .crc files."""
+def _is_hidden(name: str) -> bool:
+    """Match Spark's _SUCCESS, _temporary and .crc files, but not a partition such as _day=1."""
     return name.startswith(("_", ".")) and "=" not in name
 
 
-def _natural_order(file: FileInfo) -> tuple[list[str | int], str]:
-    """day_2 comes before day_10."""
+def _any_hidden(components: list[str]) -> bool:
+    return any(_is_hidden(component) for component in components)
+
+
+def _natural_sort_key(file: FileInfo) -> tuple[list[str | int], str]:
+    # The split puts the runs of digits at the odd positions.
     parts = re.split(r"([0-9]+)", file.name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name

@@ -1,42 +1,50 @@
-"""Tables and numbers for a terminal."""
+"""Format numbers, tables and progress messages for a terminal."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 
 
 def format_value(value: object) -> str:
+    """Format one cell of a table. Large numbers get thousands separators, and None is a dash."""
     if value is None:
         return "-"
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
-    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+    if isinstance(value, int):
+        return f"{value:,}"
+    return printable(str(value))
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which would otherwise drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Escape control characters, so that text from a data file cannot control the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Columns of text are set flush left, the others flush right."""
+    """Lay out a table, with columns that hold text aligned left and the others aligned right."""
     rows = list(rows)
-    cells = [[format_value(value) for value in row] for row in (header, *rows)]
+    lines = [[format_value(value) for value in row] for row in (header, *rows)]
     for column in range(len(header)):
-        width = max(len(row[column]) for row in cells)
-        is_text = any(isinstance(row[column], str) for row in rows)
-        for row in cells:
-            row[column] = row[column].ljust(width) if is_text else row[column].rjust(width)
-    return "\n".join("  ".join(row).rstrip() for row in cells)
+        width = max(len(cells[column]) for cells in lines)
+        holds_text = any(isinstance(row[column], str) for row in rows)
+        align = str.ljust if holds_text else str.rjust
+        for cells in lines:
+            cells[column] = align(cells[column], width)
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 def slow_progress(every_s: float = 5.0) -> Callable[[str], None]:
-    """A function that prints what it is given, but only once work has gone on for a while."""
-    last = time.monotonic()
+    """Return a function that prints a status line at most once in `every_s` seconds.
 
-    def show(status: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > every_s:
-            last = time.monotonic()
+    It prints nothing in the first interval, so that quick work stays silent.
+    """
+    last_print_time = time.monotonic()
+
+    def print_status(status: str) -> None:
+        nonlocal last_print_time
+        now = time.monotonic()
+        if now - last_print_time > every_s:
+            last_print_time = now
             print(printable(status), flush=True)
 
-    return show
+    return print_status

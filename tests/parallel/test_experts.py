@@ -126,7 +126,10 @@ def test_payloads(ranks):
 def test_one_ranks_bad_input_raises_on_all():
     def check():
         for bad in (-2, 4):
-            with pytest.raises(IndexError, match=f"rank 1 chose the expert {bad}, of 4"):
+            with pytest.raises(
+                IndexError,
+                match=f"rank 1 chose the expert {bad}, which is out of range for 4 experts",
+            ):
                 dispatch(torch.ones(1, 2), torch.tensor([[bad * dist.get_rank()]]), 4)
         with pytest.raises(ValueError, match="on rank 1, dispatch needs"):
             dispatch(torch.ones(1 + dist.get_rank(), 2), torch.tensor([[0]]), 4)
