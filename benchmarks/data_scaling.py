@@ -12,6 +12,7 @@ from pathlib import Path
 from recpatch.config.loader import load_config
 from recpatch.data.batch import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.datasets.synthetic import write_criteo
 from recpatch.utils.formatting import format_table
@@ -34,7 +35,7 @@ def measure(folder: str) -> tuple[float, float]:
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
     config = load_config(CONFIG, [f"data.root={folder}", f"output_dir={folder}/run"])
-    rows = prepare_dataset(config).sets["train"]
+    rows = prepare_dataset(open_source(config)).sets["train"]
     order = GlobalBatchSampler(len(rows), config.train.batch_size, seed=0)
     for step in range(order.steps_per_epoch):
         rank_batch(config, rows, order.rows(step), 0, 1)

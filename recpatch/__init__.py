@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from recpatch import parallel, patches
     from recpatch.bundle.api import load
     from recpatch.checkpoint.api import load_checkpoint, save_checkpoint
+    from recpatch.config.schema.features import DenseFeature, SparseFeature
+    from recpatch.config.schema.tasks import PointwiseTask
     from recpatch.distributed.gather_metrics import gather_metrics
     from recpatch.distributed.strings import broadcast_string, gather_strings
     from recpatch.errors import UserError
@@ -20,7 +22,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DenseFeature",
     "DistributedModelParallel",
+    "PointwiseTask",
+    "SparseFeature",
     "UserError",
     "broadcast_string",
     "even_batches",
@@ -35,8 +40,11 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+_MODULE_OF = {
+    "DenseFeature": "config.schema.features",
     "DistributedModelParallel": "model_parallel.wrapper",
+    "PointwiseTask": "config.schema.tasks",
+    "SparseFeature": "config.schema.features",
     "UserError": "errors",
     "broadcast_string": "distributed.strings",
     "even_batches": "model_parallel.even_batches",
@@ -54,11 +62,11 @@ _NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "verify")
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'recpatch' has no attribute {name!r}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         return import_module(f"recpatch.{name}")
     if name in _NEED_TORCHREC:
         import_module("recpatch.install.require").require("torchrec")
-    value = getattr(import_module(f"recpatch.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"recpatch.{_MODULE_OF[name]}"), name)
     if name == "DistributedModelParallel":
         # Pipelines plan before they wrap, so the constructor would be too late.
         import_module("recpatch.patches.internal").apply_unless_reverted()

@@ -71,19 +71,25 @@ def config_page() -> str:
                 cells = [f"`{key}`", takes(entry), default, entry["description"]]
                 lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
             for place, name in sections_of(entry, f"{path}{key}"):
-                inner = schema["$defs"][name]
-                kind = inner["properties"].get("type", {"anyOf": [{}]})["anyOf"][0].get("const")
-                of_type = (
-                    ", your own" if name == "OwnModelConfig" else f" of type `{kind}`" * bool(kind)
-                )
-                below += [(f"`{place}`{of_type}", f"{place}.", inner)] * (name not in seen)
+                if name not in seen:
+                    inner = schema["$defs"][name]
+                    below.append((section_title(place, inner), f"{place}.", inner))
                 seen.add(name)
         pending = below + pending
     return "\n".join(lines) + "\n"
 
 
+def section_title(place: str, section: dict[str, Any]) -> str:
+    type_schema = section["properties"].get("type", {"anyOf": [{}]})["anyOf"][0]
+    if "const" in type_schema:
+        return f"`{place}` of type `{type_schema['const']}`"
+    if "pattern" in type_schema:
+        return f"`{place}`, your own"
+    return f"`{place}`"
+
+
 def sections_of(entry: Any, place: str) -> Iterator[tuple[str, str]]:
-    """Where in a config each one goes, and its name in the schema."""
+    """Yield the sections that a key takes: each one's place, and its name in the schema."""
     if "$ref" in entry:
         yield place, entry["$ref"].rpartition("/")[2]
     for choice in entry.get("anyOf", ()):

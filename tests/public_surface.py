@@ -17,11 +17,24 @@ from unittest import mock
 
 from recpatch import patches
 from recpatch.cli import main
+from recpatch.data.features.input_columns import InputColumns
 
 STORED_LIST = Path(__file__).with_suffix(".txt")
 PUBLIC_MODULES = ("recpatch", "recpatch.patches", "recpatch.parallel", "recpatch.models")
 # Reachable from a public class, but not for users.
 INTERNAL_MEMBERS = ("way_back", "own_part", "distinct_parameters")
+# Of the classes that users' own types build on, only what docs/extending.md lists is public.
+_FEATURE_MEMBERS = ("column_keys", "parse", "observe", "fit", "encode")
+EXTENSION_MEMBERS = {
+    "ModelConfig": ("build", "extra_columns", "needs_sequence"),
+    "DenseFeature": (*_FEATURE_MEMBERS, "width"),
+    "SparseFeature": (*_FEATURE_MEMBERS, "table_rows", "MISSING"),
+    "PointwiseTask": (
+        *("column_keys", "label_shape", "output_shape", "parse_labels", "output_scaling"),
+        *("compute_loss", "row_metrics", "metric_directions", "predict", "prediction_columns"),
+    ),
+    "InputColumns": ("numbers", "ids", "read", "reject", "__len__"),
+}
 # Users only hand these on to recpatch, so the members of their types are not public.
 OPAQUE_FIELDS = ("group",)
 SPECIAL_METHODS = ("__bool__", "__call__", "__getitem__", "__iter__", "__len__")
@@ -58,16 +71,32 @@ def breaking_changes(stored, current):
 
 
 def python_entries():
+    yield from extension_entries("InputColumns", InputColumns)
     for module in map(import_module, PUBLIC_MODULES):
         for name in module.__all__:
             value = getattr(module, name)
             label = f"{module.__name__}.{name}"
             if inspect.ismodule(value):
                 yield label, "module"
+            elif name in EXTENSION_MEMBERS:
+                yield from extension_entries(label, value)
             elif inspect.isclass(value):
                 yield from class_entries(label, value)
             else:
                 yield from function_entries(label, value)
+
+
+def extension_entries(label, cls):
+    yield label, "class"
+    abstract = getattr(cls, "__abstractmethods__", ())
+    for name in sorted({*EXTENSION_MEMBERS[cls.__name__], *abstract}):
+        member = getattr(cls, name)
+        # A new abstract method would break users' classes, as a new required argument would.
+        yield f"{label} {name}", REQUIRED if name in abstract else "optional"
+        if inspect.isfunction(member):
+            yield from parameter_entries(f"{label} {name}", member)
+    for name, field in getattr(cls, "model_fields", {}).items():
+        yield f"{label} key {name}", REQUIRED if field.is_required() else "optional"
 
 
 def class_entries(label, cls):

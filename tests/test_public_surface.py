@@ -9,7 +9,7 @@ import pytest
 
 import recpatch
 from recpatch import parallel
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from tests import public_surface
 from tests.public_surface import breaking_changes, current_entries, stored_entries
 from tests.support.ranks import on_ranks
@@ -54,6 +54,7 @@ def test_planted_changes_are_named():
         recpatch.load = load
 
         Config.model_fields["seed"].default = 1
+        Config.model_rebuild(force=True)
         add_argument = argparse.ArgumentParser.add_argument
 
         def add_all_but_int8(parser, name, *args, **kwargs):

@@ -10,6 +10,7 @@ import recpatch
 import recpatch.training.api
 from benchmarks.speed import workload
 from benchmarks.speed.workload import BATCH, DIM, HIDDEN, IDS, NUMBERS, STEPS, TABLE_ROWS, WARM_UP
+from recpatch.cpu_tuning.allocator import keep_freed_memory
 from recpatch.training.trainer import Trainer
 
 
@@ -31,14 +32,15 @@ def config_for(path: str, folder: str) -> dict:
 
 
 def main(path: str, folder: str, *overrides: str) -> None:
-    ends, end_of_step = [], Trainer._heed_wishes  # noqa: SLF001
+    ends, end_of_step = [], Trainer._save_if_stopped_or_due  # noqa: SLF001
 
     def note(trainer: Trainer) -> None:
         end_of_step(trainer)
         ends.append(time.perf_counter())
 
     # The log has no line for the first step, so the clock is read from inside.
-    Trainer._heed_wishes = note  # noqa: SLF001
+    Trainer._save_if_stopped_or_due = note  # noqa: SLF001
+    keep_freed_memory()  # As the `recpatch train` command does.
     started = time.perf_counter()
     result = recpatch.train(config_for(path, folder), overrides)
     if os.environ.get("RANK", "0") == "0":

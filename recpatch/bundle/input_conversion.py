@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.columns.decimal_marks import normalize_numbers
 from recpatch.data.columns.missing import MISSING_OBJECT_NAMES
 from recpatch.data.columns.validation import is_text

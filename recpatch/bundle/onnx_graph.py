@@ -5,57 +5,71 @@ import torch
 from torch import nn
 
 from recpatch.bundle.scorer import Scorer
+from recpatch.config.root import Config
 from recpatch.data.batch import NO_ID, Batch
+from recpatch.models.inputs import pool
 from recpatch.models.interface import ModelInputs, Sequence
 
 
-def feeds(scorer: Scorer, batch: Batch) -> dict[str, np.ndarray]:
-    """For each feature its table's rows, [rows, ids], with -1 after the last."""
-    config, spec, found = scorer.config, scorer.objective.spec, {}
+def onnx_feeds(scorer: Scorer, batch: Batch) -> dict[str, np.ndarray]:
+    """Return the graph's inputs. `ids/FEATURE` has table rows, as [rows, ids] padded with -1."""
+    config, spec = scorer.config, scorer.objective.spec
+    feeds = {}
     for name in spec.embedding_dims:
-        length = spec.sequences[name].max_length if name in spec.sequences else 1
-        if name in bag_features(scorer):
-            length = max(1, int(batch.feature(name)[1].max()))
+        length = 1
+        if name in spec.sequences:
+            length = spec.sequences[name].max_length
+        elif name in bag_features(config):
+            _, lengths = batch.feature(name)
+            length = max(1, int(lengths.max()))
         ids = batch.padded(name, length)
         rows = scorer.tables[config.table_of(name)].rows_of(ids)
-        found[f"ids/{name}"] = rows.masked_fill(ids == NO_ID, -1)
-        if getattr(config.features[name], "weights", None) and batch.id_weights is not None:
+        feeds[f"ids/{name}"] = rows.masked_fill(ids == NO_ID, -1)
+        if config.features[name].has_weights and batch.id_weights is not None:
             weights = batch.id_weights.split(batch.ids_per_key)[batch.keys.index(name)]
-            found[f"weights/{name}"] = torch.zeros(ids.shape).masked_scatter(ids != NO_ID, weights)
+            feeds[f"weights/{name}"] = torch.zeros(ids.shape).masked_scatter(ids != NO_ID, weights)
     if spec.numbers:
-        found["numbers"] = batch.numbers
-    return {name: values.numpy() for name, values in found.items()}
+        feeds["numbers"] = batch.numbers
+    return {name: values.numpy() for name, values in feeds.items()}
 
 
-def bag_features(scorer: Scorer) -> list[str]:
-    """Those whose number of ids is free."""
-    return [name for name, feature in scorer.config.id_features.items() if feature.has_bags]
+def bag_features(config: Config) -> list[str]:
+    """List the features with any number of ids a row."""
+    return [name for name, feature in config.sparse_features.items() if feature.has_bags]
 
 
-class Graph(nn.Module):
+class OnnxGraph(nn.Module):
+    """Takes the values of `onnx_feeds` in order, and returns each task's predictions."""
+
     def __init__(self, scorer: Scorer, input_names: list[str]) -> None:
         super().__init__()
-        config, self._spec, self._names = scorer.config, scorer.objective.spec, input_names
-        self.model, self.tables = scorer.objective.model, nn.ModuleList(scorer.tables.values())
-        owners = {name: config.table_of(name) for name in self._spec.embedding_dims}
-        self._tables = {name: list(scorer.tables).index(owner) for name, owner in owners.items()}
-        self._means = {
-            n for n, owner in owners.items() if config.id_features[owner].pooling == "mean"
+        self.model = scorer.objective.model
+        self.tables = nn.ModuleList(scorer.tables.values())
+        self._config = scorer.config
+        self._spec = scorer.objective.spec
+        self._input_names = input_names
+        self._table_indices = {
+            name: list(scorer.tables).index(scorer.config.table_of(name))
+            for name in self._spec.embedding_dims
         }
 
     def forward(self, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given, embeddings, sequences = dict(zip(self._names, values, strict=True)), {}, {}
-        for name, table in self._tables.items():
-            rows = given[f"ids/{name}"]
-            weights = (rows >= 0).float() * given.get(f"weights/{name}", 1)
-            vectors = self.tables[table](rows.clamp(min=0)) * weights[:, :, None]
-            embeddings[name] = vectors.sum(dim=1)
-            if name in self._means or name in self._spec.sequences:
-                total = weights.sum(dim=1, keepdim=True)
-                embeddings[name] = torch.where(total == 0, 0.0, embeddings[name] / total)
-            if name in self._spec.sequences:
-                sequences[name] = Sequence(vectors, rows >= 0)
-        numbers = given["numbers"] if "numbers" in given else values[0][:, :0].float()
+        feeds = dict(zip(self._input_names, values, strict=True))
+        embeddings, sequences = {}, {}
+        for name, table_index in self._table_indices.items():
+            rows = feeds[f"ids/{name}"]
+            is_present = rows >= 0
+            vectors = self.tables[table_index](rows.clamp(min=0))
+            weights = is_present.float() * feeds.get(f"weights/{name}", 1)
+            is_sequence = name in self._spec.sequences
+            mean = is_sequence or self._config.table_owner(name).pooling_mode == "mean"
+            embeddings[name] = pool(vectors, weights, mean)
+            if is_sequence:
+                sequences[name] = Sequence(vectors * weights[:, :, None], is_present)
+        # Without dense features, slice an input to [rows, 0], which keeps the rows dynamic.
+        numbers = feeds["numbers"] if "numbers" in feeds else values[0][:, :0].float()
         outputs = self.model(ModelInputs(embeddings, numbers, sequences))
-        scores = ((outputs[name].reshape(-1), task) for name, task in self._spec.tasks.items())
-        return tuple(score.sigmoid() if task.type == "binary" else score for score, task in scores)
+        return tuple(
+            task.predict(outputs[name].reshape(-1, *task.output_shape))
+            for name, task in self._config.pointwise_tasks.items()
+        )

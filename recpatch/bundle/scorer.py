@@ -8,118 +8,135 @@ import pyarrow as pa
 import torch
 from safetensors.torch import load_file
 
-from recpatch.bundle import manifest as files
+from recpatch.bundle.manifest import CONTEXT_FILE, DENSE_FILE, FITTED_FILE, Manifest, table_file
 from recpatch.bundle.tables import StoredTable
 from recpatch.data.batch import Batch, collate
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
-from recpatch.data.features.serving_context import Context
+from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.rows import Rows
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import are_alike, make_inputs, side_by_side
+from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings, pool
 from recpatch.models.interface import ModelInputs
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
+from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.objective import Objective
-from recpatch.tasks.retrieval import InBatchTask
 
-BATCH_ROWS = 2048
+_BATCH_ROWS = 2048
+# The key in DENSE_FILE of the item tower's output for all items.
 ITEM_VECTORS = "item_vectors"
 
 
 class Scorer:
-    def __init__(self, folder: Path, manifest: files.Manifest) -> None:
-        self.config = config = manifest.config
-        self.encoder = Encoder.load(config, folder / files.FITTED)
-        arrays = map_arrays(folder / files.CONTEXT)
-        self.context = Context.from_arrays(arrays)
-        sides = [
-            SideTable.of(name, key, _read_table(arrays[f"side/{index}"]))
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        config = manifest.config
+        self.config = config
+        self.encoder = Encoder.load(config, folder / FITTED_FILE)
+        arrays = map_arrays(folder / CONTEXT_FILE)
+        self.context = ServingContext.from_arrays(arrays)
+        side_tables = [
+            SideTable.of(name, key, _deserialize_table(arrays[f"side/{index}"]))
             for index, (name, key) in enumerate(manifest.side_tables)
         ]
-        self.new_rows = InferenceEncoder(
-            self.encoder, sides, self.context.histories, labelled=False
+        self.inference_encoder = InferenceEncoder(
+            self.encoder, side_tables, self.context.histories, labelled=False
         )
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            # As in training, for whatever a model draws and does not save.
+            # The seed of training, for whatever a model draws and does not save.
             torch.default_generator.manual_seed(config.seed)
-            self.objective = Objective(config, self.encoder, RankGroup(alone=True)).eval()
-        described = describe_tables(config, self.encoder, self.objective.spec)
+            self.objective = Objective(self.encoder, RankGroup(alone=True)).eval()
+        self._load_dense_weights(folder)
+
+        specs = describe_tables(self.encoder, self.objective.spec)
+        # By the feature that owns the table.
         self.tables = {
-            table.feature: StoredTable(folder / files.table_file(config, table.feature))
-            for table in described
+            t.feature: StoredTable(folder / table_file(config, t.feature)) for t in specs
         }
-        # For each feature: its table, and whether and how that pools.
-        self._readers = {
-            name: (
-                self.tables[table.feature],
-                None if table.has_sequences else table.config.pooling,
-            )
-            for table in described
-            for name in table.readers
-        }
-        state = load_file(folder / files.DENSE)
+        self._spec_by_reader = {name: spec for spec in specs for name in spec.readers}
+
+    def _load_dense_weights(self, folder: Path) -> None:
+        state = load_file(folder / DENSE_FILE)
         item_vectors = state.pop(ITEM_VECTORS, None)
         for key, feature in own_tables(self.objective.model).items():
-            own = StoredTable(folder / files.table_file(config, feature))
-            state[key] = own.weight if own.scale is None else own.weight * own.scale
+            state[key] = StoredTable(folder / table_file(self.config, feature)).dequantized()
         self.objective.model.load_state_dict(state, assign=True)
-        for task in self.objective.tasks:
-            if isinstance(task, InBatchTask):
-                task.item_vectors = item_vectors
+        if head := self.objective.item_tower_head:
+            head.item_vectors = item_vectors
 
-    def batches(self, rows: Rows) -> Iterator[Batch]:
-        for start in range(0, len(rows), BATCH_ROWS):
-            is_all = len(rows) <= BATCH_ROWS and rows.matrices["numbers"].flags.writeable
-            part = (
-                rows if is_all else rows.take(np.arange(start, min(start + BATCH_ROWS, len(rows))))
-            )
-            yield collate(self.config, part, len(part), len(part), training=False)
-
-    def inputs(self, batch: Batch) -> ModelInputs:
-        spec, ids, looked_up = self.objective.spec, batch.ids.numpy(), {}
-        weights = None if batch.id_weights is None else batch.id_weights.numpy()
-        all_lengths, end = batch.lengths.numpy().reshape(len(batch.keys), -1), 0
-        are_single = (all_lengths == 1).all(axis=1).tolist()
-        for name, count, lengths, is_single in zip(
-            batch.keys, batch.ids_per_key, all_lengths, are_single, strict=True
-        ):
-            own, end = slice(end, end + count), end + count
-            if name in self._readers:
-                table, pooling = self._readers[name]
-                looked_up[name] = vectors = table.look_up(ids[own])
-                if pooling and not (is_single and weights is None):
-                    own_weights = np.ones(count, np.float32) if weights is None else weights[own]
-                    looked_up[name] = _pooled(vectors, lengths, own_weights, pooling == "mean")
-        if are_alike(spec):
-            values = torch.from_numpy(
-                np.concatenate([looked_up[n] for n in spec.embedding_dims], axis=1)
-            )
-            return make_inputs(spec, batch, side_by_side(spec, list(spec.embedding_dims), values))
-        return make_inputs(spec, batch, {n: torch.from_numpy(v) for n, v in looked_up.items()})
+    def score(self, rows: Rows) -> Iterator[tuple[Batch, ModelOutputs]]:
+        """Yield each batch of the rows with the model's outputs."""
+        for part in _split_into_batches(rows):
+            batch = collate(self.config, part, len(part), len(part), training=False)
+            yield batch, self.objective.run_model(self._model_inputs(batch))
 
     def compute_item_vectors(self) -> torch.Tensor:
-        """Of the item tower."""
+        """Run the item tower on the whole catalogue."""
         assert self.context.catalogue is not None
-        batches = self.batches(self.context.catalogue)
-        return torch.cat([self.objective.model(self.inputs(batch))["items"] for batch in batches])
+        return torch.cat([outputs["items"] for _, outputs in self.score(self.context.catalogue)])
+
+    def _model_inputs(self, batch: Batch) -> ModelInputs:
+        spec, looked_up = self.objective.spec, self._look_up(batch)
+        if can_pack(spec):
+            names = list(spec.embedding_dims)
+            values = torch.from_numpy(np.concatenate([looked_up[name] for name in names], axis=1))
+            return make_inputs(spec, batch, pack_embeddings(spec, names, values))
+        return make_inputs(spec, batch, {n: torch.from_numpy(v) for n, v in looked_up.items()})
+
+    def _look_up(self, batch: Batch) -> dict[str, np.ndarray]:
+        """Do what TorchRec does in training. NumPy's calls are quicker for a few rows."""
+        ids = batch.ids.numpy()
+        lengths = batch.lengths.numpy().reshape(len(batch.keys), -1)
+        has_one_id_a_row = (lengths == 1).all(axis=1).tolist()
+        looked_up, stop = {}, 0
+        for index, name in enumerate(batch.keys):
+            start, stop = stop, stop + batch.ids_per_key[index]
+            spec = self._spec_by_reader.get(name)
+            if spec is None:  # The model has its own table.
+                continue
+            vectors = self.tables[spec.feature].look_up(ids[start:stop])
+            weights = None if batch.id_weights is None else batch.id_weights[start:stop]
+            is_pooled_already = has_one_id_a_row[index] and weights is None
+            if not (spec.has_sequences or is_pooled_already):
+                mean = spec.config.pooling_mode == "mean"
+                vectors = _pool_jagged(vectors, lengths[index], weights, mean)
+            looked_up[name] = vectors
+        return looked_up
 
 
-def _pooled(
-    vectors: np.ndarray, lengths: np.ndarray, weights: np.ndarray, is_mean: bool
+def _split_into_batches(rows: Rows) -> Iterator[Rows]:
+    # `take` also copies memory-mapped rows, since torch warns of arrays that are read-only.
+    if 0 < len(rows) <= _BATCH_ROWS and rows.matrices["numbers"].flags.writeable:
+        yield rows
+        return
+    for start in range(0, len(rows), _BATCH_ROWS):
+        yield rows.take(np.arange(start, min(start + _BATCH_ROWS, len(rows))))
+
+
+def _pool_jagged(
+    vectors: np.ndarray, lengths: np.ndarray, weights: torch.Tensor | None, mean: bool
 ) -> np.ndarray:
-    pooled, has_ids = np.zeros((len(lengths), vectors.shape[1]), np.float32), lengths > 0
-    if len(vectors):
-        starts = (np.cumsum(lengths) - lengths)[has_ids]
-        sums = np.add.reduceat(vectors * weights[:, None], starts)
-        totals = np.add.reduceat(weights, starts)[:, None] if is_mean else np.float32(1)
-        pooled[has_ids] = sums / np.where(totals == 0, np.inf, totals)
-    return pooled
+    row_of_each_id = torch.from_numpy(np.arange(len(lengths)).repeat(lengths))
+
+    def sum_by_row(values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(len(lengths), values.shape[1]).index_add_(0, row_of_each_id, values)
+
+    if weights is None:
+        weights = torch.from_numpy(np.ones(len(vectors), np.float32))
+    return pool(torch.from_numpy(vectors), weights, mean, sum_by_row).numpy()
 
 
-def _read_table(data: np.ndarray) -> pa.Table:
+def serialize_table(table: pa.Table) -> np.ndarray:
+    """Return an Arrow table as bytes, which CONTEXT_FILE can hold."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _deserialize_table(data: np.ndarray) -> pa.Table:
     table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
     table.validate(full=True)
     return table

@@ -1,4 +1,4 @@
-"""A table as a memory-mapped file."""
+"""An embedding table as a memory-mapped file."""
 
 from pathlib import Path
 
@@ -9,11 +9,15 @@ from torch import nn
 
 from recpatch.data.mmap_arrays import create_arrays, map_arrays
 
-ROWS_AT_A_TIME = 2**16
+# Tables are converted in blocks of this many rows, so that none has to fit in memory.
+BLOCK_ROWS = 2**16
 
 
 class StoredTable(nn.Module):
-    """`weight`, for int8 each row's `scale`, and for ZCH sorted `ids` and a last row of zeros."""
+    """The file holds `weight`, and for int8 each row's `scale`.
+
+    A ZCH table also has its sorted raw `ids`, and a last row of zeros for all other ids.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -21,9 +25,11 @@ class StoredTable(nn.Module):
         self.weight = nn.Buffer(tensors["weight"])
         self.scale = nn.Buffer(tensors["scale"]) if "scale" in tensors else None
         self.ids = tensors.get("ids")
-        self._arrays = [tensors[name].numpy() for name in ("weight", "scale") if name in tensors]
+        self._weight_array = self.weight.numpy()
+        self._scale_array = None if self.scale is None else self.scale.numpy()
 
     def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the row of each encoded id. Only a ZCH table's ids are not row numbers."""
         if self.ids is None:
             return ids
         if not len(self.ids):
@@ -32,31 +38,37 @@ class StoredTable(nn.Module):
         return rows.masked_fill(self.ids[rows] != ids, len(self.ids))
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
-        """Through NumPy, whose calls are several times quicker for a few ids."""
+        """Return the vectors of encoded ids. NumPy is several times quicker for a few of them."""
         rows = ids if self.ids is None else self.rows_of(torch.from_numpy(ids)).numpy()
-        weight, *scale = self._arrays
-        vectors = weight.take(rows, axis=0)
-        return vectors * scale[0].take(rows, axis=0) if scale else vectors
+        vectors = self._weight_array.take(rows, axis=0)
+        if self._scale_array is None:
+            return vectors
+        return vectors * self._scale_array.take(rows, axis=0)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         vectors = nn.functional.embedding(rows, self.weight)
-        return (
-            vectors if self.scale is None else vectors * nn.functional.embedding(rows, self.scale)
-        )
+        if self.scale is None:
+            return vectors
+        return vectors * nn.functional.embedding(rows, self.scale)
+
+    def dequantized(self) -> torch.Tensor:
+        return self.weight if self.scale is None else self.weight * self.scale
 
 
 def quantize(path: Path) -> None:
-    """Each row becomes whole numbers from -127 to 127 and one factor."""
-    exact, smaller = map_arrays(path), path.with_suffix(".int8")
-    shape = exact["weight"].shape
-    layout = {name: (array.shape, array.dtype) for name, array in exact.items()}
-    layout |= {"weight": (shape, np.dtype(np.int8)), "scale": ((shape[0], 1), np.dtype(np.float32))}
-    stored = create_arrays(smaller, layout)
-    if "ids" in exact:
-        stored["ids"][:] = exact["ids"]
-    for rows in (slice(n, n + ROWS_AT_A_TIME) for n in range(0, shape[0], ROWS_AT_A_TIME)):
-        stored["scale"][rows] = scale = (
-            np.abs(exact["weight"][rows]).max(axis=1, keepdims=True) / 127
-        )
-        stored["weight"][rows] = np.rint(exact["weight"][rows] / np.where(scale, scale, 1))
-    smaller.replace(path)
+    """Rewrite a table's file with each row as integers from -127 to 127 and one scale."""
+    source = map_arrays(path)
+    shape = source["weight"].shape
+    layout = {name: (array.shape, array.dtype) for name, array in source.items()}
+    layout["weight"] = shape, np.dtype(np.int8)
+    layout["scale"] = (shape[0], 1), np.dtype(np.float32)
+    temporary = path.with_suffix(".int8")
+    target = create_arrays(temporary, layout)
+    if "ids" in source:
+        target["ids"][:] = source["ids"]
+    for start in range(0, shape[0], BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
+        scale = np.abs(source["weight"][rows]).max(axis=1, keepdims=True) / 127
+        target["scale"][rows] = scale
+        target["weight"][rows] = np.rint(source["weight"][rows] / np.where(scale, scale, 1))
+    temporary.replace(path)

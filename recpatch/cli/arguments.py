@@ -6,8 +6,21 @@ from pathlib import Path
 from recpatch import __version__
 from recpatch.cli import commands, inference_commands
 
-_COMMANDS = vars(commands) | vars(inference_commands) | {"eval": inference_commands.evaluate}
-_DATA, _OUTPUT = "a file, a folder, a glob or a URL", "ends in .parquet or .csv"
+_COMMANDS = {
+    "init": commands.init,
+    "check": commands.check,
+    "train": commands.train,
+    "verify": commands.verify,
+    "eval": inference_commands.evaluate,
+    "predict": inference_commands.predict,
+    "export": inference_commands.export,
+    "vectors": inference_commands.vectors,
+    "schema": commands.schema,
+    "doctor": commands.doctor,
+    "data": commands.data,
+}
+_DATA = "a file, a folder, a glob or a URL"
+_OUTPUT = "ends in .parquet or .csv"
 _EXAMPLES = """\
 examples:
   recpatch init clicks.csv
@@ -48,7 +61,9 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         "clicks.yaml --world-size 16 --device cuda",
     )
     _add_config(check)
-    check.add_argument("--world-size", type=_count, default=1, metavar="N", help="default: 1")
+    check.add_argument(
+        "--world-size", type=_positive_int, default=1, metavar="N", help="default: 1"
+    )
     check.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="it need not be at hand"
     )
@@ -65,12 +80,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
     verify = command(
         "verify",
-        "hold a few sharded steps against the unsharded model",
+        "compare a few sharded steps with the unsharded model",
         "configs/demo.yaml --nproc 2",
     )
     _add_config(verify)
     _add_nproc(verify)
-    verify.add_argument("--steps", type=_count, default=3, help="default: %(default)s")
+    verify.add_argument("--steps", type=_positive_int, default=3, help="default: %(default)s")
     verify.add_argument("--stock", action="store_true", help="run TorchRec without any patch")
 
     evaluate = command("eval", "show a run's metrics, on its own sets or on new data", "runs/demo")
@@ -91,7 +106,10 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         "--keep", action="append", default=[], metavar="A,B", help="input columns to carry along"
     )
     predict.add_argument(
-        "--k", type=_count, metavar="N", help="for retrieval: items to find; default: the task's k"
+        "--k",
+        type=_positive_int,
+        metavar="N",
+        help="for retrieval: items to find; default: the task's k",
     )
     _add_nproc(predict)
 
@@ -117,7 +135,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     data = command("data", "generate or download example data", "movielens data/ml-latest-small")
     data.add_argument("name", choices=["demo", "criteo", "movielens"])
     data.add_argument("folder", type=Path, metavar="DIR")
-    data.add_argument("--rows", type=_count, help="for demo (100,000) and criteo (409,600)")
+    data.add_argument("--rows", type=_positive_int, help="for demo (100,000) and criteo (409,600)")
     data.add_argument("--url", help="for movielens: a mirror of ml-latest-small.zip")
 
     # Subcommands cannot take positional arguments on both sides of a flag by themselves.
@@ -149,11 +167,14 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 def _add_nproc(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--nproc", type=_count, metavar="N", help="ranks to start; default: one a GPU, or else 1"
+        "--nproc",
+        type=_positive_int,
+        metavar="N",
+        help="ranks to start; default: one a GPU, or else 1",
     )
 
 
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)

@@ -1,48 +1,57 @@
-"""One function a command. Each imports what it needs, so that none waits for torch in vain."""
+"""One function for each command. Each imports what it needs, since torch takes seconds to load."""
 
 import json
 import re
 import shlex
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from recpatch.cli.launch import is_rank, on_ranks
+from recpatch.cli.launch import is_rank, run_on_ranks
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.exit_codes import FAILED
 from recpatch.utils.formatting import printable, slow_progress
 
 if TYPE_CHECKING:
-    from recpatch.config.schema.root import Config
+    from recpatch.data.io.source import DataSource
     from recpatch.distributed.world import World
 
 
 def train(arguments: Namespace) -> int:
-    def work(world: "World") -> int:
+    def work(world: "World", source: "DataSource") -> int:
         from recpatch.training.api import train_in
 
-        train_in(world, arguments.config, arguments.overrides)
+        train_in(world, source)
         return 0
 
-    _check_before_launch(arguments)
-    return on_ranks(arguments, work)
+    return _run_with_source(arguments, work)
 
 
 def verify(arguments: Namespace) -> int:
-    def work(world: "World") -> int:
+    def work(world: "World", source: "DataSource") -> int:
         from recpatch.training.api import verify_in
 
-        found = verify_in(
-            world, arguments.config, arguments.overrides, arguments.steps, arguments.stock
-        )
-        with world.failures.fail_together():  # A rank that exits with 1 has the others ended.
+        verification = verify_in(world, source, arguments.steps, arguments.stock)
+        # Wait for rank 0 to print, since torchrun ends all ranks once one has exited with 1.
+        with world.failures.fail_together():
             if world.rank == 0:
-                print(found, flush=True)
-        return 0 if found else FAILED
+                print(verification, flush=True)
+        return 0 if verification else FAILED
 
-    _check_before_launch(arguments)
-    return on_ranks(arguments, work)
+    return _run_with_source(arguments, work)
+
+
+def check(arguments: Namespace) -> int:
+    source = _open_checked_source(arguments, lambda: arguments.device)
+    require("torchrec")
+    from recpatch.diagnostics.dry_run import assumed_topology, dry_run
+
+    topology = assumed_topology(arguments.world_size, arguments.device, arguments.memory_gib)
+    for paragraph in dry_run(source, topology, slow_progress()):
+        print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
+    return 0
 
 
 def doctor(arguments: Namespace) -> int:
@@ -62,26 +71,12 @@ def init(arguments: Namespace) -> int:
     from recpatch.cli.init_config import starting_config
     from recpatch.utils.atomic_io import write_new
 
-    path = arguments.output or Path(
-        re.sub(r"\W+", "_", Path(arguments.data).name.split(".")[0]).strip("_") or "config"
-    ).with_suffix(".yaml")
+    data_name = Path(arguments.data).name.split(".")[0]
+    default_name = re.sub(r"\W+", "_", data_name).strip("_") or "config"
+    path = arguments.output or Path(f"{default_name}.yaml")
     text = starting_config(arguments.data, path.stem, arguments.label)
     write_new(path.parent, {path.name: [text.encode()]})
     print(f"{text}\nWrote {path}. Next: recpatch train {shlex.quote(str(path))}")
-    return 0
-
-
-def check(arguments: Namespace) -> int:
-    config = _checked_config(arguments)
-    from recpatch.diagnostics.preflight import check_setup
-
-    check_setup(config, arguments.device)
-    require("torchrec")
-    from recpatch.diagnostics.dry_run import dry_run
-
-    cluster = arguments.world_size, arguments.device, arguments.memory_gib
-    for paragraph in dry_run(config, *cluster, slow_progress()):
-        print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
     return 0
 
 
@@ -89,35 +84,48 @@ def data(arguments: Namespace) -> int:
     from recpatch.datasets.movielens import download_movielens
     from recpatch.datasets.synthetic import write_criteo, write_demo
 
-    is_download = arguments.name == "movielens"
-    if arguments.rows if is_download else arguments.url:
-        raise UserError(f"{arguments.name} takes no {'--rows' if is_download else '--url'}")
-    if is_download:
+    if arguments.name == "movielens":
+        if arguments.rows:
+            raise UserError("movielens takes no --rows")
         paths = download_movielens(arguments.folder, arguments.url)
     else:
+        if arguments.url:
+            raise UserError(f"{arguments.name} takes no --url")
         write = write_demo if arguments.name == "demo" else write_criteo
-        paths = (
-            write(arguments.folder, arguments.rows) if arguments.rows else write(arguments.folder)
-        )
+        options = {"rows": arguments.rows} if arguments.rows else {}
+        paths = write(arguments.folder, **options)
     print("\n".join(f"Wrote {path}" for path in paths))
     return 0
 
 
-def _checked_config(arguments: Namespace) -> "Config":
-    """As far as it can be checked without torch."""
+def _run_with_source(arguments: Namespace, work: Callable[["World", "DataSource"], int]) -> int:
+    """Run `work` on each rank with the config's data. Report a mistake before ranks are started."""
+
+    def device_type() -> str:
+        from recpatch.distributed.world import device_type_for
+
+        return device_type_for(arguments.nproc or 1)
+
+    # Under torchrun, only one of the machines needs to have the config.
+    opened = None if is_rank() else _open_checked_source(arguments, device_type)
+
+    def work_on_rank(world: "World") -> int:
+        from recpatch.training.api import open_source_on_all_ranks
+
+        source = opened or open_source_on_all_ranks(world, arguments.config, arguments.overrides)
+        return work(world, source)
+
+    return run_on_ranks(arguments, work_on_rank)
+
+
+def _open_checked_source(arguments: Namespace, device_type: Callable[[], str]) -> "DataSource":
+    """The checks that need no torch come first, so that most mistakes show at once."""
     from recpatch.config.loader import load_config
-    from recpatch.data.io.source import DataSource
+    from recpatch.data.prepare.resolve_config import open_source
 
-    config = DataSource(load_config(arguments.config, arguments.overrides)).completed_config()
+    source = open_source(load_config(arguments.config, arguments.overrides))
     require("torch")
-    return config
-
-
-def _check_before_launch(arguments: Namespace) -> None:
-    if is_rank():
-        return  # Under torchrun only the first rank may have the config.
-    config = _checked_config(arguments)
     from recpatch.diagnostics.preflight import check_setup
-    from recpatch.distributed.world import device_type_for
 
-    check_setup(config, device_type_for(arguments.nproc or 1))
+    check_setup(source.config, device_type())
+    return source

@@ -11,29 +11,29 @@ from recpatch.utils.formatting import format_table
 
 
 def run_doctor(fix: bool) -> int:
-    found = _examine()
-    if found.problems and fix:
+    diagnosis = _diagnose_and_print()
+    if diagnosis.problems and fix:
         print("\nRunning them.\n", flush=True)
-        if run_pip(found.remedy):
+        if run_pip(diagnosis.remedy):
             return FAILED
-        found = _examine()
-    elif found.problems:
+        diagnosis = _diagnose_and_print()
+    elif diagnosis.problems:
         print("\n`recpatch doctor --fix` runs them.")
-    return FAILED if found.problems else 0
+    return FAILED if diagnosis.problems else 0
 
 
-def _examine() -> Diagnosis:
+def _diagnose_and_print() -> Diagnosis:
     rows = [("python", sys.version.split()[0]), ("recpatch", __version__)]
     rows += [(name, installed_version(name) or "-") for name in PACKAGES]
     rows.append(("NVIDIA driver", "yes" if has_nvidia_driver() else "no"))
     print(format_table(["part", "found"], rows) + "\n", flush=True)
-    found = diagnose()
-    if not found.problems:
-        print(f"{found.patches}\n\nThe installation works.")
-        return found
-    for problem in found.problems:
+    diagnosis = diagnose()
+    if not diagnosis.problems:
+        print(f"{diagnosis.patches}\n\nThe installation works.")
+        return diagnosis
+    for problem in diagnosis.problems:
         print(f"Problem: {problem}.")
     print("\nThese commands mend it:")
-    for step in found.remedy:
+    for step in diagnosis.remedy:
         print("  " + shlex.join([sys.executable, "-m", "pip", *step]))
-    return found
+    return diagnosis

@@ -4,9 +4,10 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from recpatch.cli.launch import on_ranks, stay_on_loopback
+from recpatch.cli.launch import run_on_ranks, use_loopback
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.atomic_io import atomic_write_text, writing_to
@@ -20,90 +21,100 @@ if TYPE_CHECKING:
 def evaluate(arguments: Namespace) -> int:
     def work(world: "World") -> int:
         from recpatch.inference.api import evaluate_in
-        from recpatch.reporting.console import metrics_table
-        from recpatch.runs.run_folder import finite
 
-        found = evaluate_in(
-            world, arguments.folder, arguments.data, arguments.set, arguments.output
-        )
+        result = evaluate_in(world, _open_run(arguments, world), arguments.data, arguments.output)
         if world.rank == 0:
-            sets = {name: values for name, values in found.items() if isinstance(values, dict)}
-            print(format_table(*metrics_table(sets)))
-            if found["skipped_rows"]:
-                print(f"Skipped {found['skipped_rows']:,} bad rows")
-            if arguments.output:
-                with writing_to(arguments.output):
-                    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-                    atomic_write_text(arguments.output, json.dumps(finite(found), indent=2) + "\n")
+            _report_evaluation(result, arguments.output)
         return 0
 
     if arguments.output and arguments.output.suffix != ".json":
         raise UserError(f"{arguments.output} must end in .json")
-    return on_ranks(arguments, work)
+    return run_on_ranks(arguments, work)
+
+
+def _report_evaluation(result: dict[str, Any], output: Path | None) -> None:
+    from recpatch.reporting.console import metrics_table
+    from recpatch.runs.run_folder import replace_non_finite
+
+    sets = {name: values for name, values in result.items() if isinstance(values, dict)}
+    print(format_table(*metrics_table(sets)))
+    if result["skipped_rows"]:
+        print(f"Skipped {result['skipped_rows']:,} bad rows")
+    if output:
+        with writing_to(output):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            atomic_write_text(output, json.dumps(replace_non_finite(result), indent=2) + "\n")
 
 
 def predict(arguments: Namespace) -> int:
+    names = [name.strip() for listed in arguments.keep for name in listed.split(",")]
+    keep = list(dict.fromkeys(name for name in names if name))
+
     def work(world: "World") -> int:
         from recpatch.inference.api import predict_in
 
-        keep = [name.strip() for names in arguments.keep for name in names.split(",")]
-        rows, skipped = predict_in(
-            world,
-            arguments.folder,
-            arguments.data,
-            arguments.set,
-            arguments.output,
-            list(dict.fromkeys(filter(None, keep))),
-            arguments.k,
-        )
+        run = _open_run(arguments, world)
+        rows, bad_rows = predict_in(world, run, arguments.data, arguments.output, keep, arguments.k)
         if world.rank == 0:
-            bad = f", of which {skipped:,} are bad and have no prediction" if skipped else ""
-            print(printable(f"Wrote {rows:,} rows to {arguments.output}{bad}"))
+            remark = f", of which {bad_rows:,} are bad and have no prediction" if bad_rows else ""
+            print(printable(f"Wrote {rows:,} rows to {arguments.output}{remark}"))
         return 0
 
-    return on_ranks(arguments, work)
+    return run_on_ranks(arguments, work)
 
 
 def export(arguments: Namespace) -> int:
-    with _opened(arguments) as (run, world):
+    with _single_process() as world:
         from recpatch.inference.bundle_writer import export
-        from recpatch.reporting.console import metrics_table
 
-        measured = export(run, arguments.bundle, world, arguments.int8, arguments.onnx)
-    if found := measured.get("int8"):
-        header, rows = metrics_table({kind: found[kind] for kind in ("fp32", "int8")})
-        changes = [[*row, None if None in row else row[2] - row[1]] for row in rows]
-        print(format_table([f"{found['set']} set", *header[1:], "change"], changes))
+        run = _open_run(arguments, world)
+        measurements = export(run, arguments.bundle, world, arguments.int8, arguments.onnx)
+    if "int8" in measurements:
+        print(_format_int8_cost(measurements["int8"]))
     elif arguments.int8:
         print("Note: the run has no eval or test set, so what int8 costs is not measured.")
     if arguments.onnx:
-        print(f"onnxruntime agrees with the bundle within {measured['onnx_error']:.1e}")
-    size = sum(file.stat().st_size for file in arguments.bundle.iterdir())
-    print(
-        printable(
-            f"Wrote the model of step {run.step:,} to {arguments.bundle}, {size / 2**20:,.1f} MB"
-        )
-    )
+        print(f"onnxruntime agrees with the bundle within {measurements['onnx_error']:.1e}")
+    size_mb = sum(file.stat().st_size for file in arguments.bundle.iterdir()) / 2**20
+    line = f"Wrote the model of step {run.step:,} to {arguments.bundle}, {size_mb:,.1f} MB"
+    print(printable(line))
     return 0
 
 
+def _format_int8_cost(measured: dict[str, Any]) -> str:
+    from recpatch.reporting.console import metrics_table
+
+    _, rows = metrics_table({"fp32": measured["fp32"], "int8": measured["int8"]})
+    with_changes = [
+        [metric, fp32, int8, None if None in (fp32, int8) else int8 - fp32]
+        for metric, fp32, int8 in rows
+    ]
+    return format_table([f"{measured['set']} set", "fp32", "int8", "change"], with_changes)
+
+
 def vectors(arguments: Namespace) -> int:
-    with _opened(arguments) as (run, _):
+    with _single_process() as world:
         from recpatch.inference.vectors import write_vectors
 
+        run = _open_run(arguments, world)
         for line in write_vectors(run, arguments.feature, arguments.output, arguments.table):
             print(printable(line))
     return 0
 
 
-@contextmanager
-def _opened(arguments: Namespace) -> Iterator[tuple["TrainedRun", "World"]]:
-    require("torch")
-    from recpatch.distributed.world import join_world
+def _open_run(arguments: Namespace, world: "World") -> "TrainedRun":
     from recpatch.runs.trained_run import TrainedRun
 
-    stay_on_loopback()
+    return TrainedRun(arguments.folder, arguments.set, world)
+
+
+@contextmanager
+def _single_process() -> Iterator["World"]:
+    require("torch")
+    from recpatch.distributed.world import join_world
+
+    use_loopback()
     with join_world() as world:
         if world.size > 1:
             raise UserError("this command takes one process, whatever the run was trained on")
-        yield TrainedRun(arguments.folder, arguments.set, world), world
+        yield world

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.config.schema.cross_checks import RECORD_KEYS
+from recpatch.config.cross_checks import RECORD_KEYS
 from recpatch.config.schema.data import Files
 from recpatch.data.columns.ids import MISSING, id_codes
 from recpatch.data.columns.lists import is_list

@@ -17,39 +17,44 @@ if TYPE_CHECKING:
     from recpatch.distributed.world import World
 
 Work = Callable[["World"], int]
-_SET_PARENT_DEATH_SIGNAL = 1
+_PR_SET_PDEATHSIG = 1
 
 
 def is_rank() -> bool:
+    """Whether a launcher such as torchrun has started this process."""
     return "RANK" in os.environ and "MASTER_ADDR" in os.environ
 
 
-def on_ranks(arguments: Namespace, work: Work) -> int:
+def run_on_ranks(arguments: Namespace, work: Work) -> int:
+    """Return the exit code. Several ranks are started as new processes of the same command."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         # A torchrun that is killed cannot end its ranks, which would keep the run's folder locked.
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     require("torch")
     if is_rank():
         started = int(os.environ.get("LOCAL_WORLD_SIZE", arguments.nproc or 1))
         if arguments.nproc not in (None, started):
             raise UserError(f"--nproc is {arguments.nproc}, but torchrun started {started} here")
-        return _be_rank(work)
+        return _run_as_rank(work)
 
     import torch
 
-    stay_on_loopback()
+    use_loopback()
     count = arguments.nproc or max(1, torch.cuda.device_count())
-    return _be_rank(work) if count == 1 else _start_ranks(count, arguments.argv)
+    return _run_as_rank(work) if count == 1 else _start_ranks(count, arguments.argv)
 
 
-def stay_on_loopback() -> None:
-    """For ranks that are all on this machine, whose host name may not even resolve."""
+def use_loopback() -> None:
+    """Connect ranks that are all on this machine, whose host name may not even resolve."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def _be_rank(work: Work) -> int:
+def _run_as_rank(work: Work) -> int:
+    from recpatch.cpu_tuning.allocator import keep_freed_memory
     from recpatch.distributed.world import join_world
 
+    # Only here, where the process is ours: it cannot be undone for a caller of `recpatch.train`.
+    keep_freed_memory()
     with join_world() as world:
         try:
             return work(world)
@@ -72,7 +77,7 @@ def _start_ranks(count: int, argv: list[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(count)))
     # The time that ranks get for their last checkpoint; torchrun's own is 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    # The ranks tell their own failures, and the launcher's report would bury them.
+    # The ranks print their own failures, and the launcher's report would bury them.
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.disable(logging.ERROR)
@@ -96,6 +101,7 @@ def _start_ranks(count: int, argv: list[str]) -> int:
         for rank, code in codes.items():
             if code < 0 and code != -signal.SIGTERM:
                 print_error(RuntimeError(f"rank {rank} was killed by {signal.Signals(-code).name}"))
-        telling = USER_ERROR, INTERRUPTED, 128 + signal.SIGTERM
-        return next((code for code in telling if code in codes.values()), FAILED)
+        # The other ranks' codes follow from these.
+        causes = USER_ERROR, INTERRUPTED, 128 + signal.SIGTERM
+        return next((code for code in causes if code in codes.values()), FAILED)
     return 0

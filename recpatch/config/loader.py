@@ -1,4 +1,4 @@
-"""From a file or a mapping, with overrides, to a validated `Config`."""
+"""Load a validated `Config` from a file or a mapping, with overrides, and write it out again."""
 
 import json
 import os
@@ -9,13 +9,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from recpatch.config.cross_checks import check_across_sections
 from recpatch.config.error_messages import first_error
 from recpatch.config.example_configs import or_shipped
 from recpatch.config.overrides import override, with_parents, without_nulls
-from recpatch.config.schema.base import KeyPath
-from recpatch.config.schema.models import OwnModelConfig
-from recpatch.config.schema.root import Config
-from recpatch.config.schema.source_locations import SourceLocations
+from recpatch.config.root import Config
+from recpatch.config.source_locations import SourceLocations
 from recpatch.config.user_code import check_importable
 from recpatch.config.yaml_parser import Document, parse_document, read_document
 from recpatch.errors import UserError
@@ -25,41 +24,56 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """Raises a UserError that names the file, the line and the key. Paths come out absolute."""
+    """Read and check a config. Its paths come out absolute.
+
+    Raises:
+        UserError: It names the file, the line and the key.
+    """
+    if isinstance(overrides, str):
+        overrides = [overrides]
     document, name = _read(source)
-    config = _validated(document, [overrides] if isinstance(overrides, str) else overrides, name)
-    _check_references(config, document)
-    return _with_absolute_paths(config).written_at(
-        SourceLocations(document.source, document.origins)
-    )
+    config = _override_and_check(document, overrides, default_output_dir=f"runs/{name}")
+    _check_references(config)
+    return _with_absolute_paths(config)
 
 
 def with_overrides(config: Config, overrides: Iterable[str], source: str) -> Config:
-    """For a config that was valid once. Its files need not be there any more."""
+    """Apply overrides to a loaded config. Its data files need not exist any more."""
     document = Document(config.model_dump(exclude_none=True), source, {})
-    changed = _validated(document, overrides, "")
-    return _with_absolute_paths(changed).written_at(SourceLocations(source, document.origins))
+    return _with_absolute_paths(_override_and_check(document, overrides, config.output_dir))
 
 
-def _validated(document: Document, overrides: Iterable[str], name: str) -> Config:
-    for assignment in overrides:
-        override(document, assignment)
-    values = {"output_dir": f"runs/{name}", **without_nulls(document.values)}
+def config_from_values(values: dict[str, Any], locations: SourceLocations) -> Config:
+    """Validate each section, which imports the user's own types. Raises UserError."""
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except ValidationError as failure:
-        mistake = first_error(failure, values)
-        raise document.error(mistake.path, mistake.problem) from None
+        error = first_error(failure, values)
+        raise locations.error(error.path, error.problem) from None
+    config.set_locations(locations)
+    return config
+
+
+def config_to_json(config: Config) -> str:
+    """Serialize a config for other ranks, with the location of each key."""
+    values = config.model_dump(exclude_none=True)
+    return json.dumps([values, config.locations.source, list(config.locations.by_key.items())])
+
+
+def config_from_json(text: str) -> Config:
+    values, source, locations = json.loads(text)
+    by_key = {tuple(path): location for path, location in locations}
+    return config_from_values(values, SourceLocations(source, by_key))
 
 
 def dump_config(config: Config) -> str:
-    """YAML that loads as the same config."""
+    """Return YAML that loads as the same config."""
     values = config.model_dump(exclude_none=True)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as "1e3", which the loader here would take for a number."""
+    """Quotes text such as "1e3", which our parser would take for a number."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         style = "'" if data[:1].isdigit() or data[:1] in ("+", "-", ".") else None
@@ -70,13 +84,14 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _read(source: ConfigSource) -> tuple[Document, str]:
+    """Return the config merged with its parents, and its name."""
     if isinstance(source, Mapping):
+        # Through YAML, so that a mapping follows the same rules and limits as a file.
         try:
-            text = yaml.dump(
-                json.loads(json.dumps(source, default=_plain)), Dumper=_Dumper, sort_keys=False
-            )
+            values = json.loads(json.dumps(source, default=_to_json_value))
         except (TypeError, ValueError) as error:
             raise UserError(f"the config holds a value that YAML cannot: {error}") from None
+        text = yaml.dump(values, Dumper=_Dumper, sort_keys=False)
         return with_parents(parse_document(text, "the config", numbered=False), Path()), "run"
     path = or_shipped(Path(source), Path(source))
     if not path.exists():
@@ -84,7 +99,7 @@ def _read(source: ConfigSource) -> tuple[Document, str]:
     return with_parents(read_document(path), path.parent, (path.resolve(),)), path.stem
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):
@@ -94,35 +109,49 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{value!r:.80}")
 
 
-def _check_references(config: Config, document: Document) -> None:
-    root, files = os.path.expanduser(config.data.root), config.files()
+def _override_and_check(
+    document: Document, overrides: Iterable[str], default_output_dir: str
+) -> Config:
+    for assignment in overrides:
+        override(document, assignment)
+    values = {"output_dir": default_output_dir, **without_nulls(document.values)}
+    config = config_from_values(values, SourceLocations(document.source, document.origins))
+    check_across_sections(config)
+    return config
+
+
+def _check_references(config: Config) -> None:
+    """Check that the files and the losses that the config names exist."""
+    root = os.path.expanduser(config.data.root)
     if not is_url(root) and not os.path.isdir(root):
-        problem = (
-            f"{root} is not a folder" if os.path.exists(root) else describe_missing(Path(root))
-        )
-        raise document.error(("data", "root"), problem)
-    code: dict[KeyPath, str] = {
-        ("tasks", name, "loss"): task.loss
-        for name, task in config.labelled_tasks.items()
-        if task.loss
-    }
-    if isinstance(config.model, OwnModelConfig):
-        code["model", "type"] = config.model.type
-    for path, reference in (files | code).items():
+        if os.path.exists(root):
+            raise config.error(("data", "root"), f"{root} is not a folder")
+        raise config.error(("data", "root"), describe_missing(Path(root)))
+    for key, pattern in config.files().items():
         try:
-            find_files(root, reference) if path in files else check_importable(reference)
+            find_files(root, pattern)
         except (UserError, OSError) as error:
-            raise document.error(path, str(error)) from None
+            raise config.error(key, str(error)) from None
+    for name, task in config.pointwise_tasks.items():
+        try:
+            if task.loss:
+                check_importable(task.loss)
+        except UserError as error:
+            raise config.error(("tasks", name, "loss"), str(error)) from None
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """So that other ranks, and later commands, may run in another folder."""
+    """Other ranks, and later commands, may run in another folder."""
 
     def absolute(path: str | None) -> str | None:
         return path if not path or is_url(path) else os.path.abspath(os.path.expanduser(path))
 
-    paths = {"root": absolute(config.data.root), "cache": absolute(config.data.cache)}
-    data = config.data.model_copy(update=paths)
-    train = config.train.model_copy(update={"warm_start": absolute(config.train.warm_start)})
-    changed = {"data": data, "train": train, "output_dir": absolute(config.output_dir)}
-    return config.model_copy(update=changed)
+    data_paths = {"root": absolute(config.data.root), "cache": absolute(config.data.cache)}
+    train_paths = {"warm_start": absolute(config.train.warm_start)}
+    return config.model_copy(
+        update={
+            "output_dir": absolute(config.output_dir),
+            "data": config.data.model_copy(update=data_paths),
+            "train": config.train.model_copy(update=train_paths),
+        }
+    )

@@ -1,12 +1,12 @@
-"""What may differ between a run and its continuation."""
+"""Compare two configs, to tell whether a run may resume under the new one."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 
-# They say where and how the work is done. Moved data is held against its fingerprint.
-_WITHOUT_EFFECT = (
+# These only say where and how the work is done. Moved data is checked by its fingerprint.
+_KEYS_WITHOUT_EFFECT = (
     "output_dir",
     "data.root",
     "data.cache",
@@ -20,8 +20,8 @@ _WITHOUT_EFFECT = (
     "train.threads",
     "train.timeout_s",
 )
-_OPTIONS = ("lr", "eps", "betas", "momentum", "weight_decay")
-_FROM_NOW_ON = (
+# These may change on resuming, and take effect from the next step.
+_ADJUSTABLE_KEYS = (
     "train.epochs",
     "train.max_steps",
     "train.schedule",
@@ -30,43 +30,61 @@ _FROM_NOW_ON = (
     "train.all_to_all",
     "train.eval_every",
     "train.early_stopping.patience",
-    *(f"train.{part}_optimizer.{option}" for part in ("dense", "sparse") for option in _OPTIONS),
+    *(
+        f"train.{optimizer}.{option}"
+        for optimizer in ("dense_optimizer", "sparse_optimizer")
+        for option in ("lr", "eps", "betas", "momentum", "weight_decay")
+    ),
 )
+_MAX_LISTED = 10
 
 
 def effective_changes(old: Config, new: Config) -> dict[str, str]:
-    """Each key that would change the result, and how it differs."""
-    placing: Any = {"features": {"__all__": {"host_cache"}}}
-    before, now = (config.model_dump(exclude=placing) for config in (old, new))
-    changes = dict(_differences(before, now, ""))
-    return _without(changes, _WITHOUT_EFFECT)
+    """Return each changed key that affects the result, and how it differs."""
+    changes = dict(_differences(old.model_dump(), new.model_dump(), ""))
+    host_caches = (f"features.{name}.host_cache" for name in new.sparse_features)
+    return _without(changes, (*_KEYS_WITHOUT_EFFECT, *host_caches))
 
 
 def forbidden_changes(old: Config, new: Config) -> dict[str, str]:
-    return _without(effective_changes(old, new), _FROM_NOW_ON)
+    """Return the changes with which a run cannot resume."""
+    return _without(effective_changes(old, new), _ADJUSTABLE_KEYS)
 
 
 def describe_changes(changes: dict[str, str]) -> str:
-    more = f"; and {len(changes) - 10} more" if len(changes) > 10 else ""
-    return "; ".join(f"{key} {how}" for key, how in list(changes.items())[:10]) + more
+    parts = [f"{key} {difference}" for key, difference in changes.items()]
+    if len(parts) > _MAX_LISTED:
+        parts[_MAX_LISTED:] = [f"and {len(parts) - _MAX_LISTED} more"]
+    return "; ".join(parts)
 
 
 def _without(changes: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
-    below = tuple(f"{key}." for key in keys)
-    return {key: how for key, how in changes.items() if not f"{key}.".startswith(below)}
+    """Drop the changes at or below any of `keys`."""
+    prefixes = tuple(f"{key}." for key in keys)
+    return {key: change for key, change in changes.items() if not f"{key}.".startswith(prefixes)}
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, str]]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        if old is None or new is None:
-            yield from [(path, "is new" if old is None else "is gone")] if old != new else ()
-        elif old != new:
-            yield path, f"was {old!r:.60}, is {new!r:.60}"
+    if isinstance(old, dict) and isinstance(new, dict):
+        yield from _differences_of_sections(old, new, path)
+    elif old == new:
         return
-    holds_names = path in ("features", "tasks", "sharding")
-    if holds_names and list(old) != list(new) and set(old) == set(new):
-        yield path, "are in another order"
-    # Under another type, the other keys differ as a matter of course.
-    has_other_type = not holds_names and old.get("type") != new.get("type")
-    for key in ["type"] if has_other_type else {**old, **new}:
+    elif old is None:
+        yield path, "is new"
+    elif new is None:
+        yield path, "is gone"
+    else:
+        yield path, f"was {old!r:.60}, is {new!r:.60}"
+
+
+def _differences_of_sections(
+    old: dict[str, Any], new: dict[str, Any], path: str
+) -> Iterator[tuple[str, str]]:
+    keys = list({**old, **new})
+    if path in ("features", "tasks", "sharding"):
+        if set(old) == set(new) and list(old) != list(new):
+            yield path, "are in another order"
+    elif old.get("type") != new.get("type"):
+        keys = ["type"]  # Under another type, the other keys are bound to differ.
+    for key in keys:
         yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))

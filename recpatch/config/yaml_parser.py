@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from recpatch.config.schema.base import KeyPath, expand_range
-from recpatch.config.schema.source_locations import SourceLocations
+from recpatch.config.source_locations import SourceLocations
 from recpatch.errors import UserError
 from recpatch.utils.text_encoding import detect_encoding
 

@@ -1,22 +1,25 @@
 """One rank's part of a step, as tensors."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from recpatch.config.schema.features import HistoryFeature
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.rows import Bags, Rows
+from recpatch.data.sampler import GlobalBatchSampler
 
 NO_ID = int(MISSING)
 
 
 @dataclass(frozen=True)
 class Batch:
-    # The id features, and for each in turn its rows' counts of ids and the ids.
+    # As in TorchRec's KeyedJaggedTensor: for each feature of `keys` in turn, `lengths` has each
+    # row's number of ids, and `ids` has those ids.
     keys: list[str]
     lengths: torch.Tensor
     ids: torch.Tensor
@@ -24,22 +27,22 @@ class Batch:
     numbers: torch.Tensor
     labels: torch.Tensor
     groups: torch.Tensor
-    # A rank without rows gets one that weighs nothing, so that no model sees an empty batch.
+    # A rank without rows gets a filler row, so that no model sees an empty batch. This is then 0.
     real_rows: int
     global_rows: int
-    # [2, pairs]: a row, and an item that its user has had. Only for masking those in evaluation.
+    # [2, pairs]: a row, and an item that its user has seen. Only for `mask_seen`, outside training.
     seen_pairs: torch.Tensor | None = None
-    # One for each id, if any feature has them.
+    # One for each id, if any feature has weights.
     id_weights: torch.Tensor | None = None
     sample_weights: torch.Tensor | None = None
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its ids, and each row's count of them."""
+        """Return a feature's ids, and each row's number of them."""
         index = self.keys.index(name)
         return self.ids.split(self.ids_per_key)[index], self.lengths.view(len(self.keys), -1)[index]
 
     def padded(self, name: str, length: int) -> torch.Tensor:
-        """[rows, length], with NO_ID after each row's ids."""
+        """Return a feature's ids as [rows, length], with NO_ID after each row's last."""
         ids, lengths = self.feature(name)
         mask = torch.arange(length, device=ids.device) < lengths[:, None]
         return ids.new_full(mask.shape, NO_ID).masked_scatter_(mask, ids)
@@ -59,77 +62,115 @@ class Batch:
         return replace(self, **moved)
 
 
+@dataclass
+class BatchLoader:
+    """Iterates over one rank's batches for some steps."""
+
+    config: Config
+    rows: Rows
+    sampler: GlobalBatchSampler
+    steps: range
+    rank: int
+    world_size: int
+    training: bool
+    _seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for step in self.steps:
+            started = time.perf_counter()
+            global_rows = self.sampler.rows(step)
+            batch = rank_batch(
+                self.config, self.rows, global_rows, self.rank, self.world_size, self.training
+            )
+            self._seconds += time.perf_counter() - started
+            yield batch
+
+    def take_seconds(self) -> float:
+        """Return the time spent on making batches since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+
 def rank_batch(
-    config: Config, rows: Rows, chosen: np.ndarray, rank: int, ranks: int, training: bool = True
+    config: Config,
+    rows: Rows,
+    global_batch: np.ndarray,
+    rank: int,
+    world_size: int,
+    training: bool = True,
 ) -> Batch:
-    """The share of `rank` in the global batch made of the `chosen` rows."""
-    share = np.array_split(chosen, ranks)[rank]
-    taken = rows.take(share if len(share) else chosen[:1])
-    return collate(config, taken, len(share), len(chosen), training)
+    """Make one rank's part of the global batch, which is given by its row numbers."""
+    local_batch = np.array_split(global_batch, world_size)[rank]
+    local_rows = rows.take(local_batch if len(local_batch) else global_batch[:1])
+    return collate(config, local_rows, len(local_batch), len(global_batch), training)
 
 
-def collate(config: Config, taken: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
-    single = np.ascontiguousarray(taken.matrices["ids"].T)
-    present = (single != MISSING) & (real_rows > 0)
-    lengths, ids = [present.ravel()], [single[present]]
-    ids_per_key = present.sum(axis=1).tolist()
+def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
+    """Turn encoded rows into tensors. Missing ids are dropped, and so are those of a filler row."""
+    is_real = real_rows > 0
+    single_ids = np.ascontiguousarray(rows.matrices["ids"].T)
+    is_present = (single_ids != MISSING) & is_real
+    lengths = [is_present.ravel()]
+    ids = [single_ids[is_present]]
+    ids_per_key = is_present.sum(axis=1).tolist()
     weights: list[np.ndarray | None] = [None]
-    bags_by_key = taken.bags | _histories(config, taken)
+
+    bags_by_key = dict(rows.bags)
+    for name, feature in config.history_features.items():
+        bags_by_key[name] = _history(rows, feature.of, name, feature.max_length)
     for bags in bags_by_key.values():
-        present = (bags.values != MISSING) & (real_rows > 0)
-        lengths.append(np.diff(np.concatenate([[0], np.cumsum(present)])[bags.offsets]))
-        ids.append(bags.values[present])
+        is_present = (bags.values != MISSING) & is_real
+        present_before = np.concatenate([[0], np.cumsum(is_present)])
+        lengths.append(np.diff(present_before[bags.offsets]))
+        ids.append(bags.values[is_present])
         ids_per_key.append(len(ids[-1]))
-        weights.append(None if bags.weights is None else bags.weights[present])
-    sample_weights = taken.matrices.get("sample_weights")
+        weights.append(None if bags.weights is None else bags.weights[is_present])
+
+    sample_weights = rows.matrices.get("sample_weights")
     return Batch(
         keys=[*config.single_id_features, *bags_by_key],
         lengths=torch.from_numpy(np.concatenate(lengths, dtype=np.int32, casting="unsafe")),
         ids=torch.from_numpy(np.concatenate(ids)),
         ids_per_key=ids_per_key,
-        numbers=torch.from_numpy(taken.matrices["numbers"]),
-        labels=torch.from_numpy(taken.matrices["labels"]),
-        groups=torch.from_numpy(taken.matrices["groups"]),
+        numbers=torch.from_numpy(rows.matrices["numbers"]),
+        labels=torch.from_numpy(rows.matrices["labels"]),
+        groups=torch.from_numpy(rows.matrices["groups"]),
         real_rows=real_rows,
         global_rows=global_rows,
-        seen_pairs=None if training else _seen_pairs(config, taken, real_rows),
-        id_weights=_all_weights(ids, weights),
+        seen_pairs=None if training else _seen_pairs(config, rows, real_rows),
+        id_weights=_weights_or_ones(ids, weights),
         sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
     )
 
 
-def _all_weights(ids: list[np.ndarray], weights: list[np.ndarray | None]) -> torch.Tensor | None:
+def _weights_or_ones(
+    ids: list[np.ndarray], weights: list[np.ndarray | None]
+) -> torch.Tensor | None:
     if all(part is None for part in weights):
         return None
     parts = [
-        np.ones(len(of), np.float32) if w is None else w for of, w in zip(ids, weights, strict=True)
+        np.ones(len(part_ids), np.float32) if part is None else part
+        for part_ids, part in zip(ids, weights, strict=True)
     ]
     return torch.from_numpy(np.concatenate(parts))
 
 
-def _histories(config: Config, rows: Rows) -> dict[str, Bags]:
-    return {
-        name: _earlier(rows, feature.of, feature.max_length, name)
-        for name, feature in config.sequence_features.items()
-        if isinstance(feature, HistoryFeature)
-    }
-
-
-def _earlier(rows: Rows, feature: str, last: int | None, history: str | None) -> Bags:
-    """New rows may bring a history of their own, under that feature's name."""
-    if given := rows.bags.get(history or ""):
-        return Bags.between(given.values, given.offsets[:-1], given.offsets[1:], last)
-    spans = rows.matrices["spans"]
-    return Bags.between(rows.timelines[feature], spans[:, 0], spans[:, 1], last)
+def _history(rows: Rows, id_feature: str, name: str | None, limit: int | None) -> Bags:
+    """New rows may bring a history of their own, under the history feature's `name`."""
+    if name in rows.bags:
+        return rows.bags[name].newest(limit)
+    starts, stops = rows.matrices["spans"].T
+    return Bags.from_spans(rows.timelines[id_feature], starts, stops, limit)
 
 
 def _seen_pairs(config: Config, rows: Rows, real_rows: int) -> torch.Tensor | None:
     task = config.retrieval
     if not (task and task.mask_seen):
         return None
-    of_item = (
-        n for n, f in config.sequence_features.items() if f.type == "history" and f.of == task.item
-    )
-    seen = _earlier(rows, task.item, None, next(of_item, None))
+    name = next((n for n, f in config.history_features.items() if f.of == task.item), None)
+    seen = _history(rows, task.item, name, limit=None)
     pairs = np.stack([np.repeat(np.arange(len(rows)), seen.lengths), seen.values])
     return torch.from_numpy(pairs[:, (pairs[0] < real_rows) & (pairs[1] != MISSING)])

@@ -1,7 +1,6 @@
 """Rows as NumPy arrays, in memory or mapped from a folder."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,37 +25,41 @@ class Bags:
     ) -> "Bags":
         return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values, weights)
 
+    @classmethod
+    def from_spans(
+        cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray, limit: int | None = None
+    ) -> "Bags":
+        """Give each row `values[start:stop]`, or only the last `limit` of them."""
+        if limit is not None:
+            starts = np.maximum(starts, stops - limit)
+        return cls.from_lengths(stops - starts, values[_concatenated_ranges(starts, stops)])
+
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
-    @classmethod
-    def between(
-        cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray, last: int | None = None
-    ) -> "Bags":
-        """For each row `values[start:stop]`, or no more than the `last` of them."""
-        starts = starts if last is None else np.maximum(starts, stops - last)
-        return cls.from_lengths(stops - starts, values[_positions(starts, stops)])
+    def newest(self, limit: int | None) -> "Bags":
+        """Keep the last `limit` values of each row, without weights."""
+        return Bags.from_spans(self.values, self.offsets[:-1], self.offsets[1:], limit)
 
     def take(self, rows: np.ndarray) -> "Bags":
         starts, stops = self.offsets[rows], self.offsets[rows + 1]
-        taken = _positions(starts, stops)
-        weights = None if self.weights is None else self.weights[taken]
-        return Bags.from_lengths(stops - starts, self.values[taken], weights)
+        positions = _concatenated_ranges(starts, stops)
+        weights = None if self.weights is None else self.weights[positions]
+        return Bags.from_lengths(stops - starts, self.values[positions], weights)
 
-    def or_else(self, other: "Bags", takes_other: np.ndarray) -> "Bags":
+    def replace_rows(self, where: np.ndarray, other: "Bags") -> "Bags":
+        """Take `other`'s list for the rows where `where` is true."""
         weights = None
         if self.weights is not None and other.weights is not None:
             weights = np.append(self.weights, other.weights)
-        lengths, values = (
-            np.append(self.lengths, other.lengths),
-            np.append(self.values, other.values),
-        )
-        rows = np.arange(len(takes_other)) + len(takes_other) * takes_other
-        return Bags.from_lengths(lengths, values, weights).take(rows)
+        lengths = np.append(self.lengths, other.lengths)
+        both = Bags.from_lengths(lengths, np.append(self.values, other.values), weights)
+        rows = np.arange(len(where))
+        return both.take(np.where(where, rows + len(rows), rows))
 
 
-def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def _concatenated_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     lengths = stops - starts
     shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     return shifts + np.arange(len(shifts))
@@ -64,11 +67,18 @@ def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Rows:
-    """Each matrix is row-major, so that a shuffled row costs one read and not one a column."""
+    """Parsed or encoded rows.
+
+    `matrices` has "ids", "numbers", "labels" and "groups", and where they are needed
+    "sample_weights" and "spans". These names are a stored format. Each matrix is row-major, so
+    that a shuffled row costs one read, and not one for each column.
+    """
 
     matrices: dict[str, np.ndarray]
+    # By feature, those that have a list of ids in each row.
     bags: dict[str, Bags]
-    # Some id features of all sets' rows in time order, into which the matrix `spans` points.
+    # By id feature, its value in all sets' rows, sorted by user and time. A row's "spans" are the
+    # start and the stop of its history in these.
     timelines: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -82,67 +92,71 @@ class Rows:
         )
 
     def slices(self, growth: int = 1) -> Iterator[tuple[int, "Rows"]]:
-        """The first row's number and the rows of each slice, so that memory stays bounded."""
-        step = max(1, _SLICE_ROWS // growth)
-        for start in range(0, len(self), step):
-            rows = np.arange(start, min(start + step, len(self)))
-            matrices = {
-                name: matrix[start : start + step] for name, matrix in self.matrices.items()
-            }
-            yield (
-                start,
-                Rows(
-                    matrices, {n: bags.take(rows) for n, bags in self.bags.items()}, self.timelines
-                ),
-            )
+        """Yield each slice's first row number and its rows, so that memory stays bounded.
 
+        `growth` is the number of rows that the caller will make of each.
+        """
+        size = max(1, _SLICE_ROWS // growth)
+        for start in range(0, len(self), size):
+            stop = min(start + size, len(self))
+            matrices = {name: matrix[start:stop] for name, matrix in self.matrices.items()}
+            bags = {name: bags.take(np.arange(start, stop)) for name, bags in self.bags.items()}
+            yield start, Rows(matrices, bags, self.timelines)
 
-def write_rows(folder: Path, pieces: Iterable[Rows]) -> None:
-    """Append the pieces to flat files in a new folder."""
-    folder.mkdir(exist_ok=True)
-    arrays: dict[str, dict[str, Any]] = {}
-    bag_ends: dict[str, int] = {}
-
-    def append(name: str, array: np.ndarray) -> None:
-        blank = {
-            "file": f"{len(arrays)}.bin",
-            "dtype": array.dtype.str,
-            "shape": [0, *array.shape[1:]],
-        }
-        entry = arrays.setdefault(name, blank)
-        with open(folder / entry["file"], "ab" if entry["shape"][0] else "wb") as file:
-            file.write(np.ascontiguousarray(array, entry["dtype"]).ravel().data)
-        entry["shape"][0] += len(array)
-
-    for piece in pieces:
-        for name, matrix in piece.matrices.items():
-            append(f"matrix/{name}", matrix)
-        for name, bags in piece.bags.items():
-            offsets = bags.offsets[1:] + bag_ends[name] if name in bag_ends else bags.offsets
-            append(f"offsets/{name}", offsets)
-            append(f"values/{name}", bags.values)
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Flatten all but the timelines into named arrays. The names are a stored format."""
+        arrays = {f"matrix/{name}": matrix for name, matrix in self.matrices.items()}
+        for name, bags in self.bags.items():
+            arrays[f"offsets/{name}"] = bags.offsets
+            arrays[f"values/{name}"] = bags.values
             if bags.weights is not None:
-                append(f"weights/{name}", bags.weights)
-            bag_ends[name] = bag_ends.get(name, 0) + len(bags.values)
-    (folder / "arrays.json").write_text(json.dumps(arrays))
+                arrays[f"weights/{name}"] = bags.weights
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Rows":
+        bags = {
+            name: Bags(offsets, arrays[f"values/{name}"], arrays.get(f"weights/{name}"))
+            for name, offsets in arrays_under("offsets", arrays).items()
+        }
+        return cls(arrays_under("matrix", arrays), bags)
+
+
+def arrays_under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the arrays whose key is `PREFIX/NAME`, by NAME."""
+    prefix += "/"
+    return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}
+
+
+def write_rows(folder: Path, slices: Iterable[Rows]) -> None:
+    """Write the slices one after another, with one flat file for each array."""
+    folder.mkdir(exist_ok=True)
+    index: dict[str, dict[str, Any]] = {}
+    last_offsets: dict[str, int] = {}
+    for rows in slices:
+        for key, array in rows.to_arrays().items():
+            if key.startswith("offsets/"):
+                if key in last_offsets:  # They go on from the slice before.
+                    array = array[1:] + last_offsets[key]
+                if len(array):
+                    last_offsets[key] = array[-1]
+            if key not in index:
+                shape = [0, *array.shape[1:]]
+                index[key] = {"file": f"{len(index)}.bin", "dtype": array.dtype.str, "shape": shape}
+            entry = index[key]
+            with open(folder / entry["file"], "ab" if entry["shape"][0] else "wb") as file:
+                file.write(np.ascontiguousarray(array, entry["dtype"]).ravel().data)
+            entry["shape"][0] += len(array)
+    (folder / "arrays.json").write_text(json.dumps(index))
 
 
 def map_rows(folder: Path) -> Rows:
-    parts: dict[str, dict[str, np.ndarray]] = {
-        "matrix": {},
-        "offsets": {},
-        "values": {},
-        "weights": {},
-    }
+    """Map what `write_rows` wrote into memory, read-only."""
+    arrays = {}
     for key, entry in json.loads((folder / "arrays.json").read_text()).items():
-        kind, _, name = key.partition("/")
         path, shape = folder / entry["file"], tuple(entry["shape"])
-        if os.path.getsize(path) == 0:  # An empty file cannot be mapped.
-            parts[kind][name] = np.empty(shape, entry["dtype"])
+        if path.stat().st_size == 0:  # An empty file cannot be mapped.
+            arrays[key] = np.empty(shape, entry["dtype"])
         else:
-            parts[kind][name] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
-    bags = {
-        name: Bags(offsets, parts["values"][name], parts["weights"].get(name))
-        for name, offsets in parts["offsets"].items()
-    }
-    return Rows(parts["matrix"], bags)
+            arrays[key] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
+    return Rows.from_arrays(arrays)

@@ -1,4 +1,4 @@
-"""Which rows make a step's global batch. The number of ranks has no say in it."""
+"""Choose the rows of each step's global batch. The order is a stored format: runs resume by it."""
 
 from functools import lru_cache
 
@@ -13,7 +13,7 @@ _WINDOW_BLOCKS = 2**10
 
 
 def permutation(count: int, *seeds: int) -> np.ndarray:
-    """By sorting hashes, since NumPy's generators may change between releases."""
+    """Shuffle by sorting hashes, since NumPy's generators may change between releases."""
     key = np.zeros(1, np.uint64)
     for seed in seeds:
         key = splitmix64(key ^ np.uint64(seed))
@@ -21,54 +21,60 @@ def permutation(count: int, *seeds: int) -> np.ndarray:
 
 
 class GlobalBatchSampler:
-    """Each epoch holds every row once, so its last batch may be smaller."""
+    """A step's rows depend on the seed and the step, and never on the number of ranks.
+
+    Each epoch holds every row once, so its last batch may be smaller. Without a seed, the rows
+    keep their order.
+    """
 
     def __init__(self, row_count: int, batch_size: int, seed: int | None = None) -> None:
-        """Without a seed the rows keep their order."""
-        self.row_count, self.batch_size, self._seed = row_count, batch_size, seed
+        self.row_count = row_count
+        self.batch_size = batch_size
         self.steps_per_epoch = -(-row_count // batch_size)
-        self._window = lru_cache(maxsize=2)(self._window_rows)
-        self._blocks = lru_cache(maxsize=1)(self._epoch_blocks)
+        self._seed = seed
+        self._window = lru_cache(maxsize=2)(self._shuffle_window)
+        self._blocks = lru_cache(maxsize=1)(self._shuffle_blocks)
 
     def rows(self, step: int) -> np.ndarray:
-        """The rows of the 0-based `step`, counted over all epochs."""
+        """Return the row numbers of a step, which counts from 0 over all epochs."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         start = batch * self.batch_size
         stop = min(start + self.batch_size, self.row_count)
         if self._seed is None:
             return np.arange(start, stop)
-        _, bounds = self._blocks(epoch)
-        first, last = np.searchsorted(bounds, [start, stop - 1], side="right") - 1
-        parts = [
-            self._window(epoch, window)[max(0, start - bounds[window]) : stop - bounds[window]]
-            for window in range(first, last + 1)
-        ]
+        _, window_starts = self._blocks(epoch)
+        first, last = np.searchsorted(window_starts, [start, stop - 1], side="right") - 1
+        parts = []
+        for window in range(first, last + 1):
+            offset = window_starts[window]
+            parts.append(self._window(epoch, window)[max(0, start - offset) : stop - offset])
         return np.concatenate(parts)
 
-    def _epoch_blocks(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The blocks' first rows, and each window's first position in the epoch."""
-        starts = (
-            permutation(-(-self.row_count // _BLOCK_ROWS), self._seed or 0, epoch) * _BLOCK_ROWS
-        )
+    def _shuffle_blocks(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the blocks' first rows, and each window's first position in the epoch."""
+        block_count = -(-self.row_count // _BLOCK_ROWS)
+        starts = permutation(block_count, self._seed or 0, epoch) * _BLOCK_ROWS
         sizes = np.minimum(self.row_count - starts, _BLOCK_ROWS)
         return starts, (np.cumsum(sizes) - sizes)[::_WINDOW_BLOCKS]
 
-    def _window_rows(self, epoch: int, window: int) -> np.ndarray:
-        starts = self._blocks(epoch)[0][window * _WINDOW_BLOCKS :][:_WINDOW_BLOCKS]
+    def _shuffle_window(self, epoch: int, window: int) -> np.ndarray:
+        block_starts, _ = self._blocks(epoch)
+        starts = block_starts[window * _WINDOW_BLOCKS : (window + 1) * _WINDOW_BLOCKS]
         rows = (starts[:, None] + np.arange(_BLOCK_ROWS)).ravel()
         rows = rows[rows < self.row_count]
         return rows[permutation(len(rows), self._seed or 0, epoch, window)]
 
 
 class ContiguousRankSampler(GlobalBatchSampler):
-    """Rows in order on each rank, so that its outputs add up to its share of all the rows."""
+    """Over all steps, each rank gets one contiguous range of the rows, in order."""
 
-    def __init__(self, row_count: int, batch_size: int, ranks: int) -> None:
-        self._each = max(1, batch_size // ranks)
-        super().__init__(row_count, self._each * ranks)
-        sizes = row_count // ranks + (np.arange(ranks) < row_count % ranks)
-        self._stops, self._starts = np.cumsum(sizes), np.cumsum(sizes) - sizes
+    def __init__(self, row_count: int, batch_size: int, world_size: int) -> None:
+        self._rows_per_rank = max(1, batch_size // world_size)
+        super().__init__(row_count, self._rows_per_rank * world_size)
+        sizes = row_count // world_size + (np.arange(world_size) < row_count % world_size)
+        self._stops = np.cumsum(sizes)
+        self._starts = self._stops - sizes
 
     def rows(self, step: int) -> np.ndarray:
-        rows = self._starts[:, None] + step * self._each + np.arange(self._each)
+        rows = self._starts[:, None] + step * self._rows_per_rank + np.arange(self._rows_per_rank)
         return rows[rows < self._stops[:, None]]

@@ -1,36 +1,39 @@
-"""What is allowed, but probably not meant."""
+"""Warn of what is allowed, but probably not meant."""
 
 from collections.abc import Iterator
 
 import torch
 
-from recpatch.config.schema.root import Config
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.world import World
 
+# How far the last eval loss may be above the lowest, as a fraction of that.
+_OVERFITTING_MARGIN = 0.02
 
-def config_warnings(config: Config, encoder: Encoder, world: World) -> Iterator[str]:
+
+def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
+    config = encoder.config
     if world.device.type == "cpu" and (gpus := torch.cuda.device_count()):
         yield f"the {gpus} GPUs here go unused: they need NCCL, and each rank needs its own"
-    is_mixed = config.data.split.by == "row" and (config.data.split.eval or config.data.split.test)
-    if is_mixed and any(feature.type == "history" for feature in config.features.values()):
+    if config.history_features and config.data.split.interleaves_sets:
         yield "the histories of training rows hold held-out items; split by time or by last"
-    columns = {name: getattr(feature, "column", None) for name, feature in config.features.items()}
-    for name, task in config.labelled_tasks.items():
-        if config.tasks[name].type == "binary" and encoder.label_moments(name)[0] in (0, 1):
+    for name, task in config.pointwise_tasks.items():
+        mean, _ = encoder.label_moments(name)
+        if task.has_constant_labels(mean):
             yield f"every training label of {name!r} is the same, so there is nothing to learn"
-        for feature in (
-            n
-            for n, column in columns.items()
-            if column == task.column and not config.data.negatives
-        ):
-            yield f"the feature {feature!r} gives away the label of {name!r}"
+        if config.data.negatives:
+            continue  # The labels come from the sampling, and not from a column.
+        for feature_name, feature in config.features.items():
+            if task.column in feature.value_columns:
+                yield f"the feature {feature_name!r} gives away the label of {name!r}"
 
 
-def doubt_about_overfitting(eval_losses: dict[int, float]) -> str | None:
-    if not eval_losses:
+def overfitting_warning(eval_loss_by_step: dict[int, float]) -> str | None:
+    if not eval_loss_by_step:
         return None
-    best, last = min(eval_losses, key=eval_losses.__getitem__), max(eval_losses)
-    if eval_losses[last] - eval_losses[best] <= 0.02 * abs(eval_losses[best]):
+    step = min(eval_loss_by_step, key=eval_loss_by_step.__getitem__)
+    lowest = eval_loss_by_step[step]
+    last = eval_loss_by_step[max(eval_loss_by_step)]
+    if last - lowest <= _OVERFITTING_MARGIN * abs(lowest):
         return None
-    return f"the eval loss was lowest at step {best}; train for less, or set train.early_stopping"
+    return f"the eval loss was lowest at step {step}; train for less, or set train.early_stopping"

@@ -1,15 +1,16 @@
-"""`recpatch verify`: a config's first steps, sharded, against the unsharded model."""
+"""`recpatch verify`: compare a config's first sharded steps with the unsharded model."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from recpatch.config.schema.root import Config
-from recpatch.config.schema.training import FULL_PRECISION, Schedule
-from recpatch.data.batch import rank_batch
+from recpatch.config.schema.training import FULL_PRECISION
+from recpatch.data.batch import Batch, rank_batch
+from recpatch.data.features.encoder import Encoder
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.distributed.rank_group import RankGroup
@@ -27,89 +28,107 @@ _TOLERANCE = 1e-4
 _DENSE_GRADIENT_TOLERANCE = 0.02
 
 
-def verify_config(config: Config, dataset: Dataset, world: World, steps: int) -> Verification:
-    config, judge = _comparable(config), Comparator(world.control)
+def verify_config(dataset: Dataset, world: World, steps: int) -> Verification:
+    """Every rank must call this."""
+    encoder = _without_clipping_or_rounding(dataset.encoder)
+    config = encoder.config
+    comparator = Comparator(world.control)
     rows = dataset.training_rows()
-    order = GlobalBatchSampler(len(rows), config.train.batch_size, config.seed)
+    sampler = GlobalBatchSampler(len(rows), config.train.batch_size, config.seed)
     checkers: list[Any] = []
 
-    def note(network: Network) -> None:
-        twin = Objective(config, dataset.encoder, RankGroup(alone=True))
-        dense = _DenseChecker(network.objective, twin, judge)
-        checkers.extend([TableChecker(network, judge, _TOLERANCE), dense])
+    def global_batch() -> Batch:
+        return rank_batch(config, rows, sampler.rows(comparator.step - 1), rank=0, world_size=1)
 
-    model = ShardedModel(config, dataset.encoder, world, steps, before_sharding=note)
-    model.write_pretrained(dataset.pretrained)
-    (tables, dense), difference = checkers, None
-    tables.watch(model.module.module)
-    dense.whole_batch = lambda: rank_batch(config, rows, order.rows(judge.step - 1), 0, 1)
+    def create_checkers(network: Network) -> None:
+        reference = Objective(encoder, RankGroup(alone=True))
+        checkers.append(_DenseChecker(network.objective, reference, global_batch, comparator))
+        checkers.append(TableChecker(network, comparator, _TOLERANCE))
+
+    model = ShardedModel(encoder, world, before_sharding=create_checkers)
+    model.write_pretrained(dataset.pretrained, features=dataset.pretrained)
+    dense_checker, table_checker = checkers
+    table_checker.watch(model.network)
+    difference = None
     try:
-        for _ in model.train(rows, order, range(steps)):
-            dense.check_gradients()
-            tables.check_updates()
-            judge.step += 1
+        for _ in model.train(model.loader(rows, sampler, range(steps), training=True)):
+            dense_checker.check_gradients()
+            table_checker.check_updates()
+            comparator.step += 1
     except Differs as differs:
         difference = differs.difference
-    names = {table.name: table.feature for table in model.tables}
+
+    features = {table.name: table.feature for table in model.tables}
     if difference and difference.table:
-        difference = replace(difference, table=names[difference.table])
-    compared = [*(names[name] for name in tables.tables), "the dense part"]
-    return Verification(min(steps, judge.step), compared, difference, tuple(judge.not_compared))
+        difference = replace(difference, table=features[difference.table])
+    compared = [*(features[name] for name in table_checker.tables), "the dense part"]
+    steps_done = min(steps, comparator.step)
+    return Verification(steps_done, compared, difference, tuple(comparator.not_compared))
 
 
-def _comparable(config: Config) -> Config:
-    """Without what would rightly differ, or would hide a difference."""
-    plain = {"schedule": Schedule(), "clip_grad_norm": None, **FULL_PRECISION}
-    return config.model_copy(update={"train": config.train.model_copy(update=plain)})
+def _without_clipping_or_rounding(encoder: Encoder) -> Encoder:
+    """Clipping would hide a wrong scale, and low precision would rightly differ."""
+    train = encoder.config.train.model_copy(update={"clip_grad_norm": None, **FULL_PRECISION})
+    return Encoder(encoder.config.model_copy(update={"train": train}), encoder.fitted)
 
 
 class _DenseChecker:
-    """Runs an unsplit twin of the dense part on all ranks' rows together."""
+    """Runs an unsplit reference of the dense part on all ranks' rows together."""
 
-    whole_batch: Any
-
-    def __init__(self, objective: Objective, twin: Objective, judge: Comparator) -> None:
-        self._objective, self._twin, self._judge = objective, twin, judge
-        for module in (*objective.modules(), *twin.modules()):
+    def __init__(
+        self,
+        objective: Objective,
+        reference: Objective,
+        global_batch: Callable[[], Batch],
+        comparator: Comparator,
+    ) -> None:
+        self._objective = objective
+        self._reference = reference
+        self._global_batch = global_batch
+        self._comparator = comparator
+        for module in (*objective.modules(), *reference.modules()):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-        # Loading the twin's gradients into this cuts them as the parameters are cut.
-        self._cutter = copy.deepcopy(objective)
+        # Loading the reference's gradients into this copy splits them like the parameters.
+        self._expected_gradients = copy.deepcopy(objective)
         objective.register_forward_hook(self._check_outputs)
 
     def _check_outputs(self, objective: Objective, inputs: Any, returned: Any) -> None:
-        result, whole = returned[1], self.whole_batch()
-        own = {name: part.detach().cpu() for name, part in result.looked_up().items()}
-        everyones = self._judge.from_all((result.batch.real_rows, own))
+        _, result = returned
+        local = {name: part.detach().cpu() for name, part in result.looked_up().items()}
+        by_rank = self._comparator.from_all((result.batch.real_rows, local))
         looked_up = {
-            name: torch.cat([parts[name] for rows, parts in everyones if rows]) for name in own
+            name: torch.cat([parts[name] for rows, parts in by_rank if rows]) for name in local
         }
 
-        self._twin.load_state_dict(full_state_dict(objective))
-        self._twin.zero_grad()
-        loss_sum, expected = self._twin.score(make_inputs(self._twin.spec, whole, looked_up), whole)
-        (loss_sum / whole.global_rows).backward()
-        start = sum(rows for rows, _ in everyones[: torch.distributed.get_rank()])
-        for task, outputs in result.outputs.items():
+        reference, batch = self._reference, self._global_batch()
+        reference.load_state_dict(full_state_dict(objective))
+        reference.zero_grad()
+        model_outputs = reference.run_model(make_inputs(reference.spec, batch, looked_up))
+        loss_sum, expected = reference.training_loss(model_outputs, batch)
+        (loss_sum / batch.global_rows).backward()
+
+        first_row = sum(rows for rows, _ in by_rank[: torch.distributed.get_rank()])
+        for task, outputs in result.task_outputs.items():
+            expected_here = expected[task][first_row : first_row + len(outputs)]
             allowed = _TOLERANCE * max(1.0, magnitude(expected[task]))
             note = f"It is that of task {task!r}. A row's output must depend on that row alone."
-            self._compare(
-                outputs, expected[task][start : start + len(outputs)], allowed, "output", note
-            )
-        self._judge.settle()
+            self._compare(outputs, expected_here, allowed, "output", note)
+        self._comparator.settle()
 
     def check_gradients(self) -> None:
-        gradients = {name: _gradient(p) for name, p in self._twin.named_parameters()}
-        self._cutter.load_state_dict(gradients, strict=False)
+        gradients = {name: _gradient(p) for name, p in self._reference.named_parameters()}
+        self._expected_gradients.load_state_dict(gradients, strict=False)
+        expected = dict(self._expected_gradients.named_parameters())
         allowed = _DENSE_GRADIENT_TOLERANCE * max(map(magnitude, gradients.values()), default=0)
-        pairs = zip(self._objective.named_parameters(), self._cutter.parameters(), strict=True)
-        for (name, parameter), wanted in pairs:
-            self._compare(
-                _gradient(parameter), wanted, allowed, "gradient", f"It is that of {name}."
-            )
+        for name, parameter in self._objective.named_parameters():
+            note = f"It is that of {name}."
+            self._compare(_gradient(parameter), expected[name], allowed, "gradient", note)
 
-    def _compare(self, found: Any, wanted: Any, allowed: float, what: str, note: str) -> None:
-        self._judge.compare(found, wanted, allowed, what=what, table=None, feature=None, note=note)
+    def _compare(self, actual: Any, expected: Any, allowed: float, what: str, note: str) -> None:
+        self._comparator.compare(
+            actual, expected, allowed, what=what, table=None, feature=None, note=note
+        )
 
 
 def _gradient(parameter: nn.Parameter) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Where `eval` and `predict` start. A mistake in their input does not wait for TorchRec."""
+"""The entry points of `eval` and `predict`. They run on every rank.
+
+What needs TorchRec is imported late, so that a mistake in the input does not wait for it.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -11,40 +14,31 @@ from recpatch.utils.formatting import printable
 
 
 def evaluate_in(
-    world: World, folder: Path, path: str | None, overrides: list[str], output: Path | None
+    world: World, run: TrainedRun, data_path: str | None, output: Path | None
 ) -> dict[str, Any]:
-    run = TrainedRun(folder, overrides, world)
-    data = InputStream(run, path, world, labelled=True, keep=[]) if path else None
+    """Return the metrics by set. Without `data_path`, those are the run's eval and test sets."""
+    stream = InputStream(run, data_path, world, labelled=True, keep=[]) if data_path else None
     with world.failures.fail_together():
         if output:
-            run.check_output(output, data.found if data else ())
+            run.check_output(output, stream.files if stream else ())
     with torchrec_session(world, run.config):
         from recpatch.inference.predict import evaluate_run
 
-        return {
-            "step": run.step,
-            **evaluate_run(run, data, world),
-            "skipped_rows": data.skipped if data else 0,
-        }
+        metrics = evaluate_run(run, stream, world)
+    return {"step": run.step, **metrics, "skipped_rows": stream.rows_skipped if stream else 0}
 
 
 def predict_in(
-    world: World,
-    folder: Path,
-    path: str,
-    overrides: list[str],
-    output: Path,
-    keep: list[str],
-    k: int | None,
+    world: World, run: TrainedRun, data_path: str, output: Path, keep: list[str], k: int | None
 ) -> tuple[int, int]:
-    """Returns the number of rows, and of those that were passed over."""
-    run = TrainedRun(folder, overrides, world)
-    data = InputStream(run, path, world, labelled=False, keep=keep)
+    """Write the predictions. Return the number of rows, and of the bad ones among them."""
+    stream = InputStream(run, data_path, world, labelled=False, keep=keep)
     with torchrec_session(world, run.config):
-        from recpatch.inference.predict import predict
+        from recpatch.inference.predict import write_predictions
 
-        predict(run, data, output, k, world)
-    for note in data.notes():
-        if world.rank == 0:
+        write_predictions(run, stream, output, k, world)
+    notes = stream.unknown_id_notes()
+    if world.rank == 0:
+        for note in notes:
             print(printable(f"Note: {note}."))
-    return data.rows_read, data.skipped
+    return stream.rows_read, stream.rows_skipped

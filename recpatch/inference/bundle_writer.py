@@ -12,168 +12,195 @@ import pyarrow as pa
 import torch
 from safetensors.torch import save_file
 
-from recpatch.bundle import manifest as files
-from recpatch.bundle.scorer import ITEM_VECTORS, Scorer
-from recpatch.bundle.tables import ROWS_AT_A_TIME, quantize
+from recpatch.bundle.manifest import (
+    CONTEXT_FILE,
+    DENSE_FILE,
+    FITTED_FILE,
+    ONNX_FILE,
+    Manifest,
+    is_bundle_or_empty,
+    portable,
+    table_file,
+)
+from recpatch.bundle.scorer import ITEM_VECTORS, Scorer, serialize_table
+from recpatch.bundle.tables import BLOCK_ROWS, quantize
 from recpatch.checkpoint.reader import TensorReader
 from recpatch.checkpoint.shards import Shard
 from recpatch.checkpoint.zch import IDS, ROWS, id_map_prefix
 from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.serving_context import Context
+from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.mmap_arrays import create_arrays, save_arrays
 from recpatch.data.rows import Rows
-from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
+from recpatch.inference.onnx_export import check_exportable, write_onnx
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
 from recpatch.patches.internal.tables import FREE
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.tasks.evaluation import evaluate
-from recpatch.tasks.objective import Objective, StepResult
+from recpatch.tasks.objective import Objective
 from recpatch.utils.atomic_io import flush, writing_to
 
-_DENSE = "model.objective.model."
+# What the dense model's keys start with in a checkpoint.
+_DENSE_PREFIX = "model.objective.model."
+_COPY_BLOCK_ROWS = 4 * BLOCK_ROWS
 
 
 @torch.no_grad()
 def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) -> dict[str, Any]:
-    """Returns what was measured on the way, which the manifest also holds."""
-    if Path.cwd().is_relative_to(target := target.resolve()):
-        raise UserError(
-            f"a bundle takes the place of its folder, so run this from outside {target}"
-        )
-    if target.exists() and not (target.is_dir() and files.holds_only_a_bundle(target)):
+    """Write or replace a bundle. Return what int8 and ONNX cost, which its manifest also holds."""
+    target = target.resolve()
+    if Path.cwd().is_relative_to(target):
+        raise UserError(f"a bundle replaces its folder, so run this from outside {target}")
+    if target.exists() and not (target.is_dir() and is_bundle_or_empty(target)):
         raise UserError(f"{target} holds something other than a bundle; choose another folder")
     if onnx:
-        from recpatch.inference.onnx_export import check_exportable, write_onnx
-
         check_exportable(run.config)
-    held_out = [(n, rows) for n, rows in run.dataset().sets.items() if n != "train"] if int8 else []
-    measured: dict[str, Any] = {}
+    sets = run.dataset().sets if int8 else {}
+    held_out = next((name for name in sets if name != "train"), None)
+
+    measurements: dict[str, Any] = {}
     with scratch_beside(target) as scratch:
-        (folder := scratch / "new").mkdir()
+        folder = scratch / "new"
+        folder.mkdir()
         manifest = write_bundle(run, folder)
+        if held_out:
+            exact = _metrics(Scorer(folder, manifest), sets[held_out], world)
         if int8:
-            exact = [_metrics(Scorer(folder, manifest), rows, world) for _, rows in held_out[:1]]
             for table in list(folder.glob("table-*")):
                 quantize(table)
-            _add_item_vectors(folder, manifest)
-            for (name, rows), before in zip(held_out, exact, strict=False):
-                after = _metrics(Scorer(folder, manifest), rows, world)
-                measured["int8"] = {"set": name, "fp32": before, "int8": after}
+            _write_item_vectors(folder, manifest)
+        if held_out:
+            quantized = _metrics(Scorer(folder, manifest), sets[held_out], world)
+            measurements["int8"] = {"set": held_out, "fp32": exact, "int8": quantized}
         if onnx:
-            measured["onnx_error"] = write_onnx(Scorer(folder, manifest), folder / files.ONNX)
-        manifest.save(folder, **measured)
-        for file in folder.iterdir():
-            flush(file)
-        if target.exists():
-            target.rename(scratch / "old")
-        try:
-            folder.rename(target)
-        finally:
-            if not target.exists() and (scratch / "old").exists():
-                (scratch / "old").rename(target)
-    return measured
+            measurements["onnx_error"] = write_onnx(Scorer(folder, manifest), folder / ONNX_FILE)
+        manifest.save(folder, **measurements)
+        _replace_folder(target, folder, backup=scratch / "old")
+    return measurements
+
+
+def _replace_folder(target: Path, new: Path, backup: Path) -> None:
+    for file in new.iterdir():
+        flush(file)
+    if target.exists():
+        target.rename(backup)
+    try:
+        new.rename(target)
+    finally:
+        if backup.exists() and not target.exists():
+            backup.rename(target)
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """On the same disk, since /tmp may be too small for a table."""
+    """Yield a temporary folder on the disk of `path`, since /tmp may be too small for a table."""
+    parent = path.resolve().parent
     with writing_to(path):
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=f".{path.name}.", dir=path.resolve().parent
-        ) as folder:
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=parent) as folder:
             yield Path(folder)
 
 
-def write_bundle(run: TrainedRun, folder: Path) -> files.Manifest:
-    """All but the manifest itself."""
-    sides = run.side_tables()
-    names = [(Path(side.name).name, side.key) for side in sides]
-    manifest = files.Manifest(files.portable(run.config), run.step, names)
-    save_arrays(folder / files.FITTED, run.encoder.fitted)
-    needs_items = run.config.model.type == "two_tower"
-    arrays = Context(run.context.histories, run.context.catalogue if needs_items else None).arrays()
-    for index, side in enumerate(sides):
-        _ = side.index  # Refuses a key that repeats.
-        table = pa.table({name: side.rows.columns[name] for name in (side.key, *side.columns)})
-        arrays[f"side/{index}"] = _serialized(table)
-    save_arrays(folder / files.CONTEXT, arrays)
-
-    source, written = run.saved.checkpoint, write_tables(run, folder, run.config.id_features)
-    for key in (key for key in source.metadata["others"] if f"model.{key}".startswith(_DENSE)):
-        raise UserError(f"a bundle holds nothing but tensors, and the model's {key} is none")
-    keys = [key for key in source.shapes if key.startswith(_DENSE) and key not in written]
-    save_file({key.removeprefix(_DENSE): source.whole(key) for key in keys}, folder / files.DENSE)
-    shutil.copymode(folder / files.FITTED, folder / files.DENSE)
-    _add_item_vectors(folder, manifest)
+def write_bundle(run: TrainedRun, folder: Path) -> Manifest:
+    """Write all files but the manifest, and return that."""
+    side_tables = [(Path(side.name).name, side.key) for side in run.side_tables()]
+    manifest = Manifest(portable(run.config), run.step, side_tables)
+    run.encoder.save(folder / FITTED_FILE)
+    _write_context(run, folder / CONTEXT_FILE)
+    table_keys = write_tables(run, folder, run.config.sparse_features)
+    _write_dense_weights(run, folder, skipped_keys=table_keys)
+    _write_item_vectors(folder, manifest)
     return manifest
 
 
+def _write_context(run: TrainedRun, path: Path) -> None:
+    catalogue = run.context.catalogue if run.config.model.has_item_tower else None
+    arrays = ServingContext(run.context.histories, catalogue).to_arrays()
+    for index, side in enumerate(run.side_tables()):
+        _ = side.index  # Raises for a key that repeats.
+        columns = {name: side.rows.columns[name] for name in (side.key, *side.columns)}
+        arrays[f"side/{index}"] = serialize_table(pa.table(columns))
+    save_arrays(path, arrays)
+
+
+def _write_dense_weights(run: TrainedRun, folder: Path, skipped_keys: list[str]) -> None:
+    checkpoint = run.saved.checkpoint
+    for key in checkpoint.metadata["others"]:
+        if f"model.{key}".startswith(_DENSE_PREFIX):
+            raise UserError(f"a bundle holds only tensors, and the model's {key} is not one")
+    weights = {
+        key.removeprefix(_DENSE_PREFIX): checkpoint.whole(key)
+        for key in checkpoint.shapes
+        if key.startswith(_DENSE_PREFIX) and key not in skipped_keys
+    }
+    save_file(weights, folder / DENSE_FILE)
+    # safetensors leaves its file readable by the owner alone.
+    shutil.copymode(folder / FITTED_FILE, folder / DENSE_FILE)
+
+
 def write_tables(run: TrainedRun, folder: Path, features: Collection[str]) -> list[str]:
-    """Returns their keys in the checkpoint."""
-    config, source = files.portable(run.config), run.saved.checkpoint
+    """Write the tables that these features own. Return all tables' keys in the checkpoint."""
+    config = portable(run.config)
     encoder = Encoder(config, run.encoder.fitted)
-    with torch.device("meta"):
-        objective = Objective(config, encoder, RankGroup(alone=True))
-    tables = describe_tables(config, encoder, objective.spec)
-    keys = {table.feature: f"model.{table.key}" for table in tables}
-    keys |= {feature: _DENSE + key for key, feature in own_tables(objective.model).items()}
-    for feature in set(keys) & set(features):
-        width, is_zch = (
-            objective.spec.embedding_dims[feature],
-            bool(config.id_features[feature].zch),
-        )
-        _write_table(
-            source, keys[feature], width, is_zch, folder / files.table_file(config, feature)
-        )
+    objective = Objective.on_meta_device(encoder)
+    keys = {t.feature: f"model.{t.key}" for t in describe_tables(encoder, objective.spec)}
+    keys |= {feature: _DENSE_PREFIX + key for key, feature in own_tables(objective.model).items()}
+    for feature in keys.keys() & set(features):
+        is_zch = config.sparse_features[feature].lookup == "zch"
+        write = _write_zch_table if is_zch else _write_plain_table
+        width = objective.spec.embedding_dims[feature]
+        write(run.saved.checkpoint, keys[feature], width, folder / table_file(config, feature))
     return list(keys.values())
 
 
-def _write_table(source: TensorReader, key: str, width: int, is_zch: bool, path: Path) -> None:
-    count = source.shapes[key][0]
-    layout: Any = {"weight": ((count, width), np.dtype(np.float32))}
-    if is_zch:
-        # By raw id, so that nothing is left of the ranks.
-        ids, rows = (source.whole(id_map_prefix(key) + name).numpy() for name in (IDS, ROWS))
-        order = np.argsort(ids)[: np.count_nonzero(ids != FREE)]
-        places = np.full(count, -1)
-        places[rows[order]] = np.arange(len(order))
-        layout = {
-            "weight": ((len(order) + 1, width), layout["weight"][1]),
-            "ids": (order.shape, ids.dtype),
-        }
-    stored = create_arrays(path, layout)
-    if is_zch:
-        stored["ids"][:] = ids[order]
-    for first in range(0, count, 4 * ROWS_AT_A_TIME):
-        block = torch.zeros(min(4 * ROWS_AT_A_TIME, count - first), width)
-        source.fill(key, Shard((first, 0), block))
-        own = places[first:][: len(block)] if is_zch else first + np.arange(len(block))
-        stored["weight"][own[own >= 0]] = block.numpy()[own >= 0]
+def _write_plain_table(reader: TensorReader, key: str, width: int, path: Path) -> None:
+    shape = reader.shapes[key][0], width
+    weight = create_arrays(path, {"weight": (shape, np.dtype(np.float32))})["weight"]
+    for rows, block in _read_blocks(reader, key, width):
+        weight[rows] = block
 
 
-def _add_item_vectors(folder: Path, manifest: files.Manifest) -> None:
-    if manifest.config.model.type == "two_tower":
-        scorer = Scorer(folder, manifest)
-        state = {**scorer.objective.model.state_dict(), ITEM_VECTORS: scorer.compute_item_vectors()}
-        save_arrays(folder / "next", {key: value.numpy() for key, value in state.items()})
-        (folder / "next").replace(folder / files.DENSE)
+def _write_zch_table(reader: TensorReader, key: str, width: int, path: Path) -> None:
+    """Sort the rows by raw id, so that the file does not depend on the number of ranks."""
+    ids = reader.whole(id_map_prefix(key) + IDS).numpy()
+    old_rows = reader.whole(id_map_prefix(key) + ROWS).numpy()
+    order = np.argsort(ids)[: np.count_nonzero(ids != FREE)]
+    new_rows = np.full(reader.shapes[key][0], -1)
+    new_rows[old_rows[order]] = np.arange(len(order))
+    layout = {
+        "weight": ((len(order) + 1, width), np.dtype(np.float32)),
+        "ids": (order.shape, ids.dtype),
+    }
+    arrays = create_arrays(path, layout)
+    arrays["ids"][:] = ids[order]
+    for rows, block in _read_blocks(reader, key, width):
+        is_used = new_rows[rows] >= 0
+        arrays["weight"][new_rows[rows][is_used]] = block[is_used]
+
+
+def _read_blocks(reader: TensorReader, key: str, width: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield a saved table's rows as float32, without the padding."""
+    row_count = reader.shapes[key][0]
+    for start in range(0, row_count, _COPY_BLOCK_ROWS):
+        block = torch.zeros(min(_COPY_BLOCK_ROWS, row_count - start), width)
+        reader.fill(key, Shard((start, 0), block))
+        yield slice(start, start + len(block)), block.numpy()
+
+
+def _write_item_vectors(folder: Path, manifest: Manifest) -> None:
+    """Add the item tower's output to the dense weights, so that loading need not compute it."""
+    if not manifest.config.model.has_item_tower:
+        return
+    scorer = Scorer(folder, manifest)
+    state = {**scorer.objective.model.state_dict(), ITEM_VECTORS: scorer.compute_item_vectors()}
+    # The scorer's weights are mapped from the file that this replaces.
+    temporary = folder / "next"
+    save_arrays(temporary, {key: value.numpy() for key, value in state.items()})
+    temporary.replace(folder / DENSE_FILE)
 
 
 def _metrics(scorer: Scorer, rows: Rows, world: World) -> dict[str, Any]:
-    results = (
-        StepResult(batch, dict, *scorer.objective.score(scorer.inputs(batch), batch))
-        for batch in scorer.batches(rows)
-    )
-    found = evaluate(scorer.objective.tasks, results, world.control)
-    return {key: found[key] for key in ("rows", *scorer.config.tasks)}
-
-
-def _serialized(table: pa.Table) -> np.ndarray:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return np.frombuffer(sink.getvalue(), np.uint8)
+    metrics = evaluate(scorer.objective, scorer.score(rows), world.control)
+    return {key: metrics[key] for key in ("rows", *scorer.config.tasks)}

@@ -1,9 +1,10 @@
-"""Stream files through a sharded model. Every rank reads them, and encodes its own rows."""
+"""Stream new files as batches. Every rank reads all rows, and encodes its own part of them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,8 @@ from recpatch.config.schema.data import Files
 from recpatch.data.batch import Batch, collate
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.inference_encoder import InferenceEncoder
-from recpatch.data.io.base import ColumnRequest, DataFile
-from recpatch.data.io.chunk import BadRows, Chunk
+from recpatch.data.io.base import Block, ColumnRequest, DataFile
+from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file
 from recpatch.data.io.parquet_file import ParquetFile
@@ -31,140 +32,171 @@ from recpatch.errors import UserError, suggest
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.utils.filesystem import FileInfo, find_files
 
+# Each of a run's sets salts its sampled negatives with its index. New data takes the next.
+_NEGATIVES_SALT = len(SETS)
+
 
 @dataclass(frozen=True)
 class InputChunk:
     """Some consecutive rows of one file."""
 
     chunk: Chunk
-    # The rows that are in this rank's batches, in their order.
-    own: np.ndarray
+    # The numbers of the rows that are in this rank's batches, in their order.
+    local_rows: np.ndarray
     batches: list[Batch]
 
 
 class InputStream:
-    """Collective."""
+    """Every rank must construct it and iterate over all of it.
+
+    `labelled` rows are for evaluation. `keep` names input columns to copy to the output.
+    """
 
     def __init__(
         self, run: TrainedRun, path: str, world: World, labelled: bool, keep: list[str]
     ) -> None:
-        self._run, self._world, self._labelled, self.keep = run, world, labelled, keep
-        self.rows_read, self.skipped, self._rows_used = 0, 0, 0
+        self.keep = keep
+        self.rows_read = 0
+        self.rows_skipped = 0
+        self._run = run
+        self._config = run.config
+        self._world = world
+        self._labelled = labelled
+        self._rows_batched = 0
+        self._unknown_id_counts = np.zeros(len(run.config.single_id_features), np.int64)
         with sync_errors(world.control):
-            self._rows = InferenceEncoder(
-                run.encoder, list(run.side_tables()), run.context.histories, labelled
+            self._encoder = InferenceEncoder(
+                run.encoder, run.side_tables(), run.context.histories, labelled
             )
-            self.found = find_files(".", path)
-            self._filler = self._rows.filler()
-            self._kept_types = self._common_types()
-        self._without_row = np.zeros(len(run.config.single_id_features), np.int64)
+            self.files = find_files(".", path)
+            self._filler_row = self._encoder.filler_row()
+            self._kept_types = self._find_kept_types()
 
-    def stretches(self) -> Iterator[InputChunk]:
-        for file in map(self._open, self.found):
+    def __iter__(self) -> Iterator[InputChunk]:
+        for file in map(self._open, self.files):
             if not file.column_names():
                 continue
-            for block in file.read(self._columns(file)):
-                for describe in block.bad_rows:
-                    if not self._labelled:  # Nothing could stand for such a row in the output.
-                        hint = "; if it has other columns, add --set data.columns=[...]"
-                        raise UserError(describe() + hint * bool(file.options.columns))
-                    self._refuse(describe)
-                self.skipped += len(block.bad_rows)
+            for block in file.read(self._columns_to_read(file)):
+                self._handle_malformed_rows(file, block)
                 self.rows_read += len(block)
                 if len(block):
-                    yield self._stretch(file, Chunk.of(block))
+                    yield self._encode_and_batch(Chunk.of(block), isinstance(file, CsvFile))
 
-    def kept(self, chunk: Chunk) -> dict[str, pa.Array]:
+    def kept_columns(self, chunk: Chunk) -> dict[str, pa.Array]:
         return {
-            name: chunk.columns[name].cast(kind) if kind else as_json_text(chunk.columns[name])
-            for name, kind in self._kept_types.items()
+            name: chunk.columns[name].cast(dtype) if dtype else as_json_text(chunk.columns[name])
+            for name, dtype in self._kept_types.items()
         }
 
-    def notes(self) -> list[str]:
-        """Ids that are spelled in another way than in training would otherwise go unnoticed."""
-        config = self._run.config
-        counts = sum_over_ranks(torch.from_numpy(self._without_row), self._world.control).tolist()
+    def unknown_id_notes(self) -> list[str]:
+        """Name each feature whose ids are mostly unknown, as when they are spelled differently."""
+        local_counts = torch.from_numpy(self._unknown_id_counts)
+        counts = sum_over_ranks(local_counts, self._world.control).tolist()
         return [
             f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
-            for name, count in zip(config.single_id_features, counts, strict=True)
-            if count > self.rows_read / 2 and name not in self._rows.unused_features
+            for name, count in zip(self._config.single_id_features, counts, strict=True)
+            if count > self.rows_read / 2 and name not in self._encoder.unused_features
         ]
 
-    def _open(self, found: FileInfo) -> DataFile:
-        """The words for a missing value stay, since those of training hold."""
-        config = self._run.config
-        names = dict.fromkeys([*self._rows.known_columns, *self.keep])
-        wanted = ColumnRequest(list(names), wanted_columns(config).numeric)
-        options = Files(
-            columns=config.data.columns,
-            format=config.data.format.model_copy(update={"missing": []}),
-        )
+    # Reading.
+
+    def _open(self, info: FileInfo) -> DataFile:
+        data = self._config.data
+        names = list(dict.fromkeys([*self._encoder.known_columns, *self.keep]))
+        request = ColumnRequest(names, wanted_columns(self._config).numeric)
+        # The reader keeps the words for a missing value, since the encoder applies training's.
+        options = Files(columns=data.columns, format=data.format.model_copy(update={"missing": []}))
         if options.columns:
+            # The training files had no header, but this one may.
             with suppress(UserError):
-                file = open_file(found, options.model_copy(update={"columns": None}), wanted)
-                if not self._rows.columns(lambda column: bool(file.matches(column)))[1]:
+                file = open_file(info, options.model_copy(update={"columns": None}), request)
+                _, lacking = self._encoder.columns(partial(_has_column, file))
+                if not lacking:
                     return file
-        return open_file(found, options, wanted)
+        return open_file(info, options, request)
 
-    def _common_types(self) -> dict[str, pa.DataType | None]:
-        """None stands for text. Only Parquet says what type a column has up to its last row."""
-        kinds: dict[str, set[Any]] = {name: set() for name in self.keep}
-        for file in map(self._open, self.found if self.keep else ()):
-            for name in (name for name in self.keep if len(file.matches(name)) == 1):
-                kinds[name].add(file.type_of(name) if isinstance(file, ParquetFile) else None)
-        known = {name: found - {pa.null()} for name, found in kinds.items()}
-        return {name: found.pop() if len(found) == 1 else None for name, found in known.items()}
+    def _find_kept_types(self) -> dict[str, pa.DataType | None]:
+        """Return each kept column's type if Parquet files agree on it, or else None for text."""
+        if not self.keep:
+            return {}
+        types: dict[str, set[pa.DataType | None]] = {name: set() for name in self.keep}
+        for file in map(self._open, self.files):
+            for name in self.keep:
+                if len(file.matches(name)) == 1:
+                    types[name].add(file.type_of(name) if isinstance(file, ParquetFile) else None)
+        for of_column in types.values():
+            of_column.discard(pa.null())
+        return {name: found.pop() if len(found) == 1 else None for name, found in types.items()}
 
-    def _columns(self, file: DataFile) -> list[str]:
-        read, lacking = self._rows.columns(lambda column: bool(file.matches(column)))
-        for column in (*lacking, *(name for name in self.keep if not file.matches(name))):
-            hint = suggest(column, file.column_names())
-            if isinstance(file, CsvFile) and not read:
+    def _columns_to_read(self, file: DataFile) -> list[str]:
+        present, lacking = self._encoder.columns(partial(_has_column, file))
+        lacking += [name for name in self.keep if not _has_column(file, name)]
+        if lacking:
+            hint = suggest(lacking[0], file.column_names())
+            if isinstance(file, CsvFile) and not present:
                 hint += ". If it has no header, add --set data.columns=[...]"
-            raise UserError(f"{file.name} has no column {column!r}; {hint}")
-        for column in (name for name in (*read, *self.keep) if len(file.matches(name)) > 1):
-            raise UserError(f"{file.name} has more than one column {column!r}")
-        return list(dict.fromkeys([*read, *self.keep]))
+            raise UserError(f"{file.name} has no column {lacking[0]!r}; {hint}")
+        columns = list(dict.fromkeys([*present, *self.keep]))
+        for column in columns:
+            if len(file.matches(column)) > 1:
+                raise UserError(f"{file.name} has more than one column {column!r}")
+        return columns
 
-    def _stretch(self, file: DataFile, chunk: Chunk) -> InputChunk:
-        config, world = self._run.config, self._world
-        size = config.train.eval_batch_size
-        starts = range(0, len(chunk), size)
-        steps = (np.arange(start, min(start + size, len(chunk))) for start in starts)
-        own = np.concatenate([np.array_split(step, world.size)[world.rank] for step in steps])
-        with sync_errors(world.control):
-            own, rows = self._encode(chunk, own, isinstance(file, CsvFile))
-        self._without_row += (rows.matrices["ids"][: len(own)] == MISSING).sum(axis=0)
-        bounds = np.searchsorted(own, [*starts, len(chunk)])
-        counts = np.array(all_gather_json(np.diff(bounds).tolist(), world.control))
-        self.skipped += len(chunk) - int(counts.sum())
-        batches = []
-        for first, last, of_ranks in zip(bounds, bounds[1:], counts.T, strict=False):
-            taken = rows.take(np.arange(first, last))
-            batches += [self._batch(taken, of_ranks)] if of_ranks.any() else []
-        return InputChunk(chunk, own, batches)
+    def _handle_malformed_rows(self, file: DataFile, block: Block) -> None:
+        if not block.bad_rows:
+            return
+        describe_first = block.bad_rows[0]
+        if not self._labelled:  # Nothing could stand for such a row in the output.
+            hint = "; if it has other columns, add --set data.columns=[...]"
+            raise UserError(describe_first() + (hint if file.options.columns else ""))
+        self._raise_unless_skipping(describe_first)
+        self.rows_skipped += len(block.bad_rows)
 
-    def _batch(self, rows: Rows, counts: np.ndarray) -> Batch:
-        config, each = self._run.config, 1
-        if self._labelled and config.data.negatives and (catalogue := self._run.context.catalogue):
-            each, first = (
-                config.data.negatives.count + 1,
-                self._rows_used + counts[: self._world.rank].sum(),
-            )
-            rows = with_negatives(config, rows, catalogue, len(SETS), int(first))
-        self._rows_used += int(counts.sum())
-        taken = rows if len(rows) else self._filler
-        return collate(config, taken, len(rows), each * int(counts.sum()), training=False)
-
-    def _encode(self, chunk: Chunk, own: np.ndarray, is_csv: bool) -> tuple[np.ndarray, Rows]:
-        while len(own):
-            try:
-                return own, self._rows.encode(chunk.take(own), is_csv)
-            except BadRows as bad:
-                self._refuse(bad.describe)
-                own = np.delete(own, bad.rows)
-        return own, self._filler
-
-    def _refuse(self, describe: Callable[[], str]) -> None:
-        if self._run.config.data.on_bad_row == "error":
+    def _raise_unless_skipping(self, describe: Callable[[], str]) -> None:
+        if self._config.data.on_bad_row == "error":
             raise UserError(f"{describe()}. To pass over such rows, add --set data.on_bad_row=skip")
+
+    # Encoding.
+
+    def _encode_and_batch(self, chunk: Chunk, is_csv: bool) -> InputChunk:
+        world, batch_size = self._world, self._config.train.eval_batch_size
+        bounds = [*range(0, len(chunk), batch_size), len(chunk)]
+        global_batches = [np.arange(start, stop) for start, stop in pairwise(bounds)]
+        local_rows = np.concatenate(
+            [np.array_split(rows, world.size)[world.rank] for rows in global_batches]
+        )
+        with sync_errors(world.control):
+            good_rows, encoded = chunk.take(local_rows).convert_good_rows(
+                partial(self._encoder.encode, is_csv=is_csv),
+                on_bad_rows=lambda bad: self._raise_unless_skipping(bad.describe),
+            )
+        local_rows = local_rows[good_rows]
+        if encoded is None:
+            encoded = self._filler_row.take(good_rows)
+        self._unknown_id_counts += (encoded.matrices["ids"] == MISSING).sum(axis=0)
+
+        # Bad rows are gone, so the ranks must tell each other how many rows each batch has left.
+        local_bounds = np.searchsorted(local_rows, bounds)
+        sizes = np.array(all_gather_json(np.diff(local_bounds).tolist(), world.control))
+        self.rows_skipped += len(chunk) - int(sizes.sum())
+        batches = [
+            self._make_batch(encoded.take(np.arange(start, stop)), sizes_by_rank)
+            for (start, stop), sizes_by_rank in zip(pairwise(local_bounds), sizes.T, strict=True)
+            if sizes_by_rank.any()
+        ]
+        return InputChunk(chunk, local_rows, batches)
+
+    def _make_batch(self, rows: Rows, sizes_by_rank: np.ndarray) -> Batch:
+        config = self._config
+        global_rows = int(sizes_by_rank.sum())
+        first_row = self._rows_batched + int(sizes_by_rank[: self._world.rank].sum())
+        self._rows_batched += global_rows
+        if self._labelled and config.data.negatives and (catalogue := self._run.context.catalogue):
+            rows = with_negatives(config, rows, catalogue, _NEGATIVES_SALT, first_row)
+            global_rows *= config.data.negatives.count + 1
+        rows_or_filler = rows if len(rows) else self._filler_row
+        return collate(config, rows_or_filler, len(rows), global_rows, training=False)
+
+
+def _has_column(file: DataFile, column: str) -> bool:
+    return bool(file.matches(column))

@@ -1,6 +1,5 @@
-"""`recpatch eval` and `recpatch predict`, on every rank."""
+"""Run a trained model, sharded, for `recpatch eval` and `recpatch predict`."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,8 +11,8 @@ import pyarrow as pa
 import torch
 
 from recpatch.checkpoint.api import CheckpointWarning, load_checkpoint
-from recpatch.config.schema.root import Config
 from recpatch.config.schema.training import FULL_PRECISION, SparseOptimizer
+from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.io.writers import table_writer
 from recpatch.distributed.collectives import send_rows
@@ -23,103 +22,97 @@ from recpatch.inference.input_stream import InputChunk, InputStream
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.sharded_model import ShardedModel
 from recpatch.tasks.evaluation import CURVES, evaluate
-from recpatch.tasks.objective import StepResult
+from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.predictions import PredictionColumns
 from recpatch.utils.formatting import slow_progress
 
 
-def evaluate_run(run: TrainedRun, data: InputStream | None, world: World) -> dict[str, Any]:
-    """The metrics of `data`, or else of the run's own eval and test sets."""
-    results: dict[str, Iterator[StepResult]]
-    if data:
-        model = _load(run, world, is_exact=False)
-        results = {"data": (result for part in data.stretches() for result in _score(model, part))}
+def evaluate_run(run: TrainedRun, stream: InputStream | None, world: World) -> dict[str, Any]:
+    """Return the metrics of the stream as "data", or else those of "eval" and "test"."""
+    scored_sets: dict[str, Iterator[tuple[Batch, ModelOutputs]]]
+    if stream:
+        model = _load_model(run, world, full_precision=False)
+        scored_sets = {"data": (scored for part in stream for scored in model.score(part.batches))}
     else:
         with world.failures.fail_together():
-            sets = run.dataset(lambda status: world.failures.check()).sets
+            sets = run.dataset(heartbeat=lambda status: world.failures.check()).sets
             if list(sets) == ["train"]:
                 raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
-        model = _load(run, world, is_exact=False)
-        results = {name: model.score(rows) for name, rows in sets.items() if name != "train"}
+        model = _load_model(run, world, full_precision=False)
+        scored_sets = {name: model.score_rows(sets[name]) for name in sets if name != "train"}
+    metrics = {}
     with world.timeout(run.config.train.timeout_s, "train.timeout_s"):
-        found = {
-            name: evaluate(model.tasks, of_set, world.control) for name, of_set in results.items()
-        }
-    return {
-        name: {k: v for k, v in of_set.items() if k != CURVES} for name, of_set in found.items()
-    }
+        for name, scored in scored_sets.items():
+            metrics[name] = evaluate(model.objective, scored, world.control)
+            del metrics[name][CURVES]
+    return metrics
 
 
-def predict(run: TrainedRun, data: InputStream, output: Path, k: int | None, world: World) -> None:
-    keep = data.keep
-    columns, show = PredictionColumns(run.encoder), slow_progress()
+def write_predictions(
+    run: TrainedRun, stream: InputStream, output: Path, k: int | None, world: World
+) -> None:
+    """Rank 0 writes a row for each row of the stream. A bad row that is skipped gets nulls."""
+    columns = PredictionColumns(run.encoder)
+    show_progress = slow_progress()
     with ExitStack() as stack:
         with world.failures.fail_together():
-            k = columns.checked(k)
-            run.check_output(output, data.found)
+            k = columns.resolve_k(k)
+            run.check_output(output, stream.files)
             write = stack.enter_context(table_writer(output)) if world.rank == 0 else None
-        model = _load(run, world, is_exact=True)
-        model.objective.predicting = k
+        model = _load_model(run, world, full_precision=True)
         stack.enter_context(world.timeout(run.config.train.timeout_s, "train.timeout_s"))
-        for part in data.stretches():
-            values, skipped = _gather(_score(model, part), part, columns.width(k), world)
+        no_predictions = torch.empty(0, columns.width(k), dtype=torch.float64)
+        for part in stream:
+            local = [
+                model.objective.predict(outputs, batch, k).cpu()
+                for batch, outputs in model.score(part.batches)
+            ]
+            values, positions = _gather_on_rank_0(torch.cat([no_predictions, *local]), part, world)
             with world.failures.fail_together():
                 if write:
-                    write(_beside(data.kept(part.chunk), columns.of(values, k, skipped)))
-                    show(f"Predicted {data.rows_read:,} rows")
+                    predictions = pa.table(columns.to_arrow(values, k)).take(positions)
+                    write(_with_kept_columns(stream.kept_columns(part.chunk), predictions))
+                    show_progress(f"Predicted {stream.rows_read:,} rows")
         with world.failures.fail_together():
-            if write and not data.rows_read:
-                write(_beside(dict.fromkeys(keep, pa.array([], pa.string())), columns.of(None, k)))
+            if write and not stream.rows_read:  # An empty file still has its columns.
+                kept = dict.fromkeys(stream.keep, pa.array([], pa.string()))
+                predictions = pa.table(columns.to_arrow(no_predictions.numpy(), k))
+                write(_with_kept_columns(kept, predictions))
             stack.close()
 
 
-def _load(run: TrainedRun, world: World, is_exact: bool) -> ShardedModel:
-    config = _for_scoring(run.config, world.size, is_exact)
-    model = ShardedModel(config, Encoder(config, run.encoder.fitted), world, total_steps=1)
+def _load_model(run: TrainedRun, world: World, full_precision: bool) -> ShardedModel:
+    # SGD has no state, so the tables take no more memory than their weights.
+    changes: dict[str, Any] = {"sparse_optimizer": SparseOptimizer.model_validate({"type": "sgd"})}
+    if full_precision:
+        changes |= FULL_PRECISION
+    config = run.config.model_copy(update={"train": run.config.train.model_copy(update=changes)})
+    model = ShardedModel(Encoder(config, run.encoder.fitted), world, enlarge_zch_tables=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the optimizer state", CheckpointWarning)
         load_checkpoint(run.saved.checkpoint, model.module, group=world.control)
-    model.compute_item_vectors(run.context.catalogue)
+    model.update_item_vectors(run.context.catalogue)
     return model
 
 
-def _for_scoring(config: Config, ranks: int, is_exact: bool) -> Config:
-    """Without the tables' optimizer state, and with room for a rank that gets more ZCH ids."""
-    features = dict(config.features)
-    for name, feature in config.id_features.items():
-        if feature.zch:
-            share = feature.zch / ranks
-            rows = math.ceil(1.05 * share + 8 * math.sqrt(share) + 16) * ranks
-            features[name] = feature.model_copy(update={"zch": rows})
-    stateless = SparseOptimizer.model_validate({"type": "sgd"})
-    exact = FULL_PRECISION if is_exact else {}
-    train = config.train.model_copy(update={"sparse_optimizer": stateless, **exact})
-    return config.model_copy(update={"features": features, "train": train})
+def _gather_on_rank_0(
+    predictions: torch.Tensor, part: InputChunk, world: World
+) -> tuple[np.ndarray, pa.Array]:
+    """Return all ranks' predictions, and each input row's position among them, or null."""
+    numbered = torch.cat([torch.from_numpy(part.local_rows)[:, None], predictions], dim=1)
+    destinations = torch.zeros(len(numbered), dtype=torch.int64)
+    received = send_rows(numbered, destinations, world.control).numpy()
+    positions = np.full(len(part.chunk), -1)
+    positions[received[:, 0].astype(np.int64)] = np.arange(len(received))
+    return received[:, 1:], pa.array(positions, mask=positions < 0)
 
 
-def _score(model: ShardedModel, part: InputChunk) -> Iterator[StepResult]:
-    return model.run(iter(part.batches), len(part.batches), training=False)
-
-
-def _gather(
-    results: Iterator[StepResult], part: InputChunk, width: int, world: World
-) -> tuple[np.ndarray, np.ndarray]:
-    """On the first rank: all rows' values in order, and which rows were passed over."""
-    own = [result.predictions.cpu() for result in results]
-    values = torch.cat([torch.empty(0, width, dtype=torch.float64), *own])
-    numbered = torch.cat([torch.from_numpy(part.own)[:, None], values], dim=1)
-    arrived = send_rows(
-        numbered, torch.zeros(len(numbered), dtype=torch.int64), world.control
-    ).numpy()
-    ordered, skipped = np.full((len(part.chunk), width), np.nan), np.ones(len(part.chunk), bool)
-    rows = arrived[:, 0].astype(np.int64)
-    ordered[rows], skipped[rows] = arrived[:, 1:], False
-    return ordered, skipped
-
-
-def _beside(kept: dict[str, pa.Array], predictions: dict[str, pa.Array]) -> pa.Table:
-    def free(name: str) -> str:
-        return free(f"{name}_input") if name in predictions or name in kept else name
-
-    renamed = {free(name) if name in predictions else name: v for name, v in kept.items()}
-    return pa.table(renamed | predictions)
+def _with_kept_columns(kept: dict[str, pa.Array], predictions: pa.Table) -> pa.Table:
+    """A kept column with the name of a prediction gets the suffix `_input`."""
+    columns = {}
+    for name, column in kept.items():
+        if name in predictions.column_names:
+            while name in predictions.column_names or name in kept:
+                name += "_input"
+        columns[name] = column
+    return pa.table(columns | dict(zip(predictions.column_names, predictions.columns, strict=True)))

@@ -4,9 +4,12 @@ import torch
 from torch import nn
 
 from recpatch.cpu_tuning.amd_linear import Linear
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs, all_features
+from recpatch.models.layers import MLP, TaskOutputs, concatenate_features
+from recpatch.models.weight_labels import (
+    feature_labels,
+    label_linear,
+)
 
 
 class DCNv2(nn.Module):
@@ -20,23 +23,23 @@ class DCNv2(nn.Module):
         tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
+        outputs = TaskOutputs(spec.tasks)
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         self.cross = nn.ModuleList(_projection(width, cross_rank) for _ in range(cross_layers))
         self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
-        self.head = nn.Linear(width + self.deep.width, len(spec.tasks))
-        self.outputs = TaskOutputs(spec.tasks)
-        features = weight_labels.feature_columns(spec)
+        self.head = nn.Linear(width + self.deep.width, outputs.width)
+        self.outputs = outputs
+
+        features = feature_labels(spec)
         for projection in self.cross:
             layers = list(projection.children()) or [projection]
-            weight_labels.label_linear(layers[0], features)
-            weight_labels.label_linear(layers[-1], None if cross_rank else features, features)
-        deep = [(MLP, column) for column in self.deep.label(features)]
-        weight_labels.label_linear(
-            self.head, [*features, *deep], weight_labels.task_rows(spec.tasks)
-        )
+            label_linear(layers[0], features)
+            label_linear(layers[-1], None if cross_rank else features, features)
+        deep = [(MLP, label) for label in self.deep.label_inputs(features)]
+        label_linear(self.head, [*features, *deep], outputs.labels)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        crossed = features = all_features(inputs)
+        crossed = features = concatenate_features(inputs)
         for projection in self.cross:
             crossed = features * projection(crossed) + crossed
         return self.outputs(self.head(torch.cat([crossed, self.deep(features)], dim=1)))

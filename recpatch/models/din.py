@@ -3,9 +3,14 @@
 import torch
 from torch import nn
 
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec, Sequence
 from recpatch.models.layers import MLP, TaskOutputs
+from recpatch.models.weight_labels import (
+    feature_labels,
+    label_linear,
+    number_labels,
+    vector_labels,
+)
 
 
 class DIN(nn.Module):
@@ -18,22 +23,21 @@ class DIN(nn.Module):
         tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
+        outputs = TaskOutputs(spec.tasks)
+        # For each sequence, the feature of the row's own item.
         self.candidates = {name: sequence.of for name, sequence in spec.sequences.items()}
         dims = [spec.embedding_dims[name] for name in self.candidates]
         self.attentions = nn.ModuleList(_Attention(dim, attention_hidden) for dim in dims)
         width = sum(spec.embedding_dims.values()) + sum(dims) + len(spec.numbers)
         self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
-        self.head = nn.Linear(self.deep.width, len(spec.tasks))
-        self.outputs = TaskOutputs(spec.tasks)
-        labels = weight_labels.feature_columns(
-            spec, set(spec.embedding_dims) - set(self.candidates)
-        )
+        self.head = nn.Linear(self.deep.width, outputs.width)
+        self.outputs = outputs
+
+        labels = feature_labels(spec, set(spec.embedding_dims) - set(self.candidates))
         for name, dim in zip(self.candidates, dims, strict=True):
-            labels += weight_labels.columns(name, 2 * dim)
-        labels += weight_labels.number_columns(spec)
-        weight_labels.label_linear(
-            self.head, self.deep.label(labels), weight_labels.task_rows(spec.tasks)
-        )
+            labels += vector_labels(name, 2 * dim)
+        labels += number_labels(spec)
+        label_linear(self.head, self.deep.label_inputs(labels), outputs.labels)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         parts = [
@@ -53,10 +57,10 @@ class _Attention(nn.Module):
         self.score = nn.Linear(self.body.width, 1, bias=False)
 
     def forward(self, sequence: Sequence, candidate: torch.Tensor) -> torch.Tensor:
-        earlier = sequence.values
-        candidate = candidate[:, None].expand_as(earlier)
-        pairs = torch.cat([earlier, candidate, earlier - candidate, earlier * candidate], dim=2)
+        history = sequence.values
+        candidate = candidate[:, None].expand_as(history)
+        pairs = torch.cat([history, candidate, history - candidate, history * candidate], dim=2)
         scores = self.score(self.body(pairs)).squeeze(2).float()
         # Not -inf, so that an empty sequence gives the mean of its zeros and not NaN.
         weights = scores.masked_fill(~sequence.mask, -1e9).softmax(dim=1)
-        return (weights[:, :, None] * earlier).sum(dim=1)
+        return (weights[:, :, None] * history).sum(dim=1)

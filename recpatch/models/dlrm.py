@@ -6,9 +6,12 @@ import torch
 from torch import nn
 
 from recpatch.errors import UserError
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, Stacked, TaskOutputs
+from recpatch.models.layers import MLP, StackEmbeddings, TaskOutputs
+from recpatch.models.weight_labels import (
+    label_linear,
+    number_labels,
+)
 
 
 class DLRM(nn.Module):
@@ -21,25 +24,28 @@ class DLRM(nn.Module):
         tensor_parallel: bool = False,
     ) -> None:
         super().__init__()
-        self.stacked = Stacked(spec)
+        outputs = TaskOutputs(spec.tasks)
+        self.stacked = StackEmbeddings(spec)
         dim = self.stacked.width
-        team = spec.group if tensor_parallel else None
+        group = spec.group if tensor_parallel else None
         self.bottom = (
-            MLP(len(spec.numbers), [*bottom_hidden, dim], team=team) if spec.numbers else None
+            MLP(len(spec.numbers), [*bottom_hidden, dim], group=group) if spec.numbers else None
         )
-        vectors = len(spec.embedding_dims) + bool(spec.numbers)
+        # The numbers are embedded as one more vector, which the top MLP also gets as it is.
+        names = [None, *spec.embedding_dims] if spec.numbers else list(spec.embedding_dims)
+        dense_width = dim if spec.numbers else 0
+        vectors = len(names)
         if vectors < 2:
             raise UserError("dlrm works on pairs of features, so it needs at least two")
         first, second = torch.triu_indices(vectors, vectors, offset=1)
         self.pairs = nn.Buffer(first * vectors + second, persistent=False)
-        self.top = MLP(len(self.pairs) + dim * bool(spec.numbers), hidden, dropout, team)
-        self.head = nn.Linear(self.top.width, len(spec.tasks))
-        self.outputs = TaskOutputs(spec.tasks)
-        dense = self.bottom.label(weight_labels.number_columns(spec)) if self.bottom else []
-        pairs = map(frozenset, combinations([None] * bool(dense) + list(spec.embedding_dims), 2))
-        weight_labels.label_linear(
-            self.head, self.top.label([*dense, *pairs]), weight_labels.task_rows(spec.tasks)
-        )
+        self.top = MLP(len(self.pairs) + dense_width, hidden, dropout, group)
+        self.head = nn.Linear(self.top.width, outputs.width)
+        self.outputs = outputs
+
+        dense = self.bottom.label_inputs(number_labels(spec)) if self.bottom else []
+        pairs = map(frozenset, combinations(names, 2))
+        label_linear(self.head, self.top.label_inputs([*dense, *pairs]), outputs.labels)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         dense = [] if self.bottom is None else [self.bottom(inputs.numbers).float()]

@@ -1,5 +1,6 @@
-"""From a batch and the rows that its ids looked up, to what a model takes."""
+"""Turn a batch and its looked-up embeddings into `ModelInputs`."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,69 +10,94 @@ from recpatch.data.batch import NO_ID, Batch
 from recpatch.models.interface import ModelInputs, ModelSpec, Sequence
 
 
-class SideBySide(dict[str, torch.Tensor]):
-    """Vectors of one width that lie in one tensor, so that a model need not stack them."""
+class PackedEmbeddings(dict[str, torch.Tensor]):
+    """Embeddings that are views of one [rows, features, padded width] tensor.
 
-    def __init__(self, names: list[str], rows: torch.Tensor, width: int) -> None:
-        super().__init__(zip(names, rows[:, :, :width].unbind(dim=1), strict=True))
-        self.rows, self._views = rows, list(self.values())
+    A model that would stack them can take that tensor instead.
+    """
 
-    def is_untouched(self) -> bool:
+    def __init__(self, names: list[str], packed: torch.Tensor, width: int) -> None:
+        super().__init__(zip(names, packed[:, :, :width].unbind(dim=1), strict=True))
+        self.packed = packed
+        self._views = list(self.values())
+
+    def is_unchanged(self) -> bool:
         return list(map(id, self.values())) == list(map(id, self._views))
 
 
-def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor]) -> ModelInputs:
-    """A sequence, and the feature whose table it shares, come with a vector for each id.
+def pool(
+    vectors: torch.Tensor,
+    weights: torch.Tensor,
+    mean: bool,
+    sum_by_row: Callable[[torch.Tensor], torch.Tensor] = lambda padded: padded.sum(dim=1),
+) -> torch.Tensor:
+    """Return each row's weighted sum or mean. A row whose weights add up to 0 has a mean of 0.
 
-    Other features come pooled. A model that has its own table gets its sequences as ids.
+    `vectors` are [rows, ids, width] and `weights` [rows, ids], with a weight of 0 for padding.
+    For another layout, pass the `sum_by_row` that fits it.
     """
-    if isinstance(looked_up, SideBySide):
-        return ModelInputs(looked_up, batch.numbers, is_filler=not batch.real_rows)
-    unpooled = {name: sequence.max_length for name, sequence in spec.sequences.items()}
-    unpooled |= dict.fromkeys(spec.unpooled, 1)
+    weights = weights.unsqueeze(-1)
+    sums = sum_by_row(vectors * weights)
+    if not mean:
+        return sums
+    total_weights = sum_by_row(weights)
+    return sums / total_weights.masked_fill(total_weights == 0, torch.inf)
+
+
+def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor]) -> ModelInputs:
+    """Pad the sequences, and cut the tables' padding off.
+
+    In `looked_up`, the features of a table that a sequence reads have one vector for each id, and
+    the others are pooled. A model with its own table has no entries, and gets sequences of ids.
+    """
+    is_filler = not batch.real_rows
+    if isinstance(looked_up, PackedEmbeddings):
+        return ModelInputs(looked_up, batch.numbers, is_filler=is_filler)
+    max_lengths = {name: sequence.max_length for name, sequence in spec.sequences.items()}
+    max_lengths |= dict.fromkeys(spec.unpooled, 1)
     embeddings, sequences = {}, {}
     for name, width in spec.embedding_dims.items():
-        if name not in unpooled:
+        if name not in max_lengths:
             embeddings[name] = looked_up[name][:, :width]
             continue
-        values = batch.padded(name, unpooled[name])
+        values = batch.padded(name, max_lengths[name])
         mask = values != NO_ID
         if name in looked_up:
             values = looked_up[name].new_zeros(*mask.shape, width)
             values.masked_scatter_(mask[:, :, None], looked_up[name][:, :width])
-            embeddings[name] = values.sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+            embeddings[name] = pool(values, mask.to(values.dtype), mean=True)
         if name in spec.sequences:
             sequences[name] = Sequence(values, mask)
-    return ModelInputs(embeddings, batch.numbers, sequences, is_filler=not batch.real_rows)
+    return ModelInputs(embeddings, batch.numbers, sequences, is_filler)
 
 
-def are_alike(spec: ModelSpec) -> bool:
-    """Whether every feature has one pooled vector a row, of one width."""
+def can_pack(spec: ModelSpec) -> bool:
+    """Whether every feature has one pooled vector a row, and all have the same width."""
     return not spec.sequences and len(set(spec.embedding_dims.values())) == 1
 
 
-def side_by_side(spec: ModelSpec, names: list[str], values: torch.Tensor) -> SideBySide:
-    """Of [rows, all features' columns], where they are alike."""
+def pack_embeddings(spec: ModelSpec, names: list[str], values: torch.Tensor) -> PackedEmbeddings:
+    """`values` are the embeddings of `names`, concatenated along the columns."""
     dims = spec.embedding_dims
-    rows = values.unflatten(1, (len(names), -1))
+    packed = values.unflatten(1, (len(names), -1))
     if names != list(dims):
-        rows = _Reorder.apply(rows, [names.index(name) for name in dims])
-    return SideBySide(list(dims), rows, dims[names[0]])
+        packed = _PermuteFeatures.apply(packed, [names.index(name) for name in dims])
+    return PackedEmbeddings(list(dims), packed, dims[names[0]])
 
 
-class _Reorder(torch.autograd.Function):
+class _PermuteFeatures(torch.autograd.Function):
     """`index_select`, whose own backward pass would add where it only has to copy."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, order: list[int]) -> torch.Tensor:
-        ctx.back = _on_device(tuple(map(order.index, range(len(order)))), rows.device)
-        return rows.index_select(1, _on_device(tuple(order), rows.device))
+    def forward(ctx: Any, packed: torch.Tensor, order: list[int]) -> torch.Tensor:
+        ctx.inverse = _index_tensor(tuple(map(order.index, range(len(order)))), packed.device)
+        return packed.index_select(1, _index_tensor(tuple(order), packed.device))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient.index_select(1, ctx.back), None
+        return gradient.index_select(1, ctx.inverse), None
 
 
 @lru_cache(maxsize=16)
-def _on_device(indices: tuple[int, ...], device: torch.device) -> torch.Tensor:
+def _index_tensor(indices: tuple[int, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(indices, device=device)

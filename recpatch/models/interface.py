@@ -1,5 +1,6 @@
-"""A model is built as `Model(spec, **options)` and maps `ModelInputs` to a value for each task."""
+"""What a model is built from (`ModelSpec`), and what it is called with (`ModelInputs`)."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -9,52 +10,96 @@ from recpatch.distributed.rank_group import RankGroup
 
 @dataclass(frozen=True)
 class TaskSpec:
+    """One task that the model must give an output for.
+
+    Attributes:
+        type: The task's type in the config, such as "binary".
+        mean: The mean of the training labels.
+        std: Their standard deviation.
+        shape: The shape of the output for one row. () is one number.
+        shift: With `scale`, makes a raw output of 0 predict the labels' mean.
+        scale: The output is meant to be `shift + scale * raw`.
+    """
+
     type: str
-    # Of the training labels.
     mean: float
     std: float
+    shape: tuple[int, ...] = ()
+    shift: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def width(self) -> int:
+        """The number of values in the output for one row."""
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
 class SequenceSpec:
-    # The id feature whose table it shares.
+    """A feature of type `sequence` or `history`.
+
+    Attributes:
+        of: The id feature whose table it shares.
+        max_length: The length that it is padded to.
+    """
+
     of: str
     max_length: int
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    # The width of each id or sequence feature, with the class's `extra_columns` if it has that.
+    """The sizes of a model's inputs and outputs.
+
+    Attributes:
+        embedding_dims: The width of each id or sequence feature, with any `extra_columns`.
+        numbers: The feature that each column of `ModelInputs.numbers` belongs to.
+        tasks: The tasks other than retrieval, by name.
+        sequences: The sequence features, by name.
+        unpooled: The id features that share a sequence's table, and so are not pooled.
+        group: The `group` for layers of `recpatch.parallel`. Each rank has its own rows.
+        item: A retrieval task's id feature.
+        item_count: The number of its items.
+        usual_dim: The width of a feature that has no `dim` of its own.
+    """
+
     embedding_dims: dict[str, int]
-    # The feature that each column of the numbers belongs to.
     numbers: list[str]
     tasks: dict[str, TaskSpec]
     sequences: dict[str, SequenceSpec] = field(default_factory=dict)
-    # The id features that share a sequence's table, and so are looked up without pooling.
     unpooled: tuple[str, ...] = ()
-    # The `group` for layers of recpatch.parallel. Each rank has its own rows.
     group: RankGroup = field(default_factory=lambda: RankGroup(alone=True))
-    # A retrieval task's id feature, and the size of its vocabulary.
     item: str = ""
     item_count: int = 0
-    # The width of a feature that has no `dim` of its own.
     usual_dim: int = 0
 
 
 @dataclass(frozen=True)
 class Sequence:
-    # [rows, max_length, width], oldest first, with zeros after the end.
+    """The embeddings of one sequence feature.
+
+    Attributes:
+        values: [rows, max_length, width], oldest first, with zeros after the end.
+        mask: [rows, max_length], true up to the end.
+    """
+
     values: torch.Tensor
-    # [rows, max_length], true up to the end.
     mask: torch.Tensor
 
 
 @dataclass(frozen=True)
 class ModelInputs:
-    # For each feature of the spec, in its order, [rows, width]. A sequence has its mean here.
+    """One rank's rows, as the model gets them. There is always at least one.
+
+    Attributes:
+        embeddings: [rows, width] for each feature of the spec, in its order. A sequence has the
+            mean of its embeddings here.
+        numbers: [rows, columns of the dense features].
+        sequences: The sequence features, by name.
+        is_filler: True if this rank has no rows, and the one here must stay out of any statistics.
+    """
+
     embeddings: dict[str, torch.Tensor]
-    # [rows, number features]
     numbers: torch.Tensor
     sequences: dict[str, Sequence] = field(default_factory=dict)
-    # True if the one row here only stands in for none, and must stay out of any statistics.
     is_filler: bool = False

@@ -1,6 +1,5 @@
-"""Parts that the models share."""
+"""The layers that the shipped models share."""
 
-import math
 from itertools import pairwise
 from typing import Any
 
@@ -9,56 +8,63 @@ from torch import nn
 
 from recpatch.cpu_tuning.amd_linear import Linear
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import SideBySide
+from recpatch.models.inputs import PackedEmbeddings
 from recpatch.models.interface import ModelInputs, ModelSpec, TaskSpec
-from recpatch.models.weight_labels import Labels, columns, label, label_linear, task_rows
+from recpatch.models.weight_labels import (
+    Labels,
+    label_linear,
+    label_tensors,
+    output_labels,
+    vector_labels,
+)
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
 class MLP(nn.Sequential):
-    """With a `team`, its layers are split over the ranks in pairs: by output, and then by input."""
+    """Linear, ReLU and dropout for each width. With a `group`, it is tensor-parallel."""
 
     def __init__(
         self,
-        inputs: int,
+        input_width: int,
         hidden: list[int],
         dropout: float = 0.0,
-        team: RankGroup | None = None,
+        group: RankGroup | None = None,
         linear: type[nn.Linear] = Linear,
     ) -> None:
         super().__init__()
-        self.width = [inputs, *hidden][-1]
-        split: dict[str, Any] = {"group": team, "per_rank_batch": True}
-        for index, sizes in enumerate(pairwise([inputs, *hidden])):
+        widths = [input_width, *hidden]
+        self.width = widths[-1]
+        parallel: dict[str, Any] = {"group": group, "per_rank_batch": True}
+        for index, sizes in enumerate(pairwise(widths)):
             layer: nn.Module
-            if team is None:
+            if group is None:
                 layer = linear(*sizes)
-            elif index % 2:
-                layer = RowParallelLinear(*sizes, input_is_parallel=True, **split)
+            elif index % 2 == 0:
+                is_last = index == len(hidden) - 1
+                layer = ColumnParallelLinear(*sizes, gather_output=is_last, **parallel)
             else:
-                layer = ColumnParallelLinear(
-                    *sizes, gather_output=index == len(hidden) - 1, **split
-                )
+                layer = RowParallelLinear(*sizes, input_is_parallel=True, **parallel)
             self.extend([layer, nn.ReLU(), nn.Dropout(dropout)])
 
-    def label(self, inputs: Labels) -> Labels:
-        """Returns the labels of its outputs."""
+    def label_inputs(self, labels: Labels) -> Labels:
+        """Label the input's columns, and return the labels of the output's."""
         if not len(self):
-            return inputs
-        label_linear(self[0], inputs)
-        return columns(MLP, self.width)
+            return labels
+        label_linear(self[0], labels)
+        return vector_labels(MLP, self.width)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        own_rows = values.shape[0]  # `len` would fix the batch size of an exported graph.
+        local_rows = values.shape[0]  # `len` would fix the batch size of an exported graph.
         for layer in self:
-            values = (
-                layer(values, own_rows) if isinstance(layer, RowParallelLinear) else layer(values)
-            )
+            if isinstance(layer, RowParallelLinear):
+                values = layer(values, local_rows)
+            else:
+                values = layer(values)
         return values
 
 
-class Stacked(nn.Module):
-    """The embeddings as [rows, features, width]. One of another width is projected to the usual."""
+class StackEmbeddings(nn.Module):
+    """Stacks the embeddings as [rows, features, width], projecting those of another width."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -69,46 +75,46 @@ class Stacked(nn.Module):
             for dim in dims
         )
         for name, projection in zip(spec.embedding_dims, self.projections, strict=True):
-            label_linear(projection, None, columns(name, self.width))
+            label_linear(projection, None, vector_labels(name, self.width))
 
     def forward(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self.padded(embeddings)[:, :, : self.width]
+        return self.with_padding(embeddings)[:, :, : self.width]
 
-    def padded(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
-        """With any columns of zeros that the tables have after the width."""
-        if isinstance(embeddings, SideBySide) and embeddings.is_untouched():
-            return embeddings.rows
+    def with_padding(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Like `forward`, but keeps any columns of zeros that pad the tables, to save a copy."""
+        if isinstance(embeddings, PackedEmbeddings) and embeddings.is_unchanged():
+            return embeddings.packed
         pairs = zip(self.projections, embeddings.values(), strict=True)
         return torch.stack([project(vectors).float() for project, vectors in pairs], dim=1)
 
 
-def all_features(inputs: ModelInputs) -> torch.Tensor:
-    """[rows, the embeddings' columns and then the numbers]"""
+def concatenate_features(inputs: ModelInputs) -> torch.Tensor:
+    """Return [rows, the columns of all embeddings and then the numbers]."""
     embeddings = inputs.embeddings
     parts = list(embeddings.values())
-    if isinstance(embeddings, SideBySide) and embeddings.is_untouched():
-        parts = [embeddings.rows[:, :, : parts[0].shape[1]].flatten(1)]
+    if isinstance(embeddings, PackedEmbeddings) and embeddings.is_unchanged():
+        width = parts[0].shape[1]
+        parts = [embeddings.packed[:, :, :width].flatten(1)]
     return torch.cat([*parts, inputs.numbers], dim=1)
 
 
 class TaskOutputs(nn.Module):
-    """Shifts and scales [rows, tasks] so that zeros predict the training labels' mean."""
+    """Cuts [rows, width] into each task's output, scaled so that zeros predict the labels' mean."""
 
     def __init__(self, tasks: dict[str, TaskSpec]) -> None:
         super().__init__()
-        self.names = list(tasks)
-        shifts, scales = zip(*map(_shift_and_scale, tasks.values()), strict=True)
-        self.shift, self.scale = nn.Buffer(torch.tensor(shifts)), nn.Buffer(torch.tensor(scales))
-        rows: dict[int, Labels] = {0: task_rows(tasks)}
-        label(self, shift=rows, scale=rows)
+        self.tasks = tasks
+        self.labels = output_labels(tasks)
+        self.width = len(self.labels)
+        column_tasks = [task for task in tasks.values() for _ in range(task.width)]
+        self.shift = nn.Buffer(torch.tensor([task.shift for task in column_tasks]))
+        self.scale = nn.Buffer(torch.tensor([task.scale for task in column_tasks]))
+        label_tensors(self, shift={0: self.labels}, scale={0: self.labels})
 
-    def forward(self, scores: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = self.shift + self.scale * scores.float()
-        return dict(zip(self.names, outputs.unbind(dim=1), strict=True))
-
-
-def _shift_and_scale(task: TaskSpec) -> tuple[float, float]:
-    if task.type != "binary":
-        return task.mean, task.std
-    rate = min(max(task.mean, 1e-6), 1 - 1e-6)
-    return math.log(rate / (1 - rate)), 1.0
+    def forward(self, raw: torch.Tensor) -> dict[str, torch.Tensor]:
+        scaled = self.shift + self.scale * raw.float()
+        parts = scaled.split([task.width for task in self.tasks.values()], dim=1)
+        return {
+            name: part.reshape(-1, *task.shape)
+            for (name, task), part in zip(self.tasks.items(), parts, strict=True)
+        }

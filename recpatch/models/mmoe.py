@@ -8,9 +8,9 @@ from torch import nn
 
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.errors import UserError
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec
-from recpatch.models.layers import MLP, TaskOutputs, all_features
+from recpatch.models.layers import MLP, TaskOutputs, concatenate_features
+from recpatch.models.weight_labels import feature_labels, label_linear, vector_labels
 from recpatch.parallel import Experts
 
 
@@ -29,50 +29,49 @@ class MMoE(nn.Module):
         super().__init__()
         if expert_parallel and experts < spec.group.size:
             raise UserError(f"model.experts: {experts} are too few for {spec.group.size} ranks")
+        self.group = spec.group
+        self.top_k = top_k
+        self.balance_weight = balance_weight
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
-        self.team, self.top_k, self.balance_weight = spec.group, top_k, balance_weight
-        group = spec.group if expert_parallel else RankGroup(alone=True)
         # oneDNN would set up a kernel for each number of rows that an expert happens to get.
         make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear)
-        self.experts = Experts(make_expert, experts, group=group)
+        expert_group = spec.group if expert_parallel else RankGroup(alone=True)
+        self.experts = Experts(make_expert, experts, group=expert_group)
         self.gates = nn.Linear(width, len(spec.tasks) * experts)
-        towers = [MLP([width, *hidden][-1], tower_hidden, dropout) for _ in spec.tasks]
-        self.towers = nn.ModuleList(nn.Sequential(t, nn.Linear(t.width, 1)) for t in towers)
-        self.outputs = TaskOutputs(spec.tasks)
-        self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64))
-        features, tasks = weight_labels.feature_columns(spec), weight_labels.task_rows(spec.tasks)
-        for expert in self.experts.children():
-            cast(MLP, expert).label(features)
-        weight_labels.label_linear(
-            self.gates, features, [c for t in tasks for c in weight_labels.columns(t, experts)]
+        expert_width = hidden[-1] if hidden else width
+        bodies = [MLP(expert_width, tower_hidden, dropout) for _ in spec.tasks]
+        self.towers = nn.ModuleList(
+            nn.Sequential(body, nn.Linear(body.width, task.width))
+            for body, task in zip(bodies, spec.tasks.values(), strict=True)
         )
-        for task, tower in zip(tasks, self.towers, strict=True):
-            for layer in (m for m in tower.modules() if isinstance(m, nn.Linear)):
-                weight_labels.label_linear(
-                    layer, None, weight_labels.columns(task, layer.out_features)
-                )
+        self.outputs = TaskOutputs(spec.tasks)
+        # How often each expert was chosen since the last line of the log.
+        self.choices = nn.Buffer(torch.zeros(experts, dtype=torch.int64))
+        self._label_weights(spec, experts)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        features = all_features(inputs)
-        shares = self.gates(features).float().unflatten(1, (len(self.towers), -1)).softmax(dim=2)
-        weights, chosen = shares.topk(self.top_k, dim=2)
+        features = concatenate_features(inputs)
+        gate_logits = self.gates(features).float().unflatten(1, (len(self.towers), -1))
+        probabilities = gate_logits.softmax(dim=2)
+        weights, chosen = probabilities.topk(self.top_k, dim=2)
         if self.top_k > 1:  # A lone weight of 1 would leave the gate without a gradient.
             weights = weights / weights.sum(dim=2, keepdim=True)
-        mix = self._mix_all if torch.onnx.is_in_onnx_export() else self.experts
-        mixed = mix(features, chosen, weights).unbind(dim=1)
-        scores = [tower(mix) for tower, mix in zip(self.towers, mixed, strict=True)]
+        mix = self._mix_without_routing if torch.onnx.is_in_onnx_export() else self.experts
+        mixtures = mix(features, chosen, weights).unbind(dim=1)
+        scores = [tower(mixture) for tower, mixture in zip(self.towers, mixtures, strict=True)]
         outputs = self.outputs(torch.cat(scores, dim=1))
         if self.training:
-            outputs["loss"] = self._balance_loss(shares, chosen[: 0 if inputs.is_filler else None])
+            real_choices = chosen[:0] if inputs.is_filler else chosen
+            outputs["loss"] = self._balance_loss(probabilities, real_choices)
         return outputs
 
     def take_statistics(self) -> dict[str, list[float]]:
-        """Each expert's share of all ranks' choices since the last call."""
+        """Return each expert's fraction of all ranks' choices since the last call."""
         load = (self.choices / self.choices.sum()).tolist()
         self.choices.zero_()
-        return {"expert_load": [round(share, 6) for share in load]}
+        return {"expert_load": [round(fraction, 6) for fraction in load]}
 
-    def _mix_all(
+    def _mix_without_routing(
         self, features: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         """Every expert sees every row, since an exported graph cannot route them."""
@@ -80,11 +79,23 @@ class MMoE(nn.Module):
         is_chosen = chosen[..., None] == torch.arange(outputs.shape[1])
         return (weights[..., None] * is_chosen).sum(dim=2) @ outputs
 
-    def _balance_loss(self, shares: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """For each row. Its mean is the Switch Transformer's, and `balance_weight` when even."""
+    def _balance_loss(self, probabilities: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """The Switch Transformer's loss, by row. An even load gives a mean of `balance_weight`."""
         experts = len(self.choices)
-        # Over all ranks' rows, or the loss would depend on how they are dealt out.
-        counts = self.team.reduce(nn.functional.one_hot(chosen, experts).sum(dim=(0, 2)))
+        # Over all ranks' rows, or the loss would depend on how the batch is split.
+        counts = self.group.reduce(nn.functional.one_hot(chosen, experts).sum(dim=(0, 2)))
         self.choices.add_(counts.sum(dim=0))
         load = counts / counts.sum(dim=1, keepdim=True)
-        return self.balance_weight * experts * (shares * load).sum(dim=2).mean(dim=1)
+        return self.balance_weight * experts * (probabilities * load).sum(dim=2).mean(dim=1)
+
+    def _label_weights(self, spec: ModelSpec, experts: int) -> None:
+        features = feature_labels(spec)
+        tasks = [(name, task.type) for name, task in spec.tasks.items()]
+        for expert in self.experts.children():
+            cast(MLP, expert).label_inputs(features)
+        gates = [label for task in tasks for label in vector_labels(task, experts)]
+        label_linear(self.gates, features, gates)
+        for task, tower in zip(tasks, self.towers, strict=True):
+            for layer in tower.modules():
+                if isinstance(layer, nn.Linear):
+                    label_linear(layer, None, vector_labels(task, layer.out_features))

@@ -3,14 +3,15 @@
 import torch
 from torch import nn
 
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec
+from recpatch.models.weight_labels import (
+    label_tensors,
+)
 from recpatch.parallel import VocabParallelEmbedding
 
 
 class SASRec(nn.Module):
-    # It holds the item table itself, since the softmax needs all of it. Its sequences hold ids.
-    has_own_table = True
+    """It holds the item table itself, since the softmax needs all of it."""
 
     def __init__(self, spec: ModelSpec, layers: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -18,19 +19,19 @@ class SASRec(nn.Module):
         dim = spec.embedding_dims[spec.item]
         self.items = VocabParallelEmbedding(spec.item_count, dim, group=spec.group, mode="per_rank")
         self.items.weight.data *= 0.02
-        weight_labels.label(self.items, weight={0: spec.item})
-        # The first position has no item, and speaks for a user without a history.
+        label_tensors(self.items, weight={0: spec.item})
+        # The first position has no item, and gives the query of a user without a history.
         self.positions = nn.Parameter(0.02 * torch.randn(1 + sequence.max_length, dim))
         self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(layers))
         self.exit = nn.LayerNorm(dim)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        """A query after each number of items from 0 up, and this rank's part of the catalogue."""
+        """Return a query for each prefix of the history, and this rank's part of the item table."""
         history = inputs.sequences[self.history]
-        found = self.items(history.values[history.mask])
-        vectors = found.new_zeros(len(history.mask), *self.positions.shape)
-        vectors[:, 1:][history.mask] = found
+        embedded = self.items(history.values[history.mask])
+        vectors = embedded.new_zeros(len(history.mask), *self.positions.shape)
+        vectors[:, 1:][history.mask] = embedded
         hidden = self.entry(vectors + self.positions)
         for block in self.blocks:
             hidden = block(hidden)
@@ -40,7 +41,8 @@ class SASRec(nn.Module):
 class _Block(nn.Module):
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
         # A softmax would cancel the keys' bias, whose gradient would be rounding alone.
         self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim, bias=False))
         self.merge = nn.Linear(dim, dim)

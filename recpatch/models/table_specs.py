@@ -1,19 +1,20 @@
-"""The tables that a config's features read."""
+"""Describe the embedding tables that a config's features read."""
 
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from recpatch.config.schema.features import TableFeature
-from recpatch.config.schema.root import Config
+from recpatch.config.schema.features import SparseFeature
 from recpatch.data.features.encoder import Encoder
 from recpatch.models.interface import ModelSpec
-from recpatch.models.registry import model_class
 
 
 @dataclass(frozen=True)
 class TableSpec:
+    """`name`, `collection` and `key` are part of the checkpoint format."""
+
+    # The name of the feature that owns the table, and its options.
     feature: str
-    config: TableFeature
+    config: SparseFeature
     rows: int
     # The columns that the model sees.
     width: int
@@ -23,41 +24,54 @@ class TableSpec:
     has_weights: bool
 
     @property
+    def is_zch(self) -> bool:
+        return self.config.lookup == "zch"
+
+    @property
+    def padded_width(self) -> int:
+        """FBGEMM needs a multiple of 4. The padding starts at zero and stays there."""
+        return -(-self.width // 4) * 4
+
+    @property
     def name(self) -> str:
         # A module's name may hold no dot, nor be that of a method such as `items`.
         return "t_" + quote(self.feature, safe="").replace(".", "%2E")
 
     @property
+    def collection(self) -> str:
+        """The name of the TorchRec collection that holds it."""
+        kind = "zch" if self.is_zch else "plain"
+        if self.has_sequences:
+            # A collection of sequences takes only tables of one width.
+            return f"{kind}_sequences_{self.padded_width}"
+        return f"{kind}_weighted" if self.has_weights else kind
+
+    @property
     def key(self) -> str:
-        """Of its weight in the network's state dict."""
-        inner = "._embedding_module" if self.config.zch else ""
+        """The key of its weight in the network's state dict."""
+        inner = "._embedding_module" if self.is_zch else ""
         kind = "embeddings" if self.has_sequences else "embedding_bags"
         return f"tables.{self.collection}{inner}.{kind}.{self.name}.weight"
 
-    @property
-    def padded_width(self) -> int:
-        """FBGEMM wants multiples of 4. The padding starts at zero and stays there."""
-        return -(-self.width // 4) * 4
 
-    @property
-    def collection(self) -> str:
-        kind = "zch" if self.config.zch else "plain"
-        # A collection of sequences takes only tables of one width.
-        return kind + (
-            f"_sequences_{self.padded_width}"
-            if self.has_sequences
-            else "_weighted" * self.has_weights
-        )
-
-
-def describe_tables(config: Config, encoder: Encoder, spec: ModelSpec) -> list[TableSpec]:
-    if getattr(model_class(config), "has_own_table", False):
+def describe_tables(encoder: Encoder, spec: ModelSpec) -> list[TableSpec]:
+    """List the tables outside the dense model."""
+    config = encoder.config
+    if config.model.has_own_table:
         return []
-    tables = []
-    for name, feature in config.id_features.items():
-        if readers := [other for other in spec.embedding_dims if config.table_of(other) == name]:
-            sequences = any(reader in spec.sequences for reader in readers)
-            weights = any(getattr(config.features[reader], "weights", None) for reader in readers)
-            rows, width = encoder.table_rows(name), spec.embedding_dims[name]
-            tables.append(TableSpec(name, feature, rows, width, readers, sequences, weights))
-    return tables
+    readers_by_table: dict[str, list[str]] = {name: [] for name in config.sparse_features}
+    for name in spec.embedding_dims:
+        readers_by_table[config.table_of(name)].append(name)
+    return [
+        TableSpec(
+            feature=name,
+            config=config.table_owner(name),
+            rows=encoder.table_rows(name),
+            width=spec.embedding_dims[name],
+            readers=readers,
+            has_sequences=any(reader in spec.sequences for reader in readers),
+            has_weights=any(config.features[reader].has_weights for reader in readers),
+        )
+        for name, readers in readers_by_table.items()
+        if readers
+    ]

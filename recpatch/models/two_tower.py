@@ -3,9 +3,12 @@
 import torch
 from torch import nn
 
-from recpatch.models import weight_labels
 from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP
+from recpatch.models.weight_labels import (
+    feature_labels,
+    label_linear,
+)
 
 
 class TwoTower(nn.Module):
@@ -18,14 +21,14 @@ class TwoTower(nn.Module):
         temperature: float,
     ) -> None:
         super().__init__()
-        of_item = {spec.item, *item_features}
-        others = {*spec.embedding_dims, *spec.numbers} - of_item
-        self.query_tower = _Tower(spec, others, hidden, dropout)
-        self.item_tower = _Tower(spec, of_item, hidden, dropout)
+        item_side = {spec.item, *item_features}
+        query_side = {*spec.embedding_dims, *spec.numbers} - item_side
+        self.query_tower = _Tower(spec, query_side, hidden, dropout)
+        self.item_tower = _Tower(spec, item_side, hidden, dropout)
         self.temperature = temperature
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        """Both have a vector for each row. Their product is the cosine over the temperature."""
+        """Return two vectors a row, whose dot product is their cosine over the temperature."""
         queries = self.query_tower(inputs) / self.temperature
         return {"queries": queries, "items": self.item_tower(inputs)}
 
@@ -40,9 +43,7 @@ class _Tower(nn.Module):
         width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
         self.body = MLP(width, hidden, dropout)
         self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
-        weight_labels.label_linear(
-            self.head, self.body.label(weight_labels.feature_columns(spec, features))
-        )
+        label_linear(self.head, self.body.label_inputs(feature_labels(spec, features)))
 
     def forward(self, inputs: ModelInputs) -> torch.Tensor:
         parts = [*(inputs.embeddings[name] for name in self.ids), inputs.numbers[:, self.numbers]]

@@ -1,4 +1,7 @@
-"""What a weight's rows and columns stand for, so that it outlives a change of features or tasks."""
+"""Label what each row and column of a weight stands for.
+
+A warm start matches weights by these labels, so they survive a change of features or tasks.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
@@ -8,20 +11,23 @@ from torch import nn
 
 from recpatch.models.interface import ModelSpec, TaskSpec
 
-# A label for each position. A feature's name stands for the rows of its table.
+# A label for each position along an axis. A feature's name stands for the rows of its table.
 Labels = Sequence[Hashable]
 
 
-def label(module: Any, **tensors: dict[int, Labels]) -> None:
+def label_tensors(module: Any, **tensors: dict[int, Labels]) -> None:
+    """Give the labels, by axis, of each of a module's tensors."""
     module.recpatch_axes = tensors
 
 
 def label_linear(layer: nn.Module, inputs: Labels | None, outputs: Labels | None = None) -> None:
-    rows = {} if outputs is None else {0: outputs}
-    label(layer, weight=rows if inputs is None else {**rows, 1: inputs}, bias=rows)
+    bias = {} if outputs is None else {0: outputs}
+    weight = bias if inputs is None else {**bias, 1: inputs}
+    label_tensors(layer, weight=weight, bias=bias)
 
 
 def labelled_axes(root: nn.Module, prefix: str) -> dict[str, dict[int, Labels]]:
+    """Return the labels of all tensors below `root`, by their keys in its state dict."""
     return {
         f"{prefix}{path}.{name}": axes
         for path, module in root.named_modules()
@@ -30,26 +36,32 @@ def labelled_axes(root: nn.Module, prefix: str) -> dict[str, dict[int, Labels]]:
 
 
 def own_tables(model: nn.Module) -> dict[str, str]:
-    """By key, the feature whose table a model holds itself."""
-    labelled = labelled_axes(model, "").items()
-    return {key: rows for key, axes in labelled if isinstance(rows := axes.get(0), str)}
+    """Return the key and the feature of each table that the dense model holds itself."""
+    row_labels = {key: axes.get(0) for key, axes in labelled_axes(model, "").items()}
+    return {key: feature for key, feature in row_labels.items() if isinstance(feature, str)}
 
 
-def columns(name: Hashable, width: int) -> list[Hashable]:
+def vector_labels(name: Hashable, width: int) -> list[Hashable]:
     return [(name, width, index) for index in range(width)]
 
 
-def number_columns(spec: ModelSpec, among: Collection[str] | None = None) -> list[Hashable]:
+def number_labels(spec: ModelSpec, among: Collection[str] | None = None) -> list[Hashable]:
     widths = Counter(name for name in spec.numbers if among is None or name in among)
-    return [column for name, width in widths.items() for column in columns(name, width)]
+    return [label for name, width in widths.items() for label in vector_labels(name, width)]
 
 
-def feature_columns(spec: ModelSpec, among: Collection[str] | None = None) -> list[Hashable]:
-    """Of the embeddings side by side, and then the numbers."""
-    dims = {n: dim for n, dim in spec.embedding_dims.items() if among is None or n in among}
-    embedded = [column for name, dim in dims.items() for column in columns(name, dim)]
-    return embedded + number_columns(spec, among)
+def feature_labels(spec: ModelSpec, among: Collection[str] | None = None) -> list[Hashable]:
+    """Label the concatenated embeddings, followed by the numbers."""
+    labels = []
+    for name, dim in spec.embedding_dims.items():
+        if among is None or name in among:
+            labels += vector_labels(name, dim)
+    return labels + number_labels(spec, among)
 
 
-def task_rows(tasks: dict[str, TaskSpec]) -> list[Hashable]:
-    return [(name, task.type) for name, task in tasks.items()]
+def output_labels(tasks: dict[str, TaskSpec]) -> list[Hashable]:
+    """Label the concatenated outputs of all tasks."""
+    labels = []
+    for name, task in tasks.items():
+        labels += vector_labels((name, task.type), task.width)
+    return labels

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.distributed.world import World
 from recpatch.reporting.console import Console
 from recpatch.reporting.html_report import write_report
 from recpatch.runs import run_folder
 from recpatch.runs.metrics_log import MetricsLog, Record
-from recpatch.runs.progress import Progress
+from recpatch.runs.trainer_state import Progress
 from recpatch.utils.atomic_io import writing_to
 
 OnLog = Callable[[Record], object]
@@ -52,7 +52,7 @@ class Reporter:
         """The run's duration so far, including the time before it was resumed."""
         return round(time.perf_counter() - self._started_at, 4)
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         """Print a line on rank 0."""
         if self._console:
             self._console.print(text)
@@ -84,7 +84,7 @@ class Reporter:
         """Write the HTML report, and then the result, which marks the run as finished."""
         with self._world.failures.fail_together(), writing_to(self._folder):
             if self._world.rank == 0:
-                write_report(self._folder, run_folder.finite(result))
+                write_report(self._folder, run_folder.replace_non_finite(result))
                 run_folder.write_result(self._folder, result)
 
     def close(self) -> None:

@@ -32,12 +32,14 @@ class CheckpointManager:
     def open(self, step: int) -> TrainerCheckpoint:
         """Verify the checksums of a step's checkpoint and open it. Every rank must call this."""
         path = self.path(step)
-        checkpoint = TrainerCheckpoint.of(open_checkpoint(path, self._world.control))
+        opened = open_checkpoint(path, self._world.control)
+        with self._world.failures.fail_together():  # One machine may lack the user's own code.
+            checkpoint = TrainerCheckpoint.of(opened)
         if checkpoint is None:
             raise UserError(f"{path} was not saved by the trainer")
         return checkpoint
 
-    def newest(self) -> TrainerCheckpoint | None:
+    def open_newest(self) -> TrainerCheckpoint | None:
         """Open the newest intact checkpoint, and warn of each newer one that is damaged.
 
         Every rank must call this.
@@ -60,14 +62,14 @@ class CheckpointManager:
             return checkpoint
         if problems:
             remedy = f"restore one, or remove {self._folder} to start afresh"
-            raise UserError(f"no checkpoint is whole: {'; '.join(problems)}; {remedy}")
+            raise UserError(f"every checkpoint is damaged: {'; '.join(problems)}; {remedy}")
         return None
 
     def warn(self, text: str) -> None:
         if self._world.rank == 0:
             print(printable(f"Warning: {text}."), file=sys.stderr, flush=True)
 
-    def tidy(self, step: int) -> None:
+    def clear_after(self, step: int) -> None:
         """Clear the way for a run that continues from `step`. Every rank must call this.
 
         Unfinished saves are deleted. Checkpoints after `step` must be damaged, or the run would
@@ -135,13 +137,13 @@ def open_run(folder: Path, world: World) -> TrainerCheckpoint:
         reason = "it has no run.json" if folder.exists() else describe_missing(folder)
         raise UserError(f"{folder} is not a run's folder: {reason}")
     manager = CheckpointManager(folder, world)
-    if result := run_folder.result_of(folder):
+    if result := run_folder.read_result(folder):
         try:
             return manager.open(run_folder.final_model_step(result))
         except checkpoint_folder.DamagedCheckpoint as damage:
             hint = "to use another of its checkpoints, set train.warm_start to that one's folder"
             raise UserError(f"{damage}. That is the run's final model; {hint}") from None
-    checkpoint = manager.newest()
+    checkpoint = manager.open_newest()
     if checkpoint is None:
         raise UserError(f"{folder} has no checkpoint yet")
     return checkpoint

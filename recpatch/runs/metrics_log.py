@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from recpatch.runs.run_folder import METRICS_FILE, TENSORBOARD_FOLDER, finite
+from recpatch.runs.run_folder import METRICS_FILE, TENSORBOARD_FOLDER, replace_non_finite
 from recpatch.utils.atomic_io import atomic_write_text
 
 # One line of the log: `step`, `split` and `elapsed_s`, then the metrics, which may be nested.
@@ -87,4 +87,4 @@ def metric_values(record: Record) -> dict[str, float]:
 
 
 def _json_line(record: Record) -> str:
-    return json.dumps(finite(record)) + "\n"
+    return json.dumps(replace_non_finite(record)) + "\n"

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from recpatch.config.loader import dump_config
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.features import serving_context
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.distributed.world import World
@@ -112,16 +112,16 @@ def is_run(folder: Path) -> bool:
     return True
 
 
-def result_of(folder: Path) -> dict[str, Any] | None:
+def read_result(folder: Path) -> dict[str, Any] | None:
     """Return the run's result, or None if the run has not finished."""
     path = folder / _RESULT_FILE
     return _read_json(path) if path.exists() else None
 
 
-def result_of_the_same_run(config: Config, data_key: str) -> dict[str, Any] | None:
+def read_result_if_unchanged(config: Config, data_key: str) -> dict[str, Any] | None:
     """Return the folder's result if it came from exactly this config and data, or else None."""
     folder = Path(config.output_dir)
-    result = result_of(folder)
+    result = read_result(folder)
     if not result or not (folder / CONFIG_FILE).exists():
         return None
     if (folder / CONFIG_FILE).read_text("utf-8") != dump_config(config):
@@ -154,7 +154,7 @@ def write_run_files(config: Config, dataset: Dataset) -> None:
 
 def _archive_result(folder: Path) -> None:
     """Keep a finished run's result and config under names such as `result-step-100.json`."""
-    result = result_of(folder)
+    result = read_result(folder)
     if not result:
         return
     for path in (folder / CONFIG_FILE, folder / _RESULT_FILE):
@@ -166,13 +166,15 @@ def _archive_result(folder: Path) -> None:
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:
     """Write `result.json`, which marks the run as finished."""
-    atomic_write_text(folder / _RESULT_FILE, json.dumps(finite(result), indent=2) + "\n")
+    atomic_write_text(
+        folder / _RESULT_FILE, json.dumps(replace_non_finite(result), indent=2) + "\n"
+    )
 
 
-def finite(value: Any) -> Any:
+def replace_non_finite(value: Any) -> Any:
     """Replace NaN and infinity, which JSON lacks, by None throughout nested dicts."""
     if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
+        return {key: replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

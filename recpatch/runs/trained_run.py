@@ -1,4 +1,4 @@
-"""A run, opened to use its model."""
+"""Open a run to use its model."""
 
 import os
 import re
@@ -8,22 +8,25 @@ from functools import cached_property
 from pathlib import Path
 
 from recpatch.config.loader import with_overrides
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table_file import SideTableFile
-from recpatch.data.io.source import open_side_tables
+from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.prepare.dataset import Dataset, prepare_dataset
 from recpatch.data.prepare.parse_files import Heartbeat
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.runs.checkpoint_manager import open_run
-from recpatch.runs.run_folder import result_of
+from recpatch.runs.run_folder import CONFIG_FILE, read_result
 from recpatch.utils.filesystem import FileInfo, find_files, is_url, joined
 
-_OWN_JSON = r"(run|result(-step-\d+)?|state|complete|arrays|report)\.json"
-_SETTABLE = (
+# The JSON files in a run's folder, its checkpoints and its cache.
+_RUN_JSON_FILE = re.compile(r"(run|result(-step-\d+)?|state|complete|arrays|report)\.json")
+# The keys that `--set` may change, beside the model's `placement_options`.
+_SETTABLE_KEYS = (
     *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
     *(f"data.{key}" for key in ("columns", "format", "on_bad_row")),
     *("train.batch_size", "train.threads", "train.timeout_s", "sharding"),
@@ -32,66 +35,77 @@ _SETTABLE = (
 
 
 class TrainedRun:
+    """A run's final or newest checkpoint, with its config. Every rank must construct it."""
+
     def __init__(self, folder: Path, overrides: Iterable[str], world: World) -> None:
-        """Collective."""
-        self.folder, self.saved = folder, open_run(folder, world)
+        self.folder = folder
+        self.saved = open_run(folder, world)
         self.step = self.saved.progress.step
         with world.failures.fail_together():
-            for key in (override.partition("=")[0] for override in overrides):
-                if not f"{key}.".startswith(tuple(f"{settable}." for settable in _SETTABLE)):
-                    raise UserError(
-                        f"cannot set {key} of a trained run, but {', '.join(_SETTABLE)}"
-                    )
-            here = self.saved.config.model_copy(update={"output_dir": str(folder)})
-            self.config: Config = with_overrides(here, overrides, str(folder / "config.yaml"))
+            self.config = self._config_with(list(overrides))
         self.encoder = Encoder(self.config, self.saved.encoder.fitted)
-        if world.rank == 0 and not result_of(folder):
-            print(
-                f"Note: the run is unfinished; this is its model of step {self.step:,}.", flush=True
-            )
+        self.source = DataSource(self.config)
+        if world.rank == 0 and not read_result(folder):
+            note = f"Note: the run is unfinished; this is its model of step {self.step:,}."
+            print(note, flush=True)
+
+    def _config_with(self, overrides: list[str]) -> Config:
+        placement_keys = [f"model.{key}" for key in self.saved.config.model.placement_options]
+        settable = list(dict.fromkeys([*_SETTABLE_KEYS, *sorted(placement_keys)]))
+        for override in overrides:
+            key = override.partition("=")[0]
+            if not any(key == name or key.startswith(f"{name}.") for name in settable):
+                choices = ", ".join(settable)
+                raise UserError(f"cannot set {key} of a trained run; only {choices} can be set")
+        config = self.saved.config.model_copy(update={"output_dir": str(self.folder)})
+        return with_overrides(config, overrides, str(self.folder / CONFIG_FILE))
 
     @cached_property
-    def context(self) -> serving_context.Context:
-        if not (self.folder / serving_context.FILE).exists():
+    def context(self) -> ServingContext:
+        path = self.folder / serving_context.FILE
+        if not path.exists():
             raise UserError(f"{self.folder} lacks its {serving_context.FILE}")
-        return serving_context.Context.from_arrays(map_arrays(self.folder / serving_context.FILE))
-
-    def check_output(self, output: Path, inputs: Iterable[FileInfo] = ()) -> None:
-        """An older output is replaced, but never the data or a part of the run."""
-        if not output.exists():
-            return
-        read = list(inputs)
-        for config in (self.config, self.saved.config):
-            for path in (
-                path
-                for path in config.files().values()
-                if not is_url(joined(config.data.root, path))
-            ):
-                with suppress(UserError):  # It need not be there any more.
-                    read += find_files(config.data.root, path)
-        if any(os.path.exists(file.name) and output.samefile(file.name) for file in read):
-            raise UserError(f"{output} is the input, or data of the run; choose another --output")
-        if output.resolve().is_relative_to(self.folder.resolve()) and re.fullmatch(
-            _OWN_JSON, output.name
-        ):
-            raise UserError(f"{output} is a part of the run; choose another --output")
+        return ServingContext.from_arrays(map_arrays(path))
 
     def side_tables(self) -> list[SideTableFile]:
         with self.reading_data():
-            return open_side_tables(self.config)
+            return self.source.side_tables
+
+    def dataset(self, heartbeat: Heartbeat = lambda status: None) -> Dataset:
+        """Return the rows that the run was trained and evaluated on."""
+        with self.reading_data():
+            dataset = prepare_dataset(self.source, heartbeat, self.saved.encoder_warm_start)
+        if dataset.fingerprint != self.saved.fingerprint:
+            raise UserError(f"the data has changed since {self.folder} was trained")
+        return dataset
 
     @contextmanager
     def reading_data(self) -> Iterator[None]:
+        """Add the remedy to an error about a file that is gone."""
         try:
             yield
         except UserError as error:
-            hint = "; if the data has moved, add --set data.root=FOLDER"
-            raise UserError(f"{error}{hint * ('does not exist' in str(error))}") from None
+            if "does not exist" not in str(error):
+                raise
+            raise UserError(f"{error}; if the data has moved, add --set data.root=FOLDER") from None
 
-    def dataset(self, heartbeat: Heartbeat = lambda status: None) -> Dataset:
-        """The rows that it was trained and evaluated on."""
-        with self.reading_data():
-            found = prepare_dataset(self.config, heartbeat, self.saved.inheritance)
-        if found.fingerprint != self.saved.fingerprint:
-            raise UserError(f"the data has changed since {self.folder} was trained")
-        return found
+    def check_output(self, output: Path, inputs: Iterable[FileInfo] = ()) -> None:
+        """Refuse an output that would replace an input, the run's data or one of its files."""
+        if not output.exists():
+            return
+        data_files = [*inputs, *_local_files(self.config), *_local_files(self.saved.config)]
+        if any(os.path.exists(file.name) and output.samefile(file.name) for file in data_files):
+            raise UserError(f"{output} is the input, or data of the run; choose another --output")
+        is_inside_run = output.resolve().is_relative_to(self.folder.resolve())
+        if is_inside_run and _RUN_JSON_FILE.fullmatch(output.name):
+            raise UserError(f"{output} is a part of the run; choose another --output")
+
+
+def _local_files(config: Config) -> list[FileInfo]:
+    """List those of a config's data files that are on this machine and still exist."""
+    files = []
+    for path in config.files().values():
+        if not is_url(joined(config.data.root, path)):
+            with suppress(UserError):
+                files += find_files(config.data.root, path)
+    return files

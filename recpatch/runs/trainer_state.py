@@ -1,28 +1,54 @@
-"""What the trainer saves beside the model, so that a checkpoint explains itself."""
+"""What the trainer saves beside the model, so that a checkpoint is enough to go on from."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recpatch.checkpoint.dcp import SavedCheckpoint
 from recpatch.checkpoint.serialization import unpack
-from recpatch.config.schema.root import Config
-from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.encoder_warm_start import EncoderWarmStart
+from recpatch.config.loader import config_from_values
+from recpatch.config.source_locations import SourceLocations
+from recpatch.data.features.encoder import Encoder, EncoderWarmStart
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.errors import UserError
-from recpatch.runs.progress import Progress
+from recpatch.runs.metrics_log import Record
 from recpatch.runs.run_folder import FORMAT_VERSION
 
-_KEY = "recpatch_run"
+_VERSION_KEY = "recpatch_run"
 
 
-def describe_run(
-    config: Config, dataset: Dataset, progress: Progress, parts: dict[str, Any]
-) -> dict[str, Any]:
-    """`parts` holds what other parts of the trainer want back."""
+@dataclass
+class Progress:
+    """The steps taken, the evaluations made and the time spent.
+
+    The position in the data and the learning rate follow from the step, and the state of early
+    stopping follows from the evaluations. Checkpoints store the fields by name.
+    """
+
+    step: int = 0
+    evaluations: list[Record] = field(default_factory=list)
+    elapsed_s: float = 0.0
+
+    @property
+    def current_evaluation(self) -> Record | None:
+        """The evaluation at the current step, or None if there is none yet."""
+        if self.evaluations and self.evaluations[-1]["step"] == self.step:
+            return self.evaluations[-1]
+        return None
+
+    def includes(self, record: Record) -> bool:
+        """Return whether `record` was logged before this point, so a resumed run keeps it."""
+        if record["split"] == "train":
+            return record["step"] <= self.step
+        if record["split"] == "eval" and self.evaluations:
+            return record["step"] <= self.evaluations[-1]["step"]
+        return False
+
+
+def trainer_state(dataset: Dataset, progress: Progress, parts: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's `extra`. `parts` has the state dicts of the trainer's parts."""
     return {
-        _KEY: FORMAT_VERSION,
-        "config": config.model_dump(exclude_none=True),
+        _VERSION_KEY: FORMAT_VERSION,
+        "config": dataset.encoder.config.model_dump(exclude_none=True),
         "fitted": dataset.encoder.fitted,
         "data": {"fingerprint": dataset.fingerprint, "inherited": dataset.inherited},
         "progress": asdict(progress),
@@ -31,19 +57,23 @@ def describe_run(
 
 
 class TrainerCheckpoint:
-    def __init__(self, checkpoint: SavedCheckpoint, extra: dict[str, Any]) -> None:
-        if extra[_KEY] > FORMAT_VERSION:
-            raise UserError(f"{checkpoint.folder} takes a newer recpatch")
-        self.checkpoint, self.config = checkpoint, Config.model_validate(extra["config"])
-        self.encoder = Encoder(self.config, extra["fitted"])
-        self.progress, self.parts = Progress(**extra["progress"]), extra["parts"]
-        self.fingerprint: str = extra["data"]["fingerprint"]
-        # Its own encoder holds all that it inherited, so the older run need not be there any more.
-        inherited = extra["data"]["inherited"]
-        self.inheritance = EncoderWarmStart(inherited, self.encoder) if inherited else None
+    """A checkpoint, with the `trainer_state` that was saved in it."""
+
+    def __init__(self, checkpoint: SavedCheckpoint, state: dict[str, Any]) -> None:
+        if state[_VERSION_KEY] > FORMAT_VERSION:
+            raise UserError(f"{checkpoint.folder} needs a newer recpatch")
+        self.checkpoint = checkpoint
+        self.config = config_from_values(state["config"], SourceLocations(str(checkpoint.folder)))
+        self.encoder = Encoder(self.config, state["fitted"])
+        self.progress = Progress(**state["progress"])
+        self.parts = state["parts"]
+        self.fingerprint: str = state["data"]["fingerprint"]
+        # Its own encoder holds all that it inherited, so the older run need not exist any more.
+        inherited = state["data"]["inherited"]
+        self.encoder_warm_start = EncoderWarmStart(inherited, self.encoder) if inherited else None
 
     @classmethod
     def of(cls, checkpoint: SavedCheckpoint) -> "TrainerCheckpoint | None":
-        """None for the checkpoint of a user's own pipeline."""
+        """Return None for the checkpoint of a user's own pipeline."""
         extra = unpack(checkpoint.metadata["extra"], checkpoint)
-        return cls(checkpoint, extra) if isinstance(extra, dict) and _KEY in extra else None
+        return cls(checkpoint, extra) if isinstance(extra, dict) and _VERSION_KEY in extra else None

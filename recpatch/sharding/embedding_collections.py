@@ -1,4 +1,4 @@
-"""The config's id features as TorchRec tables, on the meta device."""
+"""Build TorchRec's embedding collections for a config's tables, on the meta device."""
 
 from functools import partial
 from typing import Any
@@ -25,54 +25,54 @@ _INITIALIZERS: dict[str, Any] = {
     "xavier_normal": nn.init.xavier_normal_,
     "zeros": nn.init.zeros_,
 }
+_EVICTION_POLICIES = {"lfu": mc_modules.LFU_EvictionPolicy, "lru": mc_modules.LRU_EvictionPolicy}
 
 
 def build_collections(tables: list[TableSpec]) -> tuple[nn.ModuleDict, dict[str, nn.Parameter]]:
-    """The collections, and each table's weight by the table's name."""
-    collections, weights = nn.ModuleDict(), {}
+    """Return the collections, and each table's weight by the table's name."""
+    collections = nn.ModuleDict()
+    weights = {}
     for name in dict.fromkeys(table.collection for table in tables):
         members = [table for table in tables if table.collection == name]
-        configs, first = list(map(_table_config, members)), members[0]
+        configs = [_table_config(table) for table in members]
+        # The members of a collection are all of one kind.
+        first = members[0]
         if first.has_sequences:
-            lookups = EmbeddingCollection(configs, device=_META)
+            collection = EmbeddingCollection(configs, device=_META)
         else:
-            lookups = EmbeddingBagCollection(configs, first.has_weights, device=_META)
-        for table, weight in zip(members, lookups.parameters(), strict=True):
+            collection = EmbeddingBagCollection(configs, first.has_weights, device=_META)
+        for table, weight in zip(members, collection.parameters(), strict=True):
             weights[table.name] = weight.requires_grad_(not table.config.frozen)
-        collections[name] = (
-            _with_id_maps(lookups, members, configs) if first.config.zch else lookups
-        )
+        if first.is_zch:
+            collection = _with_id_maps(collection, members, configs)
+        collections[name] = collection
     return collections, weights
 
 
-def _with_id_maps(lookups: nn.Module, tables: list[TableSpec], configs: list[Any]) -> nn.Module:
-    id_maps = mc_modules.ManagedCollisionCollection(
-        {t.name: _id_map(t.config) for t in tables}, configs
-    )
+def _with_id_maps(collection: nn.Module, tables: list[TableSpec], configs: list[Any]) -> nn.Module:
+    """Put a module in front of each ZCH table that maps raw ids to its rows."""
+    by_table = {table.name: _id_map(table) for table in tables}
+    id_maps = mc_modules.ManagedCollisionCollection(by_table, configs)
     if tables[0].has_sequences:
-        return mc_embedding_modules.ManagedCollisionEmbeddingCollection(lookups, id_maps)
-    return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(lookups, id_maps)
+        return mc_embedding_modules.ManagedCollisionEmbeddingCollection(collection, id_maps)
+    return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(collection, id_maps)
 
 
-def _id_map(feature: Any) -> nn.Module:
-    policy = (
-        mc_modules.LRU_EvictionPolicy
-        if feature.eviction == "lru"
-        else mc_modules.LFU_EvictionPolicy
-    )
-    admits = partial(_seen_often_enough, feature.admit_after) if feature.admit_after else None
-    return mc_modules.MCHManagedCollisionModule(
-        feature.zch, _META, policy(threshold_filtering_func=admits), feature.evict_every or 1
-    )
+def _id_map(table: TableSpec) -> nn.Module:
+    options = table.config.zch_options
+    assert options is not None
+    admits = partial(_seen_often_enough, options.admit_after) if options.admit_after else None
+    policy = _EVICTION_POLICIES[options.eviction](threshold_filtering_func=admits)
+    return mc_modules.MCHManagedCollisionModule(table.rows, _META, policy, options.evict_every)
 
 
-def _seen_often_enough(least: int, counts: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return counts >= least, least
+def _seen_often_enough(threshold: int, counts: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return counts >= threshold, threshold
 
 
 def _table_config(table: TableSpec) -> Any:
     is_real_column = torch.arange(table.padded_width, device="cpu") < table.width
-    shared = {
+    options = {
         "name": table.name,
         "feature_names": table.readers,
         "num_embeddings": table.rows,
@@ -81,12 +81,13 @@ def _table_config(table: TableSpec) -> Any:
         "init_fn": partial(_initialize, table.config.init or "uniform", is_real_column),
     }
     if table.has_sequences:
-        return EmbeddingConfig(**shared)
-    return EmbeddingBagConfig(pooling=PoolingType[table.config.pooling.upper()], **shared)
+        return EmbeddingConfig(**options)
+    return EmbeddingBagConfig(pooling=PoolingType[table.config.pooling_mode.upper()], **options)
 
 
 @torch.no_grad()
 def _initialize(kind: str, is_real_column: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Draw the initial values, with zeros in the padding."""
     if weight.numel():
         _INITIALIZERS[kind](weight)
     # Stock TorchRec, which `verify --stock` runs, hands over shards of any width.

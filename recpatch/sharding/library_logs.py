@@ -1,4 +1,4 @@
-"""Keep the chatter of TorchRec and FBGEMM out of a run's output."""
+"""Keep the logs and warnings of TorchRec and FBGEMM out of a run's output."""
 
 import logging
 import warnings
@@ -12,7 +12,7 @@ _LIBRARIES = ("torchrec", "fbgemm_gpu")
 
 @contextmanager
 def quiet_libraries(rank: int) -> Iterator[None]:
-    """Their errors still show, and so do the warnings of the user's own code."""
+    """Silence them within the block. Their errors still show, as do the user's own warnings."""
     # The last one warns about a function that TorchRec calls.
     loggers = [logging.getLogger(name) for name in (*_LIBRARIES, "torch.fx._symbolic_trace")]
     levels = [logger.level for logger in loggers]
@@ -32,6 +32,6 @@ def quiet_libraries(rank: int) -> Iterator[None]:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """Both also log through the root logger."""
+    """Filter the root logger, which both libraries also write to."""
     from_library = any(f"/{name}/" in record.pathname for name in _LIBRARIES)
     return record.levelno >= logging.ERROR or not from_library

@@ -1,16 +1,16 @@
-"""How much memory a model's state takes."""
+"""Estimate the memory of weights, gradients and optimizer state."""
 
 import os
 
 from torch import nn
 from torchrec.distributed.planner import Topology
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.models.table_specs import TableSpec
 from recpatch.parallel.base import ParallelModule
 
 GIB = 2**30
-_FLOAT = 4
+_FLOAT_BYTES = 4
 _ZCH_BYTES_PER_ROW = 24
 
 
@@ -19,6 +19,7 @@ def machine_memory() -> int:
 
 
 def rank_memory(topology: Topology) -> int:
+    """Return the bytes of one rank's GPU, or else its part of the host's memory."""
     storage = topology.devices[0].storage
     return storage.hbm or storage.ddr
 
@@ -28,31 +29,48 @@ def table_bytes(
     table: TableSpec,
     rows: int,
     columns: int,
-    is_copy: bool = False,
+    *,
+    is_replica: bool = False,
     is_cached: bool = False,
 ) -> int:
-    """With its optimizer's state and a data-parallel copy's gradient, on the rank's device."""
-    kind = config.train.sparse_optimizer.type
-    state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}[kind]
-    weights = columns * (1 + is_copy) * (2 if table.config.dtype == "fp16" else _FLOAT)
+    """Return what a shard of a table takes on its device, with its optimizer's state.
+
+    `is_replica` is for a data-parallel table, and `is_cached` for one that may be in host memory.
+    """
+    optimizer = config.train.sparse_optimizer.type
+    state_values = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}
+    state_bytes = _FLOAT_BYTES * state_values[optimizer]
+    weight_bytes = columns * (2 if table.config.dtype == "fp16" else _FLOAT_BYTES)
+    if is_replica:
+        weight_bytes *= 2  # It has a dense gradient.
     if is_cached and table.config.host_cache:
-        # Only a row's one sum stays on the GPU.
-        return int(rows * (weights * table.config.host_cache + _FLOAT * (state == 1)))
-    return rows * (weights + _FLOAT * state + _ZCH_BYTES_PER_ROW * bool(table.config.zch))
+        # Of all optimizer state, only row-wise Adagrad's stays on the GPU.
+        state_on_gpu = state_bytes if optimizer == "rowwise_adagrad" else 0
+        return int(rows * (weight_bytes * table.config.host_cache + state_on_gpu))
+    id_map_bytes = _ZCH_BYTES_PER_ROW if table.is_zch else 0
+    return rows * (weight_bytes + state_bytes + id_map_bytes)
 
 
-def dense_bytes(config: Config, unsplit: nn.Module, topology: Topology) -> int:
-    """For one rank, with gradients and the optimizer's state. Refuses a model that cannot fit."""
-    optimizer, total = config.train.dense_optimizer, sum(p.numel() for p in unsplit.parameters())
-    copies = (
-        2 + {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": bool(optimizer.momentum)}[optimizer.type]
-    )
-    layers = [module for module in unsplit.modules() if isinstance(module, ParallelModule)]
-    split = sum(p.numel() for layer in layers for p in layer.parameters()) * getattr(
-        config.model, "expert_parallel", True
-    )
-    needed = _FLOAT * copies * (total - split + split // topology.world_size)
-    if needed > rank_memory(topology):
-        problem = f"its {total:,} parameters need {needed / GIB:,.1f} GiB on each rank, which has"
-        raise config.error(("model",), f"{problem} {rank_memory(topology) / GIB:.1f}")
-    return needed
+def dense_bytes(config: Config, unsplit: nn.Module, world_size: int) -> int:
+    """Return what the dense model takes on one rank, with gradients and the optimizer's state."""
+    optimizer = config.train.dense_optimizer
+    state_copies = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 1 if optimizer.momentum else 0}
+    split = 0
+    if config.model.splits_parallel_layers:
+        split = sum(_parameter_count(m) for m in unsplit.modules() if isinstance(m, ParallelModule))
+    local_parameters = _parameter_count(unsplit) - split + split // world_size
+    return _FLOAT_BYTES * (2 + state_copies[optimizer.type]) * local_parameters
+
+
+def check_dense_model_fits(config: Config, unsplit: nn.Module, topology: Topology) -> None:
+    needed, available = dense_bytes(config, unsplit, topology.world_size), rank_memory(topology)
+    if needed > available:
+        raise config.error(
+            ("model",),
+            f"its {_parameter_count(unsplit):,} parameters need {needed / GIB:,.1f} GiB on each "
+            f"rank, which has {available / GIB:.1f}",
+        )
+
+
+def _parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

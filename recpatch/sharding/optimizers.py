@@ -1,4 +1,4 @@
-"""The dense optimizer, FBGEMM's fused one, and the schedule that both follow."""
+"""The dense optimizer, and the tables' one, which FBGEMM fuses into the backward pass."""
 
 import math
 from collections.abc import Iterator
@@ -10,18 +10,18 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from recpatch.config.schema.training import Schedule, TrainConfig
+from recpatch.config.schema.training import TrainConfig
 from recpatch.model_parallel.table_access import set_fused_params
 from recpatch.models.table_specs import TableSpec
 from recpatch.parallel import clip_grad_norm_
 
-_DENSE = {
+_DENSE_OPTIMIZERS = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "adagrad": torch.optim.Adagrad,
     "sgd": torch.optim.SGD,
 }
-_FUSED = {
+_SPARSE_OPTIMIZERS = {
     "adagrad": EmbOptimType.EXACT_ADAGRAD,
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
     "adam": EmbOptimType.ADAM,
@@ -30,11 +30,17 @@ _FUSED = {
 
 
 def attach_sparse_optimizer(train: TrainConfig, table: TableSpec, weight: torch.Tensor) -> None:
+    """Mark a table's weight with its optimizer's options, before it is sharded."""
     config = train.sparse_optimizer
-    # Row-wise Adagrad averages over the padding too. Scaling both of these takes it out again.
-    scale = math.sqrt(table.width / table.padded_width) if config.type == "rowwise_adagrad" else 1
-    params = {"optimizer": _FUSED[config.type], "learning_rate": config.lr * scale}
-    params["eps"] = train.sparse_eps * scale
+    scale = 1.0
+    if config.type == "rowwise_adagrad":
+        # It averages over the padding too. Scaling both the rate and eps undoes that.
+        scale = math.sqrt(table.width / table.padded_width)
+    params = {
+        "optimizer": _SPARSE_OPTIMIZERS[config.type],
+        "learning_rate": config.lr * scale,
+        "eps": train.sparse_eps * scale,
+    }
     if config.betas:
         params["beta1"], params["beta2"] = config.betas
     if config.weight_decay:
@@ -44,54 +50,49 @@ def attach_sparse_optimizer(train: TrainConfig, table: TableSpec, weight: torch.
     set_fused_params(weight, params)
 
 
-def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
-    """For the 0-based `step`. No step has a factor of 0."""
-    if step < schedule.warmup_steps:
-        return (step + 1) / schedule.warmup_steps
-    done = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
-    left = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return schedule.final_factor + (1 - schedule.final_factor) * left[schedule.decay]
-
-
 class Optimizers:
     """The pipeline calls `zero_grad` before each forward pass and `step` after each backward."""
 
-    def __init__(self, config: TrainConfig, model: Any, total_steps: int) -> None:
-        self._config, self._total_steps, self.steps = config, total_steps, 0
+    def __init__(self, config: TrainConfig, model: Any) -> None:
         self._model = model
-        parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
-        options = config.dense_optimizer.model_dump(exclude={"type"}, exclude_none=True)
-        # One pass over each tensor, where torch's default on a CPU takes several.
-        is_plain = all(p.is_cpu and p.is_floating_point() for p in parameters)
-        options |= {"fused": True} if is_plain and "adam" in config.dense_optimizer.type else {}
-        # As a group, since a model of the user's may have no dense parameters at all.
-        self.dense = _DENSE[config.dense_optimizer.type]([{"params": parameters}], **options)
+        self._max_grad_norm = config.clip_grad_norm
+        self.dense = _dense_optimizer(config, model)
         self.sparse = model.fused_optimizer
-        groups = [*self.dense.param_groups, *self.sparse.param_groups]
-        self._full_rates = [(group, group["lr"]) for group in groups]
 
     @property
-    def learning_rate(self) -> float:
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [*self.dense.param_groups, *self.sparse.param_groups]
+
+    @property
+    def dense_learning_rate(self) -> float:
         return self.dense.param_groups[0]["lr"]
 
     @contextmanager
     def keeping_options(self) -> Iterator[None]:
-        """The config's options hold, whatever a checkpoint says."""
+        """Keep the config's dense options, whatever a checkpoint loaded in the block says."""
         (group,) = self.dense.param_groups
         options = dict(group)
         yield
         group.update(options)
 
     def zero_grad(self) -> None:
-        factor = schedule_factor(self._config.schedule, self.steps, self._total_steps)
-        for group, rate in self._full_rates:
-            group["lr"] = rate * factor
-        # This hands the rate to the kernels, which update during the backward pass.
+        # In this call, TorchRec also hands the groups' learning rates to the kernels.
         self.sparse.zero_grad()
         self.dense.zero_grad()
 
     def step(self) -> None:
-        if self._config.clip_grad_norm:
-            clip_grad_norm_(self._model, self._config.clip_grad_norm)
+        """Update the dense weights. The backward pass has updated the tables already."""
+        if self._max_grad_norm:
+            clip_grad_norm_(self._model, self._max_grad_norm)
         self.dense.step()
-        self.steps += 1
+
+
+def _dense_optimizer(config: TrainConfig, model: Any) -> torch.optim.Optimizer:
+    kind = config.dense_optimizer.type
+    parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
+    options = config.dense_optimizer.model_dump(exclude={"type"}, exclude_none=True)
+    if kind in ("adam", "adamw") and all(p.is_cpu and p.is_floating_point() for p in parameters):
+        # One pass over each tensor, where torch's default on a CPU takes several.
+        options["fused"] = True
+    # As a group, since a user's model may have no dense parameters at all.
+    return _DENSE_OPTIMIZERS[kind]([{"params": parameters}], **options)

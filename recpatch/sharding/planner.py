@@ -1,7 +1,7 @@
 """Have TorchRec's planner place the tables, within what the config asks for."""
 
-from contextlib import suppress
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.models.table_specs import TableSpec
@@ -68,125 +68,161 @@ def make_plan(
     sharders: list[Any],
     topology: Topology,
 ) -> ShardingPlan:
+    """Place the tables, or raise UserError if they do not fit."""
     if not tables:
         return ShardingPlan({})
+    world_size, memory = topology.world_size, rank_memory(topology)
     on_gpus = topology.compute_device == "cuda"
     sizes = [table_bytes(config, t, t.rows, t.padded_width, is_cached=on_gpus) for t in tables]
-    # On CPUs, a table below this is not split by row, which has every rank send all its sums.
-    whole_limit = (rank_memory(topology) - sum(sizes) / topology.world_size) / 16
+    # On CPUs a smaller table stays whole, since row-wise sharding has every rank send all its sums.
+    small_table_bytes = (memory - sum(sizes) / world_size) / 16
     constraints = {
-        table.name: _constraints(config, table, topology, is_small=size < whole_limit)
+        table.name: _constraints(config, table, topology, is_small=size < small_table_bytes)
         for table, size in zip(tables, sizes, strict=True)
     }
+    if sum(sizes) > memory * world_size:
+        raise _too_large_error(tables, sizes, topology)
     planner = EmbeddingShardingPlanner(
         topology,
-        batch_size=-(-config.train.batch_size // topology.world_size),
+        batch_size=math.ceil(config.train.batch_size / world_size),
         constraints=constraints,
         # The default also tries up to 10,000 combinations, which takes longer than small runs do.
         proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         stats=NoopEmbeddingStats(),
     )
-    with suppress(PlannerError):
-        plan = (
-            planner.plan(model, sharders)
-            if sum(sizes) <= rank_memory(topology) * topology.world_size
-            else None
-        )
-        if plan is not None and max(
-            bytes_by_rank(config, tables, plan, topology.world_size)
-        ) <= rank_memory(topology):
-            _line_up(tables, plan)
-            return plan
+    try:
+        plan = planner.plan(model, sharders)
+    except PlannerError:
+        raise _too_large_error(tables, sizes, topology) from None
+    if max(bytes_by_rank(config, tables, plan, world_size)) > memory:
+        raise _too_large_error(tables, sizes, topology)
+    _sort_equal_tables_by_rank(tables, plan)
+    return plan
+
+
+def _too_large_error(tables: list[TableSpec], sizes: list[int], topology: Topology) -> UserError:
     largest = sorted(zip(sizes, tables, strict=True), key=lambda pair: -pair[0])[:5]
     listed = "; ".join(
-        f"{t.feature}: {t.rows:,} rows of {t.width}, {n / GIB:,.2f} GiB" for n, t in largest
+        f"{table.feature}: {table.rows:,} rows of {table.width}, {size / GIB:,.2f} GiB"
+        for size, table in largest
     )
-    raise UserError(
+    return UserError(
         f"the tables do not fit on {topology.world_size} ranks with "
         f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
     )
 
 
-def _line_up(tables: list[TableSpec], plan: ShardingPlan) -> None:
-    """Tables that are alike trade ranks, so that their vectors arrive in the features' order."""
-    alike: dict[Any, list[Any]] = {}
-    for table, placed in zip(tables, placements(plan, tables), strict=True):
-        if placed.sharding_type == "table_wise":
+def _sort_equal_tables_by_rank(tables: list[TableSpec], plan: ShardingPlan) -> None:
+    """Swap the ranks of equal tables, so that their embeddings arrive in the features' order."""
+    groups: dict[Any, list[Any]] = {}
+    for table, placement in zip(tables, placements(plan, tables), strict=True):
+        if placement.sharding_type == "table_wise":
             size = table.rows, table.width, table.config.dtype, table.config.host_cache
-            alike.setdefault((table.collection, len(table.readers), *size), []).append(placed)
-    for entries in alike.values():
-        homes = sorted(((e.ranks, e.sharding_spec) for e in entries), key=lambda home: home[0])
-        for entry, home in zip(entries, homes, strict=True):
-            entry.ranks, entry.sharding_spec = home
+            groups.setdefault((table.collection, len(table.readers), *size), []).append(placement)
+    for group in groups.values():
+        places = sorted(((p.ranks, p.sharding_spec) for p in group), key=lambda place: place[0])
+        for placement, place in zip(group, places, strict=True):
+            placement.ranks, placement.sharding_spec = place
 
 
 def placements(plan: ShardingPlan, tables: list[TableSpec]) -> list[Any]:
-    placed = {name: entry for module in plan.plan.values() for name, entry in module.items()}
-    return [placed[table.name] for table in tables]
+    """Return TorchRec's `ParameterSharding` for each table."""
+    by_name = {name: entry for module in plan.plan.values() for name, entry in module.items()}
+    return [by_name[table.name] for table in tables]
 
 
-def describe_shards(table: TableSpec, placed: Any) -> list[dict[str, Any]]:
-    """Each one's rank, and its first and last row and column, the last not included."""
-    shards = placed.sharding_spec.shards if placed.sharding_spec else []
-    boxes = [(*s.shard_offsets, *s.shard_sizes) for s in shards]
-    boxes = boxes or [(0, 0, table.rows, table.width)] * len(placed.ranks)
+def describe_shards(table: TableSpec, placement: Any) -> list[dict[str, Any]]:
+    """Return each shard's rank, and its rows and columns as [start, stop], without padding."""
     return [
         {
-            "rank": rank,
-            "rows": [row, row + rows],
-            "columns": [column, min(column + columns, table.width)],
+            "rank": shard.rank,
+            "rows": [shard.first_row, shard.first_row + shard.rows],
+            "columns": [shard.first_column, min(shard.first_column + shard.columns, table.width)],
         }
-        for rank, (row, column, rows, columns) in zip(placed.ranks, boxes, strict=True)
+        for shard in _shards(table, placement)
     ]
 
 
 def bytes_by_rank(
-    config: Config, tables: list[TableSpec], plan: ShardingPlan, ranks: int
+    config: Config, tables: list[TableSpec], plan: ShardingPlan, world_size: int
 ) -> list[int]:
-    held = [0] * ranks
-    for table, placed in zip(tables, placements(plan, tables), strict=True):
-        shards = placed.sharding_spec.shards if placed.sharding_spec else []
-        shapes = [shard.shard_sizes for shard in shards] or [
-            (table.rows, table.padded_width)
-        ] * ranks
-        for rank, (rows, columns) in zip(placed.ranks, shapes, strict=True):
-            is_cached = "uvm" in placed.compute_kernel
-            held[rank] += table_bytes(config, table, rows, columns, not shards, is_cached)
-    return held
+    """Return the memory that the tables take on each rank's device."""
+    totals = [0] * world_size
+    for table, placement in zip(tables, placements(plan, tables), strict=True):
+        for shard in _shards(table, placement):
+            totals[shard.rank] += table_bytes(
+                config,
+                table,
+                shard.rows,
+                shard.columns,
+                is_replica=placement.sharding_type == "data_parallel",
+                is_cached="uvm" in placement.compute_kernel,
+            )
+    return totals
+
+
+class _Shard(NamedTuple):
+    rank: int
+    first_row: int
+    first_column: int
+    rows: int
+    columns: int
+
+
+def _shards(table: TableSpec, placement: Any) -> list[_Shard]:
+    if placement.sharding_spec is None:  # Data-parallel: every rank has all of it.
+        return [_Shard(rank, 0, 0, table.rows, table.padded_width) for rank in placement.ranks]
+    return [
+        _Shard(rank, *shard.shard_offsets, *shard.shard_sizes)
+        for rank, shard in zip(placement.ranks, placement.sharding_spec.shards, strict=True)
+    ]
 
 
 def _constraints(
     config: Config, table: TableSpec, topology: Topology, is_small: bool
 ) -> ParameterConstraints:
-    ranks, kinds = topology.world_size, ["table_wise", "row_wise"]
-    cached_share = table.config.host_cache if topology.compute_device == "cuda" else None
-    if topology.compute_device == "cuda":
-        kinds += ["data_parallel"] * (not cached_share and table.config.dtype != "fp16")
-        kinds += ["table_row_wise"] * (
-            ranks > topology.local_world_size and not table.has_sequences
-        )
-        # Row-wise Adagrad would keep one sum for each shard of a row, and so learn differently.
-        if config.train.sparse_optimizer.type != "rowwise_adagrad":
-            kinds.append("column_wise")
-    elif is_small:
-        kinds = ["table_wise"]
-    if table.config.zch:
-        # Rows are dealt out in equal blocks, and each shard keeps one for ids without a row.
-        if table.rows - -(-table.rows // ranks) * (ranks - 1) < 2:
-            problem = f"{table.rows} rows are too few for {ranks} ranks; give it {ranks**2 + ranks}"
-            raise config.error(("features", table.feature, "zch"), problem)
-        kinds = ["row_wise"]
-    elif table.feature in config.sharding:
-        kinds = [config.sharding[table.feature]]
+    cached_fraction = table.config.host_cache if topology.compute_device == "cuda" else None
     return ParameterConstraints(
-        sharding_types=kinds,
-        compute_kernels=["fused_uvm_caching"] if cached_share else ["fused", "dense"],
-        cache_params=CacheParams(load_factor=cached_share) if cached_share else None,
-        min_partition=_shard_width(table.padded_width, ranks),
+        sharding_types=_sharding_types(config, table, topology, is_small),
+        compute_kernels=["fused_uvm_caching"] if cached_fraction else ["fused", "dense"],
+        cache_params=CacheParams(load_factor=cached_fraction) if cached_fraction else None,
+        min_partition=_column_shard_width(table.padded_width, topology.world_size),
     )
 
 
-def _shard_width(columns: int, ranks: int) -> int:
-    """The widest equal column shards, in multiples of 4, that reach as many ranks as they can."""
-    return max((w for w in range(4, columns // ranks + 1, 4) if columns % w == 0), default=4)
+def _sharding_types(
+    config: Config, table: TableSpec, topology: Topology, is_small: bool
+) -> list[str]:
+    """Return those that the planner may choose from."""
+    if table.is_zch:
+        _check_zch_rows(config, table, topology.world_size)
+        return ["row_wise"]
+    if table.feature in config.sharding:
+        return [config.sharding[table.feature]]
+    if topology.compute_device != "cuda":
+        return ["table_wise"] if is_small else ["table_wise", "row_wise"]
+    types = ["table_wise", "row_wise"]
+    if not table.config.host_cache and table.config.dtype != "fp16":
+        types.append("data_parallel")
+    if topology.world_size > topology.local_world_size and not table.has_sequences:
+        types.append("table_row_wise")
+    # Row-wise Adagrad would keep one sum for each shard of a row, and so learn differently.
+    if config.train.sparse_optimizer.type != "rowwise_adagrad":
+        types.append("column_wise")
+    return types
+
+
+def _check_zch_rows(config: Config, table: TableSpec, world_size: int) -> None:
+    """Ranks get equal blocks of rows, and each needs one beside its row for unknown ids."""
+    rows_on_last_rank = table.rows - math.ceil(table.rows / world_size) * (world_size - 1)
+    if rows_on_last_rank < 2:
+        enough = world_size**2 + world_size
+        problem = f"{table.rows} rows are too few for {world_size} ranks; give it {enough}"
+        raise config.error(("features", table.feature, "zch"), problem)
+
+
+def _column_shard_width(columns: int, world_size: int) -> int:
+    """Return the widest multiple of 4 that cuts the columns into equal shards for all ranks."""
+    widths = range(4, columns // world_size + 1, 4)
+    return max((width for width in widths if columns % width == 0), default=4)

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from recpatch.config.schema.root import Config
-from recpatch.cpu_tuning.allocator import keep_freed_memory
+from recpatch.config.root import Config
 from recpatch.distributed.world import World
 from recpatch.install.require import require
 from recpatch.patches.internal import opted_in
@@ -22,16 +21,17 @@ _OPT_IN_PATCHES = (
 
 @contextmanager
 def torchrec_session(world: World, config: Config) -> Iterator[None]:
+    """Within the block, set the threads, quiet the libraries and apply the trainer's patches.
+
+    The caller's random state is restored afterwards. Every rank must enter the block.
+    """
     with world.failures.fail_together():
         require("torchrec")
-    keep_freed_memory()
-    threads = torch.get_num_threads()
+    gpus = [world.device] if world.device.type == "cuda" else []
+    previous_threads = torch.get_num_threads()
     torch.set_num_threads(config.train.threads or world.threads())
     try:
-        own_generators = torch.random.fork_rng(
-            [world.device] if world.device.type == "cuda" else []
-        )
-        with quiet_libraries(world.rank), opted_in(_OPT_IN_PATCHES), own_generators:
+        with quiet_libraries(world.rank), opted_in(_OPT_IN_PATCHES), torch.random.fork_rng(gpus):
             yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(previous_threads)

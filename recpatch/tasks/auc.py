@@ -14,31 +14,32 @@ _SAMPLES_PER_RANK = 64
 
 
 def auc(scores: torch.Tensor, labels: torch.Tensor, group: Group) -> float | None:
-    """None unless both classes occur. Each rank takes a range of scores, so ties stay together."""
+    """Return the AUC, or None unless both classes occur. Every rank must call this."""
+    # Each rank takes a range of scores, so ties stay together.
     scores = scores.double()
     owners = torch.bucketize(scores, _range_bounds(scores, group))
     scores, labels = send_rows(torch.stack([scores, labels.double()], dim=1), owners, group).T
     wins, positives, negatives = _pair_counts(np.zeros(len(scores)), scores.numpy(), labels.numpy())
     counts = torch.tensor([wins.sum(), positives.sum(), negatives.sum()], dtype=torch.float64)
-    own_wins, all_positives, all_negatives = stack_over_ranks(counts, group).T
+    wins_within_ranks, all_positives, all_negatives = stack_over_ranks(counts, group).T
     negatives_on_lower_ranks = all_negatives.cumsum(0) - all_negatives
     pairs = float(all_positives.sum() * all_negatives.sum())
-    total = float(own_wins.sum() + all_positives @ negatives_on_lower_ranks)
+    total = float(wins_within_ranks.sum() + all_positives @ negatives_on_lower_ranks)
     return total / pairs if pairs else None
 
 
 def grouped_auc(
     keys: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, group: Group
 ) -> float | None:
-    """The mean AUC of the keys that have both classes, weighted by their numbers of rows."""
+    """Return the mean AUC of the keys that have both classes, weighted by their row counts."""
     # Scores travel as their bits, since a float cannot hold a 64-bit key.
     rows = torch.stack([keys, scores.double().view(torch.int64), labels.long()], dim=1)
     keys, bits, labels = send_rows(rows, keys % 1_000_003 % group_size(group), group).T
     scores = bits.contiguous().view(torch.float64)
     wins, positives, negatives = _pair_counts(keys.numpy(), scores.numpy(), labels.numpy())
-    mixed = positives * negatives > 0
-    sizes = (positives + negatives)[mixed]
-    weighted = (wins[mixed] / (positives * negatives)[mixed] * sizes).sum()
+    has_both = positives * negatives > 0
+    sizes = (positives + negatives)[has_both]
+    weighted = (wins[has_both] / (positives * negatives)[has_both] * sizes).sum()
     total, weight = sum_over_ranks(
         torch.tensor([weighted, sizes.sum()], dtype=torch.float64), group
     )
@@ -46,7 +47,7 @@ def grouped_auc(
 
 
 def _range_bounds(scores: torch.Tensor, group: Group) -> torch.Tensor:
-    """Only the balance of the work depends on these."""
+    """Choose each rank's range of scores from a sample. Only the work's balance depends on it."""
     sample = scores.new_zeros(_SAMPLES_PER_RANK)
     if len(scores):
         sample = scores[torch.arange(_SAMPLES_PER_RANK) * len(scores) // _SAMPLES_PER_RANK]
@@ -57,7 +58,7 @@ def _range_bounds(scores: torch.Tensor, group: Group) -> torch.Tensor:
 def _pair_counts(
     keys: np.ndarray, scores: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each key: the pairs that a positive wins, the positives and the negatives."""
+    """For each key, count the pairs that a positive wins, the positives and the negatives."""
     if not len(keys):
         return np.zeros(0), np.zeros(0), np.zeros(0)
     order = np.lexsort([scores, keys])

@@ -1,72 +1,89 @@
-"""Yes or no. The model's output is a logit."""
+"""`type: binary`: yes or no. The model's output is a logit.
+
+A config is checked without torch, so the methods that need it import it.
+"""
 
 import math
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Self
 
-import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
+import numpy as np
+from pydantic import Field, model_validator
 
-from recpatch.data.batch import Batch
-from recpatch.distributed.collectives import sum_over_ranks
-from recpatch.distributed.groups import Group
-from recpatch.tasks.auc import auc, grouped_auc
-from recpatch.tasks.base import Metric, Metrics
-from recpatch.tasks.pointwise import LabelledTask
+from recpatch.config.schema.base import ConfigKeyError, Text
+from recpatch.config.schema.tasks import Direction, PointwiseTask
+from recpatch.config.schema.typed import ColumnKind
+from recpatch.data.columns.numbers import read_binary_labels
+from recpatch.data.features.input_columns import InputColumns
 
-_GROUPS = 10
-_NO_KEY = torch.iinfo(torch.int64).min
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from recpatch.models.interface import TaskSpec
+    from recpatch.tasks.metrics import PointwiseMetric
 
 
-class BinaryTask(LabelledTask):
-    def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+class BinaryTask(PointwiseTask):
+    takes_negatives: ClassVar[bool] = True
+
+    at_least: float | None = Field(
+        default=None, description="a number of at least this is a positive"
+    )
+    positive: Text | bool | float | None = Field(
+        default=None, description="this value is a positive, and any other is a negative"
+    )
+    group_by: Text | None = Field(
+        default=None, description="a column to compute the grouped AUC by"
+    )
+
+    @model_validator(mode="after")
+    def _check_one_rule_for_positives(self) -> Self:
+        if self.at_least is not None and self.positive is not None:
+            raise ValueError("a task takes at_least or positive, not both")
+        return self
+
+    def column_keys(self) -> dict[str, ColumnKind]:
+        return {"column": "number" if self.positive is None else "other"}
+
+    @property
+    def group_column(self) -> str | None:
+        return self.group_by
+
+    def parse_labels(self, columns: InputColumns) -> np.ndarray:
+        read = partial(read_binary_labels, at_least=self.at_least, positive=self.positive)
+        return columns.read(self.column, read)
+
+    def check_training_labels(self, mean: float) -> None:
+        if self.positive is not None and mean == 0:
+            problem = f"no training row has this value in column {self.column!r}"
+            raise ConfigKeyError(("positive",), problem)
+
+    def has_constant_labels(self, mean: float) -> bool:
+        return mean in (0, 1)
+
+    def output_scaling(self, label_mean: float, label_std: float) -> tuple[float, float]:
+        rate = min(max(label_mean, 1e-6), 1 - 1e-6)
+        return math.log(rate / (1 - rate)), 1.0
+
+    def compute_loss(self, outputs: "Tensor", labels: "Tensor", spec: "TaskSpec") -> "Tensor":
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
         return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
 
-    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
-        return super().predict(outputs, batch, k).sigmoid()
+    def new_metric(self) -> "PointwiseMetric":
+        from recpatch.tasks.metrics import BinaryMetrics
 
-    def new_tally(self) -> Metric:
-        return BinaryMetrics(self._key_column is not None)
+        return BinaryMetrics(grouped=bool(self.group_by))
 
-
-class BinaryMetrics(Metric):
-    def __init__(self, grouped: bool) -> None:
-        self._logits, self._labels = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
-        self._keys = [torch.empty(0, dtype=torch.int64)] if grouped else None
-
-    def add(self, outputs: torch.Tensor, labels: torch.Tensor, keys: torch.Tensor | None) -> None:
-        self._logits.append(outputs.to("cpu", copy=True))
-        self._labels.append(labels.bool().cpu())
-        if self._keys is not None and keys is not None:
-            self._keys.append(keys.to("cpu", copy=True))
-
-    def calibration(self, group: Group) -> list[dict[str, float]]:
-        logits, labels = torch.cat(self._logits).double(), torch.cat(self._labels).double()
-        # Fine steps of the logit, which ranks can add up, are merged into about equal groups.
-        steps = torch.bucketize(logits, torch.linspace(-16, 16, 2047, dtype=torch.float64))
-        parts = torch.stack([torch.ones_like(labels), logits.sigmoid(), labels], dim=1)
-        fine = sum_over_ranks(parts.new_zeros(2048, 3).index_add(0, steps, parts), group)
-        before = fine[:, 0].cumsum(0) - fine[:, 0]
-        groups = (before * _GROUPS / fine[:, 0].sum().clamp(min=1)).long()
-        sums = fine.new_zeros(_GROUPS + 1, 3).index_add(0, groups, fine).tolist()
-        return [{"rows": int(n), "predicted": p / n, "actual": a / n} for n, p, a in sums if n]
-
-    def merge(self, group: Group) -> Metrics:
-        logits, labels = torch.cat(self._logits).double(), torch.cat(self._labels).double()
-        loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        sums = torch.stack(
-            [loss.new_tensor(len(labels)), labels.sum(), logits.sigmoid().sum(), loss]
-        )
-        rows, positives, predicted, loss_sum = sum_over_ranks(sums, group).tolist()
-        rate = positives / max(rows, 1)
-        entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share)
-        metrics = {
-            "auc": auc(logits, labels, group),
-            "logloss": loss_sum / rows if rows else None,
-            "normalized_entropy": loss_sum / rows / entropy if entropy else None,
-            "calibration": predicted / positives if positives else None,
+    def metric_directions(self) -> dict[str, Direction]:
+        directions: dict[str, Direction] = {
+            "auc": "max",
+            "logloss": "min",
+            "normalized_entropy": "min",
         }
-        if self._keys is not None:
-            keys = torch.cat(self._keys)
-            keyed = keys != _NO_KEY
-            metrics["grouped_auc"] = grouped_auc(keys[keyed], logits[keyed], labels[keyed], group)
-        return metrics
+        if self.group_by:
+            directions["grouped_auc"] = "max"
+        return directions
+
+    def predict(self, outputs: "Tensor") -> "Tensor":
+        return outputs.sigmoid()

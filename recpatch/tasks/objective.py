@@ -1,4 +1,4 @@
-"""The loss wraps the model, so that the model knows nothing of labels or ranks."""
+"""The dense model together with its tasks' heads. The model knows nothing of labels or ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,88 +7,129 @@ from typing import Any
 import torch
 from torch import nn
 
-from recpatch.config.schema.models import OwnModelConfig
-from recpatch.config.schema.root import Config
+from recpatch.config.registry import is_own_type
 from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import are_alike, make_inputs, side_by_side
-from recpatch.models.interface import ModelInputs
-from recpatch.models.registry import build_model, checked_output, describe_inputs
-from recpatch.tasks.registry import build_task
+from recpatch.models.build import build_model, make_spec
+from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings
+from recpatch.models.interface import ModelInputs, ModelSpec
+from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
+from recpatch.tasks.metrics import Metric
+from recpatch.tasks.pointwise import PointwiseHead
+from recpatch.tasks.retrieval import InBatchHead, NextItemHead
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What a training step leaves on one rank."""
+
     batch: Batch
-    # A function, so that DDP does not search its tensors at every step.
-    looked_up: Callable[[], dict[str, torch.Tensor]]
-    # Both cover this rank's real rows.
+    # Both are detached, and cover this rank's real rows.
     loss_sum: torch.Tensor
-    outputs: dict[str, torch.Tensor]
-    # In place of those two, while the objective is `predicting`.
-    predictions: Any = None
+    task_outputs: dict[str, torch.Tensor]
+    # Returns the embeddings. It is a function, so that DDP does not search them at every step.
+    looked_up: Callable[[], dict[str, torch.Tensor]]
 
 
 class Objective(nn.Module):
-    def __init__(self, config: Config, encoder: Encoder, team: RankGroup) -> None:
+    """Checkpoints store its parameters under the names `model` and `tasks`."""
+
+    def __init__(self, encoder: Encoder, group: RankGroup) -> None:
         super().__init__()
-        self.spec, self._in_bf16 = (
-            describe_inputs(config, encoder, team),
-            config.train.precision == "bf16",
-        )
-        # The `k` of `predict`, to have `forward` predict.
-        self.predicting: int | None = None
-        self._is_own = isinstance(config.model, OwnModelConfig)
+        config = encoder.config
+        self.spec = make_spec(encoder, group)
         self.model = build_model(config, self.spec)
-        self.tasks: Any = nn.ModuleList(
-            build_task(config, name, encoder, team) for name in config.tasks
-        )
+        self.tasks: Any = nn.ModuleList(_make_heads(encoder, self.spec))
+        self._uses_bf16 = config.train.precision == "bf16"
+        self._is_own_model = is_own_type(config.model.type)
 
-    def forward(self, pending: list[Any], batch: Batch) -> tuple[torch.Tensor, StepResult]:
-        looked_up = self._by_feature([lookup.wait() for lookup in pending])
-        inputs = make_inputs(self.spec, batch, looked_up)
-        if self.predicting is not None:
-            nothing = batch.numbers.new_zeros(())
-            return nothing, StepResult(
-                batch, dict, nothing, {}, self.predict(inputs, batch, self.predicting)
-            )
-        loss_sum, outputs = self.score(inputs, batch)
-        # TorchRec and DDP average gradients over the ranks, which this factor undoes.
+    @classmethod
+    def on_meta_device(cls, encoder: Encoder) -> "Objective":
+        """Build the unsplit model without memory, to read its shapes."""
+        with torch.device("meta"):
+            return cls(encoder, RankGroup(alone=True))
+
+    def forward(self, lookups: list[Any], batch: Batch) -> tuple[torch.Tensor | None, Any]:
+        """The dense part of a step, as TorchRec's pipelines call it.
+
+        Returns the loss and a `StepResult` in training mode. In eval mode it returns no loss, and
+        the batch with the model's outputs, for `evaluate` or `predict`.
+        """
+        looked_up = self._embeddings_by_feature([lookup.wait() for lookup in lookups])
+        outputs = self.run_model(make_inputs(self.spec, batch, looked_up))
+        if not self.training:
+            return None, (batch, outputs)
+        loss_sum, task_outputs = self.training_loss(outputs, batch)
+        # TorchRec and DDP average gradients over the ranks, which the group's size undoes.
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
-        return loss, StepResult(batch, lambda: looked_up, loss_sum.detach(), outputs)
+        return loss, StepResult(batch, loss_sum.detach(), task_outputs, lambda: looked_up)
 
-    def _apply_model(self, inputs: ModelInputs) -> Any:
-        # A user's code may take a dict of another class for a single value, as torch's trees do.
-        plain = replace(inputs, embeddings=dict(inputs.embeddings)) if self._is_own else inputs
-        return self.model(plain)
+    def run_model(self, inputs: ModelInputs) -> ModelOutputs:
+        if self._is_own_model:
+            # A user's code may take a subclass of dict for a single value, as torch's pytrees do.
+            inputs = replace(inputs, embeddings=dict(inputs.embeddings))
+        if not self._uses_bf16:
+            return self.model(inputs)
+        with torch.autocast(inputs.numbers.device.type, torch.bfloat16):
+            return self.model(inputs)
 
-    def _by_feature(self, collections: list[Any]) -> dict[str, torch.Tensor]:
-        if len(collections) == 1 and are_alike(self.spec):
-            return side_by_side(self.spec, collections[0].keys(), collections[0].values())
+    def training_loss(
+        self, outputs: ModelOutputs, batch: Batch
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """Return the sum of this rank's losses, and each task's detached output."""
+        losses, task_outputs = [], {}
+        for head in self.tasks:
+            loss, task_outputs[head.name] = head(outputs, batch)
+            losses.append(loss)
+        return _total_loss(losses, outputs, batch), task_outputs
+
+    @torch.no_grad()
+    def evaluate(
+        self, outputs: ModelOutputs, batch: Batch, metrics: dict[str, Metric]
+    ) -> torch.Tensor:
+        """Add a batch to each task's metric, and return the sum of this rank's losses."""
+        losses = [head.evaluate(outputs, batch, metrics[head.name]) for head in self.tasks]
+        return _total_loss(losses, outputs, batch)
+
+    @torch.no_grad()
+    def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
+        """Return all tasks' predictions side by side, as float64 [real rows, columns]."""
+        return torch.cat([head.predict(outputs, batch, k).double() for head in self.tasks], dim=1)
+
+    @property
+    def item_tower_head(self) -> InBatchHead | None:
+        """The head that needs the item tower's vectors before it can score."""
+        return next((head for head in self.tasks if isinstance(head, InBatchHead)), None)
+
+    def _embeddings_by_feature(self, results: list[Any]) -> dict[str, torch.Tensor]:
+        """Each result is a KeyedTensor of pooled features, or a dict of JaggedTensors."""
+        if len(results) == 1 and can_pack(self.spec):
+            return pack_embeddings(self.spec, results[0].keys(), results[0].values())
         looked_up: dict[str, torch.Tensor] = {}
-        for found in collections:
-            is_jagged = isinstance(found, dict)
-            looked_up |= (
-                {k: jt.values() for k, jt in found.items()} if is_jagged else found.to_dict()
-            )
+        for result in results:
+            if isinstance(result, dict):
+                looked_up |= {name: jagged.values() for name, jagged in result.items()}
+            else:
+                looked_up |= result.to_dict()
         return looked_up
 
-    def predict(self, inputs: ModelInputs, batch: Batch, k: int) -> torch.Tensor:
-        """[real rows, tasks], or for retrieval the best `k` scores and then their items' rows."""
-        outputs = self._apply_model(inputs)
-        return torch.cat([task.predict(outputs, batch, k).double() for task in self.tasks], dim=1)
 
-    def score(
-        self, inputs: ModelInputs, batch: Batch
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        with torch.autocast(batch.numbers.device.type, torch.bfloat16, enabled=self._in_bf16):
-            outputs = self._apply_model(inputs)
-        losses, found = zip(*(task(outputs, batch) for task in self.tasks), strict=True)
-        if "loss" in outputs:
-            losses += (
-                checked_output(outputs, "loss", len(batch.numbers))[: batch.real_rows].sum(),
-            )
-        return torch.stack(losses).sum(), {
-            t.name: part for t, part in zip(self.tasks, found, strict=True)
-        }
+def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
+    config = encoder.config
+    if not config.retrieval:
+        return [PointwiseHead(config, name, task) for name, task in spec.tasks.items()]
+    (name,) = config.tasks
+    if config.model.trains_on_windows:
+        (history,) = config.history_features
+        return [NextItemHead(name, config.retrieval, spec.group, history)]
+    item_counts = torch.tensor(encoder.fitted["item_counts"])
+    return [InBatchHead(name, config.retrieval, spec.group, item_counts)]
+
+
+def _total_loss(losses: list[torch.Tensor], outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+    """Add up the tasks' losses and the model's own auxiliary loss, if it has one."""
+    if "loss" in outputs:
+        auxiliary = checked_output(outputs, "loss", len(batch.numbers))
+        losses = [*losses, auxiliary[: batch.real_rows].sum()]
+    return torch.stack(losses).sum()

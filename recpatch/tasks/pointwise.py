@@ -1,71 +1,105 @@
-"""A task whose rows each have a label and get one output."""
+"""The head of any pointwise task. It handles weights, missing labels and filler rows."""
 
 import inspect
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config, columns_of
 from recpatch.config.user_code import import_object
 from recpatch.data.batch import Batch
 from recpatch.errors import UserError
-from recpatch.models.registry import checked_output
-from recpatch.tasks.base import Task
+from recpatch.models.interface import TaskSpec
+from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
+from recpatch.tasks.metrics import MeanMetrics, PointwiseMetric
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class LabelledTask(Task):
-    def __init__(self, config: Config, name: str) -> None:
+class PointwiseHead(TaskHead):
+    def __init__(self, config: Config, name: str, spec: TaskSpec) -> None:
         super().__init__(name)
-        self.weight, self.own_loss = config.labelled_tasks[name].weight, import_loss(config, name)
-        self._column = list(config.labelled_tasks).index(name)
-        self._may_be_missing = config.labelled_tasks[name].missing == "skip"
-        grouped = list(config.grouped_tasks)
-        self._key_column = grouped.index(name) if name in grouped else None
+        self.task = config.pointwise_tasks[name]
+        self.spec = spec
+        # Checkpoints store the parameters of a loss under this attribute's name.
+        self.own_loss = import_loss(config, name)
+        self._label_columns = columns_of(name, config.label_columns)
+        grouped_tasks = list(config.group_columns)
+        self._group_column = grouped_tasks.index(name) if name in grouped_tasks else None
 
-    @abstractmethod
-    def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor: ...
-
-    def forward(self, outputs: dict[str, Any], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        found, labels = (
-            checked_output(outputs, self.name, len(batch.labels)),
-            batch.labels[:, self._column],
-        )
-        usable = labels.nan_to_num() if self._may_be_missing else labels
-        losses = (self.own_loss or self.default_loss)(found, usable)
-        # One for each row, since a mean taken on one rank would depend on the number of ranks.
-        if getattr(losses, "shape", None) != labels.shape:
-            given = f"shape {list(losses.shape)}" if torch.is_tensor(losses) else repr(losses)
-            problem = f"must return one loss a row, [{len(labels)}], not {given}"
-            raise UserError(f"tasks.{self.name}.loss {problem}")
-        if self._may_be_missing:
-            losses = losses.masked_fill(labels.isnan(), 0)
+    def forward(self, outputs: ModelOutputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        output = self._output(outputs, batch)
+        labels = self._labels(batch)
+        if self.task.missing == "skip":
+            losses = self._row_losses(output, labels.nan_to_num())
+            losses = losses.masked_fill(self._lacks_label(batch), 0)
+        else:
+            losses = self._row_losses(output, labels)
         if batch.sample_weights is not None:
             losses = losses * batch.sample_weights
-        return self.weight * losses[: batch.real_rows].sum(), found.detach()[: batch.real_rows]
+        loss_sum = self.task.weight * losses[: batch.real_rows].sum()
+        return loss_sum, output.detach()[: batch.real_rows]
 
-    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
-        return checked_output(outputs, self.name, len(batch.labels))[: batch.real_rows, None]
+    def new_metric(self) -> PointwiseMetric:
+        return self.task.new_metric() or MeanMetrics(self.task.row_metrics)
 
-    def account(self, tally: Any, found: torch.Tensor, batch: Batch) -> None:
-        (rows,) = torch.where(~batch.labels[: batch.real_rows, self._column].isnan())
-        keys = None if self._key_column is None else batch.groups[rows, self._key_column]
-        tally.add(found[rows], batch.labels[rows, self._column], keys)
+    def evaluate(
+        self, outputs: ModelOutputs, batch: Batch, metric: PointwiseMetric
+    ) -> torch.Tensor:
+        loss_sum, output = self(outputs, batch)
+        (rows,) = torch.where(~self._lacks_label(batch)[: batch.real_rows])
+        groups = None if self._group_column is None else batch.groups[rows, self._group_column]
+        metric.update(output[rows], self._labels(batch)[rows], groups)
+        return loss_sum
+
+    def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
+        output = self._output(outputs, batch)
+        predictions = self.task.predict(output)
+        if predictions.shape != output.shape:
+            shapes = f"{list(output.shape)}, not give {list(predictions.shape)}"
+            raise UserError(f"tasks.{self.name}: predict must keep the outputs' shape {shapes}")
+        return predictions.reshape(len(output), self.spec.width)[: batch.real_rows]
+
+    def _output(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+        return checked_output(outputs, self.name, len(batch.labels), self.spec.shape)
+
+    def _labels(self, batch: Batch) -> torch.Tensor:
+        return batch.labels[:, self._label_columns].reshape(-1, *self.task.label_shape)
+
+    def _lacks_label(self, batch: Batch) -> torch.Tensor:
+        return batch.labels[:, self._label_columns].isnan().any(dim=1)
+
+    def _row_losses(self, output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if self.own_loss:
+            losses = self.own_loss(output, labels)
+        else:
+            losses = self.task.compute_loss(output, labels, self.spec)
+        # One for each row, since a mean taken on one rank would depend on the number of ranks.
+        if not torch.is_tensor(losses) or losses.shape != labels.shape[:1]:
+            actual = f"shape {list(losses.shape)}" if torch.is_tensor(losses) else repr(losses)
+            source = (
+                f"tasks.{self.name}.loss" if self.own_loss else f"{self.task.type}.compute_loss"
+            )
+            raise UserError(f"{source} must return one loss a row, [{len(labels)}], not {actual}")
+        return losses
 
 
 def import_loss(config: Config, task: str) -> Loss | None:
-    key, reference = ("tasks", task, "loss"), config.labelled_tasks[task].loss
+    """Return the task's `loss`, if it has one, set up to give one loss for each row."""
+    key = "tasks", task, "loss"
+    reference = config.pointwise_tasks[task].loss
     if reference is None:
         return None
-    loss = import_object(config, key, reference)
+    try:
+        loss = import_object(reference)
+    except UserError as error:
+        raise config.error(key, str(error)) from None
     if not callable(loss):
         raise config.error(key, f"{reference} is neither a function nor a class")
     try:
-        options = {"reduction": "none"} if "reduction" in inspect.signature(loss).parameters else {}
+        takes_reduction = "reduction" in inspect.signature(loss).parameters
     except ValueError:  # A built-in without a signature.
-        options = {}
+        takes_reduction = False
+    options = {"reduction": "none"} if takes_reduction else {}
     return loss(**options) if isinstance(loss, type) else partial(loss, **options)

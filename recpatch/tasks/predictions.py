@@ -1,5 +1,6 @@
-"""What `Objective.predict` gives, as Arrow columns."""
+"""Lay the result of `Objective.predict` out as Arrow columns."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -12,37 +13,56 @@ from recpatch.errors import UserError
 
 class PredictionColumns:
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, self._tasks = encoder, list(encoder.config.tasks)
+        self._encoder = encoder
         self._retrieval = encoder.config.retrieval
+        self._tasks = encoder.config.pointwise_tasks
 
-    def checked(self, k: int | None) -> int:
-        """The number of items to find, which is 0 unless the task is retrieval."""
-        if k is not None and not self._retrieval:
-            raise UserError("k is for sasrec and two_tower; this model scores the rows as they are")
-        if k is not None and not (isinstance(k, int | np.integer) and k >= 1):
+    def resolve_k(self, k: int | None) -> int:
+        """Check the user's `k`, and return the number of items to find: 0 without retrieval."""
+        if not self._retrieval:
+            if k is not None:
+                raise UserError("k is for a retrieval task; this model scores the rows as they are")
+            return 0
+        if k is None:
+            k = max(self._retrieval.k)
+        elif not (isinstance(k, int | np.integer) and k >= 1):
             raise UserError(f"k must be a whole number from 1 up, not {k!r}")
-        return min(int(k or max(self._retrieval.k)), len(self._items)) if self._retrieval else 0
+        return min(int(k), len(self._items))
 
     def width(self, k: int) -> int:
-        return 2 * k or len(self._tasks)
+        """Return the number of columns that `Objective.predict` gives."""
+        if self._retrieval:
+            return 2 * k
+        return sum(math.prod(task.output_shape) for task in self._tasks.values())
 
-    def of(
-        self, values: np.ndarray | None, k: int, skipped: np.ndarray | None = None
-    ) -> dict[str, pa.Array]:
-        values = np.empty((0, self.width(k))) if values is None else values
-        if not k:
-            columns = zip(self._tasks, values.T.astype(np.float32, order="C"), strict=True)
-            return {task: pa.array(column, mask=skipped) for task, column in columns}
-        (task,), is_found = self._tasks, values[:, :k] > -np.inf  # Not so an item masked as seen.
-        offsets = pa.array(np.append(0, is_found.sum(axis=1).cumsum()), pa.int32())
-        lists = {
-            task: self._items.take(values[:, k:][is_found].astype(np.int64)),
-            f"{task}_scores": pa.array(values[:, :k][is_found].astype(np.float32)),
+    def to_arrow(self, predictions: np.ndarray, k: int) -> dict[str, pa.Array]:
+        if self._retrieval:
+            return self._top_k_columns(scores=predictions[:, :k], item_rows=predictions[:, k:])
+        columns: dict[str, pa.Array] = {}
+        first = 0
+        for name, task in self._tasks.items():
+            last = first + math.prod(task.output_shape)
+            values = predictions[:, first:last].astype(np.float32).reshape(-1, *task.output_shape)
+            for column, array in task.prediction_columns(name, values).items():
+                if column in columns:
+                    raise UserError(f"two tasks predict a column {column!r}; rename one of them")
+                columns[column] = array
+            first = last
+        return columns
+
+    def _top_k_columns(self, scores: np.ndarray, item_rows: np.ndarray) -> dict[str, pa.Array]:
+        (name,) = self._encoder.config.tasks
+        is_listed = scores > -np.inf  # An item that is masked as seen is not.
+        offsets = pa.array(np.append(0, is_listed.sum(axis=1).cumsum()), pa.int32())
+        items = self._items.take(item_rows[is_listed].astype(np.int64))
+        if pa.types.is_large_string(items.type):
+            items = items.cast(pa.string())
+        return {
+            name: pa.ListArray.from_arrays(offsets, items),
+            f"{name}_scores": pa.ListArray.from_arrays(
+                offsets, pa.array(scores[is_listed].astype(np.float32))
+            ),
         }
-        nulls = None if skipped is None else pa.array(skipped)
-        if pa.types.is_large_string(self._items.type):
-            lists[task] = lists[task].cast(pa.string())
-        return {n: pa.ListArray.from_arrays(offsets, flat, mask=nulls) for n, flat in lists.items()}
 
     @cached_property
     def _items(self) -> pa.Array:

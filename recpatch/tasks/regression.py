@@ -1,41 +1,38 @@
-"""A number. The model's output is the prediction, in the label's own units."""
+"""`type: regression`: a number. The model's output is the prediction, in the label's own units."""
 
-import math
+from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 
-from recpatch.config.schema.root import Config
-from recpatch.distributed.collectives import sum_over_ranks
-from recpatch.distributed.groups import Group
-from recpatch.tasks.base import Metric, Metrics
-from recpatch.tasks.pointwise import LabelledTask
+from recpatch.config.schema.tasks import Direction, PointwiseTask
+from recpatch.config.schema.typed import ColumnKind
+from recpatch.data.features.input_columns import InputColumns
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from recpatch.models.interface import TaskSpec
+    from recpatch.tasks.metrics import PointwiseMetric
 
 
-class RegressionTask(LabelledTask):
-    def __init__(self, config: Config, name: str, label_std: float) -> None:
-        super().__init__(config, name)
-        self._label_std = label_std
+class RegressionTask(PointwiseTask):
+    def column_keys(self) -> dict[str, ColumnKind]:
+        return {"column": "number"}
 
-    def default_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def parse_labels(self, columns: InputColumns) -> np.ndarray:
+        return columns.numbers(self.column)
+
+    def output_scaling(self, label_mean: float, label_std: float) -> tuple[float, float]:
+        return label_mean, label_std
+
+    def compute_loss(self, outputs: "Tensor", labels: "Tensor", spec: "TaskSpec") -> "Tensor":
         # In units of the label's spread, so that one learning rate suits cents and millions.
-        return ((outputs - labels) / self._label_std).square()
+        return ((outputs - labels) / spec.std).square()
 
-    def new_tally(self) -> Metric:
+    def new_metric(self) -> "PointwiseMetric":
+        from recpatch.tasks.metrics import RegressionMetrics  # It needs torch.
+
         return RegressionMetrics()
 
-
-class RegressionMetrics(Metric):
-    def __init__(self) -> None:
-        self._sums = torch.zeros(3, dtype=torch.float64)
-
-    def add(self, outputs: torch.Tensor, labels: torch.Tensor, keys: torch.Tensor | None) -> None:
-        errors = (outputs.double() - labels.double()).abs().cpu()
-        self._sums += torch.stack(
-            [errors.new_tensor(len(errors)), errors.square().sum(), errors.sum()]
-        )
-
-    def merge(self, group: Group) -> Metrics:
-        rows, squared, absolute = sum_over_ranks(self._sums, group).tolist()
-        if not rows:
-            return {"rmse": None, "mae": None}
-        return {"rmse": math.sqrt(squared / rows), "mae": absolute / rows}
+    def metric_directions(self) -> dict[str, Direction]:
+        return {"rmse": "min", "mae": "min"}

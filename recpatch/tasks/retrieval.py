@@ -1,77 +1,72 @@
-"""Find each row's item among the whole catalogue."""
+"""The heads of a retrieval task. Evaluation and prediction rank the whole catalogue.
+
+A retrieval model returns "queries" and "items", whose dot products are the scores.
+"""
 
 from abc import abstractmethod
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
-from recpatch.config.schema.tasks import RetrievalTaskConfig
+from recpatch.config.schema.tasks import RetrievalTask
 from recpatch.data.batch import NO_ID, Batch
-from recpatch.distributed.collectives import sum_over_ranks
-from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
 from recpatch.parallel.topk import places_of_targets, vocab_parallel_topk
-from recpatch.tasks.base import Metric, Metrics, Task
+from recpatch.tasks.head import ModelOutputs, TaskHead
+from recpatch.tasks.metrics import RetrievalMetrics
 
 
-class RetrievalMetrics(Metric):
-    def __init__(self, cutoffs: list[int]) -> None:
-        self._cutoffs, self._places = cutoffs, [torch.empty(0, dtype=torch.float64)]
-
-    def add(self, places: torch.Tensor) -> None:
-        self._places.append(places.cpu())
-
-    def merge(self, group: Group) -> Metrics:
-        places, gains = torch.cat(self._places), {}
-        for k in self._cutoffs:
-            gains[f"hr@{k}"] = (places <= k).double()
-            gains[f"ndcg@{k}"] = (places <= k) / (places + 1).log2()
-        gains["mrr"] = 1 / places
-        sums = torch.stack([torch.ones_like(places), *gains.values()]).sum(dim=1)
-        rows, *totals = sum_over_ranks(sums, group).tolist()
-        return {name: total / rows for name, total in zip(gains, totals, strict=True)}
-
-
-class RetrievalTask(Task):
-    def __init__(self, name: str, config: RetrievalTaskConfig, team: RankGroup) -> None:
+class RetrievalHead(TaskHead):
+    def __init__(self, name: str, task: RetrievalTask, group: RankGroup) -> None:
         super().__init__(name)
-        self.config, self.team = config, team
+        self.task = task
+        self.group = group
 
     @abstractmethod
-    def training_loss(
-        self, outputs: dict[str, Any], batch: Batch, targets: torch.Tensor
-    ) -> torch.Tensor: ...
+    def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor: ...
 
     @abstractmethod
-    def queries(self, outputs: dict[str, Any], batch: Batch) -> torch.Tensor:
-        """One for each real row."""
+    def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+        """Return one vector for each real row."""
 
     @abstractmethod
-    def catalogue(self, outputs: dict[str, Any]) -> torch.Tensor | None:
-        """This rank's part of the items' vectors, or None while they are being computed."""
+    def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
+        """Return this rank's part of all items' vectors."""
 
-    def forward(self, outputs: dict[str, Any], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        targets = batch.padded(self.config.item, 1)[: batch.real_rows, 0]
-        queries = self.queries(outputs, batch).detach()
-        if self.training:
-            return self.training_loss(outputs, batch, targets), queries
-        if (items := self.catalogue(outputs)) is None:
-            return queries.new_zeros(()), outputs["items"][: batch.real_rows]
-        places = places_of_targets(queries, items, targets, self.team, batch.seen())
-        return self.softmax_loss(queries, items, targets, batch), places
+    def forward(self, outputs: ModelOutputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.training_loss(outputs, batch), self.queries(outputs, batch).detach()
 
-    def predict(self, outputs: dict[str, Any], batch: Batch, k: int) -> torch.Tensor:
+    def new_metric(self) -> RetrievalMetrics:
+        return RetrievalMetrics(self.task.k)
+
+    def evaluate(
+        self, outputs: ModelOutputs, batch: Batch, metric: RetrievalMetrics
+    ) -> torch.Tensor:
         queries, items = self.queries(outputs, batch), self.catalogue(outputs)
-        assert items is not None
-        options: dict[str, Any] = {"group": self.team, "per_rank_batch": True}
-        best = vocab_parallel_topk(queries, items, k, exclude=batch.seen(), **options)
-        return torch.cat([part.double() for part in best], dim=1)
+        targets = self._targets(batch)
+        metric.update(places_of_targets(queries, items, targets, self.group, batch.seen()))
+        return self._full_softmax_loss(queries, items, targets, batch)
 
-    def softmax_loss(
+    def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
+        """Return the best `k` scores of each row, followed by their items' rows in the table."""
+        scores, items = vocab_parallel_topk(
+            self.queries(outputs, batch),
+            self.catalogue(outputs),
+            k,
+            exclude=batch.seen(),
+            group=self.group,
+            per_rank_batch=True,
+        )
+        return torch.cat([scores.double(), items.double()], dim=1)
+
+    def _targets(self, batch: Batch) -> torch.Tensor:
+        """Return each real row's item, or NO_ID if it is unknown."""
+        return batch.padded(self.task.item, 1)[: batch.real_rows, 0]
+
+    def _full_softmax_loss(
         self, queries: torch.Tensor, items: torch.Tensor, targets: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
         loss = vocab_parallel_cross_entropy(
@@ -80,79 +75,74 @@ class RetrievalTask(Task):
             targets,
             ignore_index=NO_ID,
             reduction="sum",
-            group=self.team,
+            group=self.group,
             per_rank_batch=True,
         )
-        return self.per_row(loss, targets, batch)
+        return self._rescale(loss, targets, batch)
 
-    def per_row(self, loss: torch.Tensor, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Scaled so that the step's loss is the mean over all ranks' known targets."""
-        return loss * batch.global_rows / self.team.reduce((targets != NO_ID).sum()).clamp(min=1)
-
-    def new_tally(self) -> Metric:
-        return RetrievalMetrics(self.config.k)
-
-    def account(self, tally: Any, found: torch.Tensor, batch: Batch) -> None:
-        tally.add(found)
+    def _rescale(self, loss_sum: torch.Tensor, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Make the step's loss the mean over all ranks' known targets, and not over their rows."""
+        known_targets = self.group.reduce((targets != NO_ID).sum())
+        return loss_sum * batch.global_rows / known_targets.clamp(min=1)
 
 
-class NextItemTask(RetrievalTask):
-    """A full softmax for what follows each item of the history, and so in the end the row's own."""
+class NextItemHead(RetrievalHead):
+    """Trains with a full softmax on the item that follows each position of the history."""
 
-    def __init__(
-        self, name: str, config: RetrievalTaskConfig, team: RankGroup, history: str
-    ) -> None:
-        super().__init__(name, config, team)
+    def __init__(self, name: str, task: RetrievalTask, group: RankGroup, history: str) -> None:
+        super().__init__(name, task, group)
         self._history = history
 
-    def training_loss(
-        self, outputs: dict[str, Any], batch: Batch, targets: torch.Tensor
-    ) -> torch.Tensor:
+    def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
         queries = outputs["queries"][: batch.real_rows]
         history = batch.padded(self._history, queries.shape[1] - 1)[: batch.real_rows]
-        following = pad(history, (0, 1), value=NO_ID).scatter(
-            1, self._lengths(batch)[:, None], targets[:, None]
+        # The history's items, followed by the row's own.
+        next_items = pad(history, (0, 1), value=NO_ID).scatter(
+            1, self._lengths(batch)[:, None], self._targets(batch)[:, None]
         )
-        # A window's first item is the target of the window before it.
-        return self.softmax_loss(queries[:, 1:], outputs["items"], following[:, 1:], batch)
+        # A window's first item is left out, since it is the target of the window before.
+        return self._full_softmax_loss(queries[:, 1:], outputs["items"], next_items[:, 1:], batch)
 
-    def queries(self, outputs: dict[str, Any], batch: Batch) -> torch.Tensor:
+    def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
         lengths = self._lengths(batch)
         return outputs["queries"][torch.arange(len(lengths), device=lengths.device), lengths]
 
-    def catalogue(self, outputs: dict[str, Any]) -> torch.Tensor:
+    def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
         return outputs["items"]
 
     def _lengths(self, batch: Batch) -> torch.Tensor:
-        return batch.feature(self._history)[1][: batch.real_rows].long()
+        _, lengths = batch.feature(self._history)
+        return lengths[: batch.real_rows].long()
 
 
-class InBatchTask(RetrievalTask):
-    """A softmax over the items of all ranks' rows."""
+class InBatchHead(RetrievalHead):
+    """Trains with a softmax over the items of the global batch, for a model with an item tower."""
 
     def __init__(
-        self, name: str, config: RetrievalTaskConfig, team: RankGroup, counts: torch.Tensor
+        self, name: str, task: RetrievalTask, group: RankGroup, item_counts: torch.Tensor
     ) -> None:
-        super().__init__(name, config, team)
-        self.log_frequency = nn.Buffer((counts.clamp(min=1) / counts.sum()).log(), persistent=False)
+        super().__init__(name, task, group)
+        frequency = item_counts.clamp(min=1) / item_counts.sum()
+        self.log_frequency = nn.Buffer(frequency.log(), persistent=False)
+        # The item tower's output for this rank's part of the catalogue. Set it before scoring.
         self.item_vectors: torch.Tensor | None = None
 
-    def training_loss(
-        self, outputs: dict[str, Any], batch: Batch, targets: torch.Tensor
-    ) -> torch.Tensor:
+    def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+        targets = self._targets(batch)
         (known,) = torch.where(targets != NO_ID)
-        (sizes,) = self.team.all_gather_ints(len(known))
-        items = gather_rows(outputs["items"][known], self.team, sizes)
-        ids = gather_rows(targets[known], self.team, sizes)
-        own = sum(sizes[: self.team.rank]) + torch.arange(len(known), device=known.device)
-        # A popular item is a negative more often than its due, which this takes back.
-        logits = outputs["queries"][known] @ items.T - self.log_frequency[ids]
-        accidental = (targets[known, None] == ids).scatter(1, own[:, None], False)
-        loss = cross_entropy(logits.masked_fill(accidental, -torch.inf), own, reduction="sum")
-        return self.per_row(loss, targets, batch)
+        (sizes,) = self.group.all_gather_ints(len(known))
+        items = gather_rows(outputs["items"][known], self.group, sizes)
+        item_ids = gather_rows(targets[known], self.group, sizes)
+        positives = sum(sizes[: self.group.rank]) + torch.arange(len(known), device=known.device)
+        # The log-Q correction: a popular item is drawn as a negative more often than others.
+        logits = outputs["queries"][known] @ items.T - self.log_frequency[item_ids]
+        accidental_hits = (targets[known, None] == item_ids).scatter(1, positives[:, None], False)
+        logits = logits.masked_fill(accidental_hits, -torch.inf)
+        return self._rescale(cross_entropy(logits, positives, reduction="sum"), targets, batch)
 
-    def queries(self, outputs: dict[str, Any], batch: Batch) -> torch.Tensor:
+    def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
         return outputs["queries"][: batch.real_rows]
 
-    def catalogue(self, outputs: dict[str, Any]) -> torch.Tensor | None:
+    def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
+        assert self.item_vectors is not None
         return self.item_vectors

@@ -1,7 +1,7 @@
-"""Where training and verifying a config start, on every rank of the world.
+"""The entry points of training and of verifying a config. They run on every rank.
 
-The rest of the engine is imported late, since TorchRec takes seconds to load and a mistake in the
-config or the data should not wait for it.
+What needs TorchRec is imported late. It takes seconds to load, and a mistake in the config or the
+data should not wait for that.
 """
 
 import json
@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recpatch import patches
-from recpatch.config.loader import ConfigSource, load_config
-from recpatch.config.schema.root import Config
-from recpatch.data.features.encoder_warm_start import EncoderWarmStart
+from recpatch.config.loader import ConfigSource, config_from_json, config_to_json, load_config
+from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.dataset import Dataset, data_key, prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 from recpatch.diagnostics.preflight import check_setup
 from recpatch.distributed.strings import all_gather_json, broadcast_string
 from recpatch.distributed.world import World, join_world
 from recpatch.reporting.console import summarize
+from recpatch.reporting.reporter import OnLog
 from recpatch.runs.checkpoint_manager import CheckpointManager
-from recpatch.runs.run_folder import locked, result_of_the_same_run
+from recpatch.runs.run_folder import locked, read_result_if_unchanged
+from recpatch.runs.trainer_state import TrainerCheckpoint
 from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.training.resume import check_resumable, existing_result
 from recpatch.training.warm_start import WarmStart
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from recpatch.verification.report import Verification
 
 # Importing TorchRec and building the tables take longer than any step.
-_LEAST_START_UP_TIMEOUT_S = 300
+_MIN_START_UP_TIMEOUT_S = 300
 
 
 def train(
@@ -40,99 +42,115 @@ def train(
     *,
     on_log: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Train, and return what `result.json` holds. Under torchrun, call it on every rank.
+    """Train a model, or resume its run. Under torchrun, call this on every rank.
 
-    `config` is a YAML file or a dict, and `overrides` look like "train.epochs=3"; the first rank's
-    are used. On that rank `on_log` gets each record of `metrics.jsonl`. A mistake in the config or
-    the data raises `recpatch.UserError` on every rank.
+    Args:
+        config: The path of a YAML file, or the same keys as a dict. The first rank's is used.
+        overrides: Settings such as "train.epochs=3", which replace the config's.
+        on_log: Is called on rank 0 with each record of `metrics.jsonl`.
+
+    Returns:
+        What the run's `result.json` holds.
+
+    Raises:
+        UserError: On every rank, for a mistake in the config or the data.
     """
     with join_world() as world:
-        return train_in(world, config, overrides, on_log)
+        return train_in(world, open_source_on_all_ranks(world, config, overrides), on_log)
 
 
-def train_in(
-    world: World,
-    source: ConfigSource,
-    overrides: Iterable[str],
-    on_log: Callable[[dict[str, Any]], object] | None = None,
-) -> dict[str, Any]:
-    config = _shared_config(world, source, overrides)
-    patience = max(config.train.timeout_s, _LEAST_START_UP_TIMEOUT_S)
-    with locked(config, world), world.timeout(patience, "train.timeout_s"):
-        result = _train_or_resume(world, config, on_log)
+def open_source_on_all_ranks(
+    world: World, config_source: ConfigSource, overrides: Iterable[str]
+) -> DataSource:
+    """Have one rank load the config and check its files, and send the config to the others."""
+    has_config = isinstance(config_source, Mapping) or os.path.exists(config_source)
+    by_rank = all_gather_json(has_config, world.control)
+    # torchrun may give rank 0 to a machine that lacks the file.
+    reader = by_rank.index(True) if any(by_rank) else 0
+    opened, text = None, None
+    with world.failures.fail_together():
+        if world.rank == reader:
+            opened = open_source(load_config(config_source, overrides))
+            text = config_to_json(opened.config)
+    text = broadcast_string(text, reader, world.control)
+    with world.failures.fail_together():
+        config = config_from_json(text)
+        check_setup(config, world.device.type)
+    return opened.with_config(config) if opened else DataSource(config)
+
+
+def train_in(world: World, source: DataSource, on_log: OnLog | None = None) -> dict[str, Any]:
+    config = source.config
+    start_up_timeout_s = max(config.train.timeout_s, _MIN_START_UP_TIMEOUT_S)
+    with locked(config, world), world.timeout(start_up_timeout_s, "train.timeout_s"):
+        result = _train_or_resume(world, source, on_log)
     if world.rank == 0:
         print(summarize(result, config.output_dir), flush=True)
     return result
 
 
-def _train_or_resume(
-    world: World, config: Config, on_log: Callable[[dict[str, Any]], object] | None
-) -> dict[str, Any]:
-    key = _from_rank(0, world, lambda: data_key(config))
-    result = _from_rank(0, world, lambda: result_of_the_same_run(config, key))
-    if result is None:
-        saved = CheckpointManager(Path(config.output_dir), world).newest()
-        _from_rank(0, world, lambda: check_resumable(config, saved))
-        start = saved or (WarmStart(config, world) if config.train.warm_start else None)
-        dataset = _shared_dataset(world, config, key, start.inheritance if start else None)
-        result = saved and _from_rank(0, world, lambda: existing_result(config, dataset, saved))
-    if result is None:
-        with torchrec_session(world, config):
-            from recpatch.training.trainer import Trainer
+def _train_or_resume(world: World, source: DataSource, on_log: OnLog | None) -> dict[str, Any]:
+    config = source.config
+    key = _on_rank_0(world, lambda: data_key(source))
+    if result := _on_rank_0(world, lambda: read_result_if_unchanged(config, key)):
+        return _finished_already(world, result)
 
-            return Trainer(config, dataset, world, start, on_log).run()
+    saved = CheckpointManager(Path(config.output_dir), world).open_newest()
+    _on_rank_0(world, lambda: check_resumable(config, saved))
+    start: TrainerCheckpoint | WarmStart | None = saved
+    if saved is None and config.train.warm_start:
+        start = WarmStart(config, world)
+    dataset = _prepare_together(world, source, key, start.encoder_warm_start if start else None)
+    if saved and (result := _on_rank_0(world, lambda: existing_result(config, dataset, saved))):
+        return _finished_already(world, result)
+
+    with torchrec_session(world, config):
+        from recpatch.training.trainer import Trainer
+
+        return Trainer(dataset, world, start, on_log).run()
+
+
+def _finished_already(world: World, result: dict[str, Any]) -> dict[str, Any]:
     if world.rank == 0:
         print("This run has finished already. Ask for more steps, or set a new output_dir.")
     return result
 
 
-def verify_in(
-    world: World, source: ConfigSource, overrides: Iterable[str], steps: int, stock: bool
-) -> "Verification":
-    config = _shared_config(world, source, overrides)
-    dataset = _shared_dataset(world, config, _from_rank(0, world, lambda: data_key(config)))
-    with torchrec_session(world, config):
+def verify_in(world: World, source: DataSource, steps: int, stock: bool) -> "Verification":
+    dataset = _prepare_together(world, source, _on_rank_0(world, lambda: data_key(source)))
+    with torchrec_session(world, source.config):
         from recpatch.diagnostics.verify_config import verify_config
 
         if stock:
             patches.revert()
-        return verify_config(config, dataset, world, steps)
+        return verify_config(dataset, world, steps)
 
 
-def _shared_config(world: World, source: ConfigSource, overrides: Iterable[str]) -> Config:
-    """The first rank that has the file reads it. torchrun may give rank 0 to any machine."""
-
-    def read() -> str:
-        return DataSource(load_config(source, overrides)).completed_config().to_json()
-
-    has_it = all_gather_json(isinstance(source, Mapping) or os.path.exists(source), world.control)
-    config = Config.from_json(_from_rank(has_it.index(any(has_it)), world, read))
-    with world.failures.fail_together():
-        check_setup(config, world.device.type)
-    return config
-
-
-def _shared_dataset(
-    world: World, config: Config, key: str, inheritance: EncoderWarmStart | None = None
+def _prepare_together(
+    world: World, source: DataSource, key: str, warm_start: EncoderWarmStart | None = None
 ) -> Dataset:
-    show = slow_progress()
+    """Have all ranks prepare the data, and rank 0 say what it reads."""
+    show_progress = slow_progress()
 
     def heartbeat(status: str) -> None:
         world.failures.check()
         world.watchdog.tick()
         if world.rank == 0:
-            show(status)
+            show_progress(status)
 
     with world.failures.fail_together():
-        for file in DataSource(config).first_files() if world.rank == 0 else ():
-            print(printable(f"{file.name}: {file.describe()}"), flush=True)
-        dataset = prepare_dataset(config, heartbeat, inheritance, key)
-    for line in dataset.report.lines() if world.rank == 0 else ():
-        print(printable(line), flush=True)
+        if world.rank == 0:
+            for file in source.first_files:
+                print(printable(f"{file.name}: {file.describe()}"), flush=True)
+        dataset = prepare_dataset(source, heartbeat, warm_start, key)
+    if world.rank == 0:
+        for line in dataset.report.lines():
+            print(printable(line), flush=True)
     return dataset
 
 
-def _from_rank(rank: int, world: World, make: Callable[[], Any]) -> Any:
+def _on_rank_0(world: World, function: Callable[[], Any]) -> Any:
+    """Call a function on rank 0, and give every rank its JSON result or its error."""
     with world.failures.fail_together():
-        text = json.dumps(make()) if world.rank == rank else None
-    return json.loads(broadcast_string(text, rank, world.control))
+        text = json.dumps(function()) if world.rank == 0 else None
+    return json.loads(broadcast_string(text, 0, world.control))

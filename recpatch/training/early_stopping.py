@@ -2,37 +2,42 @@
 
 from typing import Any
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.errors import UserError
 from recpatch.runs.metrics_log import Record
 
 
 def improvements(config: Config, evaluations: list[Record]) -> list[Record]:
-    """Each that was the best so far. None without early stopping."""
-    found: list[Record] = []
-    for record in evaluations if config.train.early_stopping else ():
-        if not found or _score(config, record) > _score(config, found[-1]):
-            found.append(record)
-    return found
+    """Return each evaluation that beat all before it. Without early stopping there are none."""
+    if not config.train.early_stopping:
+        return []
+    metric = config.train.early_stopping.metric
+    improved: list[Record] = []
+    for record in evaluations:
+        if not improved or _score(config, metric, record) > _score(config, metric, improved[-1]):
+            improved.append(record)
+    return improved
 
 
 def should_stop(config: Config, evaluations: list[Record]) -> bool:
-    rule, best = config.train.early_stopping, improvements(config, evaluations)[-1:]
-    return bool(
-        rule and best and sum(r["step"] > best[0]["step"] for r in evaluations) >= rule.patience
-    )
+    if not (config.train.early_stopping and evaluations):
+        return False
+    best = improvements(config, evaluations)[-1]
+    evaluations_since = sum(record["step"] > best["step"] for record in evaluations)
+    return evaluations_since >= config.train.early_stopping.patience
 
 
-def _score(config: Config, record: Record) -> float:
-    assert config.train.early_stopping is not None
-    metric = config.train.early_stopping.metric
-    keys, sign = config.stopping_metrics()[metric]
+def _score(config: Config, metric: str, record: Record) -> float:
+    """Return the metric's value, negated if lower is better."""
+    keys, direction = config.stopping_metrics()[metric]
     value: Any = record
     for key in keys:
+        if key not in value:
+            raise UserError(f"train.early_stopping.metric: the task reports no {key!r}")
         value = value[key]
     if value is None:
         raise UserError(
             f"train.early_stopping.metric: {metric} is undefined, "
             "since the eval set lacks positives or negatives"
         )
-    return sign * value
+    return value if direction == "max" else -value

@@ -13,62 +13,73 @@ from recpatch.distributed.world import World
 from recpatch.tasks.objective import StepResult
 
 
-class Meter:
+class TrainingMeter:
     def __init__(self, world: World) -> None:
         self._world = world
+        # Since the last call of `take`.
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=world.device)
-        self._recent_rows, self._recent_seconds = 0, 0.0
-        self._own_rows, self._seconds, self._data_wait_s = 0, 0.0, 0.0
-        self.resume()
+        self._recent_global_rows = 0
+        self._recent_seconds = 0.0
+        # This rank's totals for the whole run.
+        self._rows = 0
+        self._seconds = 0.0
+        self._data_wait_s = 0.0
+        self.restart_clock()
 
-    def state(self) -> dict[str, Any]:
-        """Collective."""
-        own = [float(self._loss_sum), self._own_rows, self._seconds, self._data_wait_s]
-        everyones = all_gather_json(own, self._world.control)
-        return {"ranks": everyones, "recent": [self._recent_rows, self._recent_seconds]}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """On another number of ranks, each one's totals start again."""
-        self._recent_rows, self._recent_seconds = state["recent"]
-        if len(state["ranks"]) == self._world.size:
-            loss, self._own_rows, self._seconds, self._data_wait_s = state["ranks"][
-                self._world.rank
-            ]
-        else:
-            loss = sum(of_rank[0] for of_rank in state["ranks"]) * (self._world.rank == 0)
-        self._loss_sum.fill_(loss)
-
-    def resume(self) -> None:
-        """Leave out the time since the last step, as when it went into an evaluation."""
-        self._clock = time.perf_counter()
+    def restart_clock(self) -> None:
+        """Leave out the time since the last step, such as that of an evaluation."""
+        self._last_step_end = time.perf_counter()
 
     def add(self, result: StepResult, data_wait_s: float) -> None:
-        self._data_wait_s += data_wait_s
-        before, self._clock = self._clock, time.perf_counter()
-        self._seconds += self._clock - before
-        self._recent_seconds += self._clock - before
+        """Count a step that has just ended."""
+        now = time.perf_counter()
+        seconds = now - self._last_step_end
+        self._last_step_end = now
         self._loss_sum += result.loss_sum
-        self._recent_rows += result.batch.global_rows
-        self._own_rows += result.batch.real_rows
+        self._recent_global_rows += result.batch.global_rows
+        self._recent_seconds += seconds
+        self._rows += result.batch.real_rows
+        self._seconds += seconds
+        self._data_wait_s += data_wait_s
 
     def take(self) -> dict[str, float]:
-        """Collective: the mean loss and the speed over all ranks since the last call."""
-        loss = float(sum_over_ranks(self._loss_sum, self._world.control)) / self._recent_rows
-        speed = self._recent_rows / self._recent_seconds
+        """Return the mean loss and the speed since the last call. Every rank must call this."""
+        rows = self._recent_global_rows
+        loss = float(sum_over_ranks(self._loss_sum, self._world.control)) / rows
+        rows_per_s = rows / self._recent_seconds
         self._loss_sum.zero_()
-        self._recent_rows, self._recent_seconds = 0, 0.0
-        return {"loss": loss, "rows_per_s": round(speed, 1)}
+        self._recent_global_rows = 0
+        self._recent_seconds = 0.0
+        return {"loss": loss, "rows_per_s": round(rows_per_s, 1)}
 
-    def ranks(self) -> list[dict[str, Any]]:
-        """Collective: what each rank did."""
-        report = {
+    def rank_summaries(self) -> list[dict[str, Any]]:
+        """Return the `ranks` of `result.json`. Every rank must call this."""
+        summary = {
             "rank": self._world.rank,
             "host": socket.gethostname(),
-            "rows": self._own_rows,
-            "rows_per_s": round(self._own_rows / (self._seconds or 1), 1),
+            "rows": self._rows,
+            "rows_per_s": round(self._rows / (self._seconds or 1), 1),
             "data_wait_s": round(self._data_wait_s, 3),
             "peak_memory_mb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024),
         }
         if self._world.device.type == "cuda":
-            report["peak_gpu_memory_mb"] = round(torch.cuda.max_memory_allocated() / 2**20)
-        return all_gather_json(report, self._world.control)
+            summary["peak_gpu_memory_mb"] = round(torch.cuda.max_memory_allocated() / 2**20)
+        return all_gather_json(summary, self._world.control)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        local = [float(self._loss_sum), self._rows, self._seconds, self._data_wait_s]
+        return {
+            "ranks": all_gather_json(local, self._world.control),
+            "recent": [self._recent_global_rows, self._recent_seconds],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """On another number of ranks, each rank's totals start again from zero."""
+        self._recent_global_rows, self._recent_seconds = state["recent"]
+        by_rank = state["ranks"]
+        if len(by_rank) == self._world.size:
+            loss_sum, self._rows, self._seconds, self._data_wait_s = by_rank[self._world.rank]
+            self._loss_sum.fill_(loss_sum)
+        elif self._world.rank == 0:
+            self._loss_sum.fill_(sum(loss_sum for loss_sum, *_ in by_rank))

@@ -8,16 +8,17 @@ from typing import Any
 
 from torch import profiler
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.distributed.world import World
 from recpatch.utils.atomic_io import writing_to
 
-_SETTLING_STEPS, _TRACED_STEPS = 5, 10
+_WARMUP_STEPS = 5
+_TRACED_STEPS = 10
 
 
 @contextmanager
 def profiled(config: Config, world: World, steps_left: int) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step."""
+    """Yield a function to call after each step."""
     if not (config.train.profile and steps_left):
         yield lambda: None
         return
@@ -29,8 +30,8 @@ def profiled(config: Config, world: World, steps_left: int) -> Iterator[Callable
             finished.export_chrome_trace(str(folder / f"rank-{world.rank}.json"))
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each of its stages.
-    settling = min(_SETTLING_STEPS, steps_left - 1)
-    traced = min(_TRACED_STEPS, steps_left - settling)
-    schedule = profiler.schedule(wait=0, warmup=settling, active=traced, repeat=1)
+    warmup = min(_WARMUP_STEPS, steps_left - 1)
+    traced = min(_TRACED_STEPS, steps_left - warmup)
+    schedule = profiler.schedule(wait=0, warmup=warmup, active=traced, repeat=1)
     with profiler.profile(schedule=schedule, on_trace_ready=save) as running:
         yield running.step

@@ -13,8 +13,8 @@ from recpatch.checkpoint.api import gather_load_notes, open_checkpoint
 from recpatch.checkpoint.folder import is_complete
 from recpatch.checkpoint.model_state import ModelState
 from recpatch.checkpoint.reader import InMemoryReader, TensorReader
-from recpatch.config.schema.root import Config
-from recpatch.data.features.encoder_warm_start import EncoderWarmStart
+from recpatch.config.root import Config
+from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.distributed.world import World
 from recpatch.runs.checkpoint_manager import open_run
@@ -28,80 +28,94 @@ if TYPE_CHECKING:
     from recpatch.sharding.sharded_model import ShardedModel
 
 
+_CONFIG_KEY = "train", "warm_start"
+# Keys under which training scripts often save their state dict.
+_STATE_DICT_KEYS = "state_dict", "model_state_dict", "model"
+
+
 class WarmStart:
-    """Collective."""
+    """Every rank must construct it and call `load_into`."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self._config, self._world = config, world
+        self._config = config
+        self._world = world
         self._path = Path(config.train.warm_start or "")
-        self._run: TrainerCheckpoint | None = None
-        self._source = self._open()
-        self.inheritance = EncoderWarmStart.of(self._run.encoder) if self._run else None
+        self._reader, self._old_run = self._open()
+        self.encoder_warm_start = (
+            EncoderWarmStart.of(self._old_run.encoder) if self._old_run else None
+        )
 
     def load_into(self, model: "ShardedModel", dataset: Dataset) -> list[str]:
-        """Returns the lines that say what was loaded."""
-        encoder = dataset.encoder
+        """Load the weights that fit, and return the lines that say which those were."""
         with self._world.failures.fail_together():
-            live = ModelState(model.module, model.optimizers.dense)
-            if self._run:
-                found = match_runs(self._run.encoder, encoder)
+            if self._old_run:
+                matching = match_runs(self._old_run.encoder, dataset.encoder)
             else:
-                found = match_by_name(encoder, self._source)
-            if not found.matches:
-                problem = f"nothing in {self._path} fits the model: {found.hint}"
-                raise self._config.error(("train", "warm_start"), problem)
-            own = {key: found.matches[key] for key in live.keys if key in found.matches}
-            changes = live.restore(self._source, own)
-            model.restart_statistics({})
-            for name in filter(self._has_newer_vectors, dataset.pretrained):
-                model.write_pretrained({name: dataset.pretrained[name]})
-                found.notes.append(f"{name} takes the vectors of its pretrained file over the old")
-        notes = [*found.notes, *gather_load_notes(changes, self._world.control)[1]]
+                matching = match_by_name(dataset.encoder, self._reader)
+            if not matching.matches:
+                problem = f"nothing in {self._path} fits the model: {matching.hint}"
+                raise self._config.error(_CONFIG_KEY, problem)
+            state = ModelState(model.module, model.optimizers.dense)
+            local = {key: matching.matches[key] for key in state.keys if key in matching.matches}
+            changes = state.restore(self._reader, local)
+            model.reset_statistics()
+            renewed = [name for name in dataset.pretrained if self._prefers_pretrained(name)]
+            model.write_pretrained(dataset.pretrained, renewed)
+        _, load_notes = gather_load_notes(changes, self._world.control)
+        notes = [
+            *matching.notes,
+            *(f"{name} takes the vectors of its pretrained file over the old" for name in renewed),
+            *load_notes,
+        ]
         return [
             printable(f"Warm start from {self._path}"),
-            format_table(["part", "loaded"], found.report) + "\n",
+            format_table(["part", "loaded"], matching.report) + "\n",
             *(printable(f"Note: {note}.") for note in notes),
         ]
 
-    def _has_newer_vectors(self, name: str) -> bool:
-        """Otherwise the old run has learned on from the same file."""
-        now, was = self._config.id_features[name], self._run and self._run.config.features.get(name)
-        return now.frozen or now.pretrained != getattr(was, "pretrained", None)
+    def _prefers_pretrained(self, name: str) -> bool:
+        """The file's vectors win, unless the old run has trained on from that very file."""
+        if self._old_run is None or self._config.sparse_features[name].frozen:
+            return True
+        old_file = self._old_run.config.pretrained_files.get(name)
+        return old_file != self._config.pretrained_files[name]
 
-    def _open(self) -> TensorReader:
+    def _open(self) -> tuple[TensorReader, TrainerCheckpoint | None]:
+        """Return the weights, and the trainer's state if they are a run's."""
         path, world = self._path, self._world
         with world.failures.fail_together():
             if not path.exists():
-                raise self._config.error(("train", "warm_start"), describe_missing(path))
+                raise self._config.error(_CONFIG_KEY, describe_missing(path))
             if path.is_file():
-                return InMemoryReader(self._read_weights())
+                return InMemoryReader(self._read_weights_file()), None
             if not is_complete(path) and not is_run(path):
                 problem = f"{path} is neither a run's folder nor a checkpoint"
-                raise self._config.error(("train", "warm_start"), problem)
+                raise self._config.error(_CONFIG_KEY, problem)
         if is_complete(path):
             checkpoint = open_checkpoint(path, world.control)
-            self._run = TrainerCheckpoint.of(checkpoint)
-            return checkpoint
-        self._run = open_run(path, world)
-        return self._run.checkpoint
+            with world.failures.fail_together():
+                return checkpoint, TrainerCheckpoint.of(checkpoint)
+        run = open_run(path, world)
+        return run.checkpoint, run
 
-    def _read_weights(self) -> dict[str, torch.Tensor]:
+    def _read_weights_file(self) -> dict[str, torch.Tensor]:
         try:
-            with self._path.open("rb") as file:
-                is_safetensors = file.read(9)[8:] == b"{"
-            if is_safetensors:
-                found: Any = load_file(self._path)
-            else:
-                can_map = zipfile.is_zipfile(self._path)
-                found = torch.load(self._path, "cpu", weights_only=True, mmap=can_map)
+            contents = _load_tensors(self._path)
         except (OSError, RuntimeError, EOFError, LookupError, SafetensorError, pickle.PickleError):
-            found = None
-        for wrapper in ("state_dict", "model_state_dict", "model"):
-            if isinstance(found, dict) and isinstance(found.get(wrapper), dict):
-                found = found[wrapper]
-        if not isinstance(found, dict):
-            problem = (
-                f"{self._path} is neither a safetensors file nor a state_dict of plain tensors"
-            )
-            raise self._config.error(("train", "warm_start"), problem)
-        return {f"model.{key}": value for key, value in found.items() if torch.is_tensor(value)}
+            contents = None
+        for key in _STATE_DICT_KEYS:
+            if isinstance(contents, dict) and isinstance(contents.get(key), dict):
+                contents = contents[key]
+        if not isinstance(contents, dict):
+            formats = "neither a safetensors file nor a state_dict of plain tensors"
+            raise self._config.error(_CONFIG_KEY, f"{self._path} is {formats}")
+        return {f"model.{key}": value for key, value in contents.items() if torch.is_tensor(value)}
+
+
+def _load_tensors(path: Path) -> Any:
+    with path.open("rb") as file:
+        # Such a file starts with the length of its JSON header, in 8 bytes.
+        is_safetensors = file.read(9)[8:] == b"{"
+    if is_safetensors:
+        return load_file(path)
+    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -1,6 +1,5 @@
-"""Which saved weights belong to which part of a new model, and which rows and columns."""
+"""Find which saved weights belong to which part of a new model, down to rows and columns."""
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,159 +10,209 @@ from recpatch.checkpoint.model_state import Match
 from recpatch.checkpoint.reader import IndexMap, TensorReader
 from recpatch.checkpoint.zch import IDS, id_map_prefix
 from recpatch.data.features.encoder import Encoder
-from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.table_specs import TableSpec, describe_tables
-from recpatch.models.weight_labels import labelled_axes
+from recpatch.models.weight_labels import Labels, labelled_axes
 from recpatch.tasks.objective import Objective
 
-_DENSE = "objective."
+_DENSE_PREFIX = "objective."
+_MODEL_PREFIX = "objective.model."
+_LOOKUP_NAMES = {"vocabulary": "a vocabulary", "shared": "another feature's table"}
+
+# For each axis that has changed, the old position of each new one.
+IndexMaps = dict[int, IndexMap]
 
 
 @dataclass
 class Matching:
+    # By the key of a new tensor.
     matches: dict[str, Match] = field(default_factory=dict)
     # A part of the model, and what it gets.
     report: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The explanation if nothing matches.
     hint: str = "its features and layers have other names or sizes"
 
-    def sum_up_dense(self, shapes: dict[str, Any]) -> None:
-        fresh = [key for key in shapes if key not in self.matches]
-        grown = [key for key in shapes if key not in fresh and self.matches[key].origins]
-        self.report.append(("dense layers", f"{len(shapes) - len(fresh)} of {len(shapes)} tensors"))
-        for keys, how in (
-            (grown, "in part, by feature and task"),
-            (fresh, "nothing; starts fresh"),
-        ):
-            self.report += [(key.removeprefix(f"{_DENSE}model."), how) for key in keys]
+    def report_dense_layers(self, keys: list[str]) -> None:
+        loaded = [key for key in keys if key in self.matches]
+        self.report.append(("dense layers", f"{len(loaded)} of {len(keys)} tensors"))
+        for key in loaded:
+            if self.matches[key].origins:
+                self.report.append(
+                    (key.removeprefix(_MODEL_PREFIX), "in part, by feature and task")
+                )
+        for key in keys:
+            if key not in self.matches:
+                self.report.append((key.removeprefix(_MODEL_PREFIX), "not loaded: starts fresh"))
 
 
-class _Outline:
+class _ModelLayout:
     """A model's tables and dense tensors, without their values."""
 
     def __init__(self, encoder: Encoder) -> None:
-        with torch.device("meta"):
-            objective = Objective(encoder.config, encoder, RankGroup(alone=True))
-        self.tables = {
-            t.feature: t for t in describe_tables(encoder.config, encoder, objective.spec)
-        }
-        state = objective.state_dict(prefix=_DENSE)
+        objective = Objective.on_meta_device(encoder)
+        self.tables = {table.feature: table for table in describe_tables(encoder, objective.spec)}
+        state = objective.state_dict(prefix=_DENSE_PREFIX)
         self.shapes = {key: value.shape for key, value in state.items() if torch.is_tensor(value)}
-        self.axes = labelled_axes(objective, _DENSE)
+        self.labels = labelled_axes(objective, _DENSE_PREFIX)
 
 
 def match_runs(old: Encoder, new: Encoder) -> Matching:
-    now, found = _Outline(new), Matching()
-    before = _Outline(_without_changed_numbers(old, new, found))
-    for name, table in now.tables.items():
-        earlier = before.tables.get(name)
-        if earlier and earlier.width != table.width:
-            found.report.append((name, f"nothing; its width was {earlier.width}"))
-            continue
-        rows, how = _rows(old, new, name) if earlier else (None, "nothing; it is new")
-        found.report.append((name, how))
-        if earlier and rows is not None:
-            found.matches[table.key] = Match(earlier.key, rows)
-    for key, shape in now.shapes.items():
-        if len(before.shapes.get(key, ())) != len(shape) or key not in before.shapes:
-            continue
-        origins: dict[int, Any] = {}
-        for axis, (was, size) in enumerate(zip(before.shapes[key], shape, strict=True)):
-            labels = before.axes.get(key, {}).get(axis), now.axes.get(key, {}).get(axis)
-            if isinstance(labels[1], str):
-                rows, how = _rows(old, new, labels[1]) if labels[0] == labels[1] else (None, "")
-                found.report += [(labels[1], how)] * bool(how)
-                origins |= {axis: None} if rows is None else rows
-            elif labels[0] != labels[1] or was != size:
-                origins[axis] = _by_label(labels[0] or (), labels[1] or ())
-        if all(origins.values()):
-            found.matches[key] = Match(key, origins)
-    if not now.axes and list(old.config.features) != list(new.config.features):
-        found.notes.append("the features are others, but your model's layers are matched by shape")
-    found.sum_up_dense(now.shapes)
-    return found
+    """Match table rows by raw id, and dense weights by the features and tasks they stand for."""
+    return _RunMatcher(old, new).match()
 
 
-def match_by_name(encoder: Encoder, source: TensorReader) -> Matching:
-    """Without vocabularies, rows can only be taken in their order."""
-    now, found = _Outline(encoder), Matching()
-    shapes = {
-        k.removeprefix("model."): s for k, s in source.shapes.items() if k.startswith("model.")
-    }
-    for name, table in now.tables.items():
-        key = _only(shapes, f"{table.name}.weight", f"{name}.weight")
-        problem = _misfit(table, key, shapes) if key else "the file has no one table of its name"
-        found.report.append((name, f"nothing; {problem}" if problem else f"from {key}"))
-        if key and not problem:
-            found.matches[table.key] = Match(key)
-            if table.config.has_vocabulary:
-                found.notes.append(f"the file has no raw ids, so {name} takes its rows in order")
-    for own, shape in now.shapes.items():
-        key = _only(shapes, own, own.removeprefix(f"{_DENSE}model."))
-        if key and shapes[key] == shape:
-            found.matches[own] = Match(key)
-    found.sum_up_dense(now.shapes)
-    used = {match.key for match in found.matches.values()}
-    unused = [key for key in shapes if key not in used and "_managed_collision" not in key]
-    if unused:
-        found.notes.append(
-            f"{len(unused)} of the file's tensors are unused: {', '.join(unused[:5])}"
-        )
-    wanted = [*(f"{name}.weight" for name in now.tables), *now.shapes]
-    examples = ", ".join(key.removeprefix(f"{_DENSE}model.") for key in wanted[:5])
-    found.hint = (
-        f"it has {', '.join(list(shapes)[:5]) or 'no tensors'}, and the model has {examples}"
-    )
-    return found
+class _RunMatcher:
+    def __init__(self, old: Encoder, new: Encoder) -> None:
+        self._old = old
+        self._new = new
+        self._matching = Matching()
+        self._old_layout = _ModelLayout(self._old_without_changed_numbers())
+        self._new_layout = _ModelLayout(new)
 
+    def match(self) -> Matching:
+        for table in self._new_layout.tables.values():
+            self._match_table(table)
+        for key in self._new_layout.shapes:
+            self._match_dense(key)
+        features_changed = list(self._old.config.features) != list(self._new.config.features)
+        if features_changed and not self._new_layout.labels:
+            note = "the features have changed, but your model's layers are matched by shape"
+            self._matching.notes.append(note)
+        self._matching.report_dense_layers(list(self._new_layout.shapes))
+        return self._matching
 
-def _without_changed_numbers(old: Encoder, new: Encoder, found: Matching) -> Encoder:
-    """One that is scaled in another way gets another name, and so matches nothing."""
-    names = {name: name for name in old.config.features}
-    for name, now in new.config.number_features.items():
-        was = old.config.number_features.get(name)
-        if was is None or (was.transform, was.length) != (now.transform, now.length):
-            names[name] = f"\0{name}" if was else name
-            found.report.append(
-                (name, "nothing; it is new" if was is None else "nothing; it has another form")
+    def _old_without_changed_numbers(self) -> Encoder:
+        """Rename each dense feature whose meaning has changed, so that its labels match nothing."""
+        config = self._old.config
+        names = {name: name for name in config.features}
+        for name, feature in self._new.config.dense_features.items():
+            old_feature = config.dense_features.get(name)
+            if old_feature is None:
+                self._report(name, "not loaded: it is new")
+            elif not feature.is_like(old_feature):
+                self._report(name, "not loaded: its options have changed")
+                names[name] = f"\0{name}"
+        features = {names[name]: feature for name, feature in config.features.items()}
+        item_features = [names[name] for name in config.model.item_tower_features]
+        model = config.model.with_item_tower_features(item_features)
+        renamed = config.model_copy(update={"features": features, "model": model})
+        return Encoder(renamed, self._old.fitted)
+
+    def _match_table(self, table: TableSpec) -> None:
+        old_table = self._old_layout.tables.get(table.feature)
+        if old_table is None:
+            self._report(table.feature, "not loaded: it is new")
+        elif old_table.width != table.width:
+            self._report(table.feature, f"not loaded: its width was {old_table.width}")
+        elif (rows := self._match_rows(table.feature)) is not None:
+            self._matching.matches[table.key] = Match(old_table.key, rows)
+
+    def _match_dense(self, key: str) -> None:
+        old_shape, shape = self._old_layout.shapes.get(key), self._new_layout.shapes[key]
+        if old_shape is None or len(old_shape) != len(shape):
+            return
+        index_maps: dict[int, Any] = {}
+        for axis, (old_size, size) in enumerate(zip(old_shape, shape, strict=True)):
+            old_labels = self._old_layout.labels.get(key, {}).get(axis)
+            labels = self._new_layout.labels.get(key, {}).get(axis)
+            if isinstance(labels, str):  # The model's own table of this feature.
+                rows = self._match_rows(labels) if old_labels == labels else None
+                index_maps |= {axis: None} if rows is None else rows
+            elif old_labels != labels or old_size != size:
+                index_maps[axis] = _match_labels(old_labels or (), labels or ())
+        if None not in index_maps.values():
+            self._matching.matches[key] = Match(key, index_maps)
+
+    def _match_rows(self, name: str) -> IndexMaps | None:
+        """Say where a table's rows come from, or None if the old ones mean something else."""
+        old_feature = self._old.config.sparse_features[name]
+        feature = self._new.config.sparse_features[name]
+        old_rows, rows = self._old.table_rows(name), self._new.table_rows(name)
+        if feature.lookup != old_feature.lookup and feature.type == old_feature.type:
+            was, now = (
+                _LOOKUP_NAMES.get(f.lookup, f"`{f.lookup}`") for f in (old_feature, feature)
             )
-    config = old.config
-    changes: dict[str, Any] = {"features": {names[n]: f for n, f in config.features.items()}}
-    if of_item := getattr(config.model, "item_features", None):
-        renamed = {"item_features": [names.get(name, name) for name in of_item]}
-        changes["model"] = config.model.model_copy(update=renamed)
-    return Encoder(config.model_copy(update=changes), old.fitted)
+            self._report(name, f"not loaded: the old run used {was}, and this one uses {now}")
+            return None
+        if not feature.is_like(old_feature):
+            self._report(name, "not loaded: its type or its options have changed")
+            return None
+        if feature.lookup == "vocabulary":
+            return {0: self._match_vocabulary(name)}
+        if feature.lookup == "zch":
+            self._report(name, "its ids by raw value")
+        elif feature.lookup == "size":
+            self._report(name, f"{min(old_rows, rows):,} of {rows:,} rows")
+        elif old_rows == rows:
+            self._report(name, f"all {rows:,} rows")
+        else:
+            self._report(name, f"not loaded: it had {old_rows:,} rows, and now has {rows:,}")
+            return None
+        return {}
+
+    def _match_vocabulary(self, name: str) -> IndexMap:
+        vocabulary = self._new.fitted_of(name)["vocabulary"]
+        old_rows = np.maximum(self._old.look_up(name, vocabulary), -1)
+        known = int((old_rows >= 0).sum())
+        self._report(name, f"{known:,} ids by raw value; {len(old_rows) - known:,} are new")
+        # The table of an empty vocabulary still has one row.
+        return IndexMap(torch.from_numpy(old_rows if len(old_rows) else np.full(1, -1)))
+
+    def _report(self, part: str, outcome: str) -> None:
+        self._matching.report.append((part, outcome))
 
 
-def _rows(old: Encoder, new: Encoder, name: str) -> tuple[dict[int, IndexMap] | None, str]:
-    """Where a table's rows come from, or None if they have lost their meaning, and a report."""
-    was, now = old.config.id_features[name], new.config.id_features[name]
-    same_ids = all(
-        getattr(was, k, None) == getattr(now, k, None) for k in ("type", "cross", "part")
-    )
-    sizes = old.table_rows(name), new.table_rows(name)
-    if same_ids and was.has_vocabulary and now.has_vocabulary:
-        rows = np.maximum(old.look_up(name, new.fitted[f"vocabulary/{name}"]), -1)
-        known = int((rows >= 0).sum())
-        how = f"{known:,} ids by raw value; {len(rows) - known:,} are new"
-        return {0: IndexMap(torch.from_numpy(rows if len(rows) else np.full(1, -1)))}, how
-    if same_ids and was.zch and now.zch:
-        return {}, "its ids by raw value"
-    if same_ids and getattr(was, "size", None) and getattr(now, "size", None):
-        return {}, f"{min(sizes):,} of {sizes[1]:,} rows"
-    kinds = [(f.has_vocabulary, bool(f.zch), bool(f.hash)) for f in (was, now)]
-    if same_ids and kinds[0] == kinds[1] and sizes[0] == sizes[1]:
-        return {}, f"all {sizes[1]:,} rows"
-    return None, "nothing; its rows are found in another way"
-
-
-def _by_label(old: Sequence[Hashable], new: Sequence[Hashable]) -> IndexMap | None:
-    places = {label: index for index, label in enumerate(old)}
-    positions = [places.get(label, -1) for label in new]
+def _match_labels(old: Labels, new: Labels) -> IndexMap | None:
+    """Return each new label's old position, or -1. Return None if no label was there before."""
+    old_positions = {label: index for index, label in enumerate(old)}
+    positions = [old_positions.get(label, -1) for label in new]
     return IndexMap(torch.tensor(positions)) if max(positions, default=-1) >= 0 else None
 
 
-def _only(shapes: dict[str, Any], *endings: str) -> str | None:
+def match_by_name(encoder: Encoder, reader: TensorReader) -> Matching:
+    """Match weights that are not a run's. They have no vocabularies, so rows go by position."""
+    layout = _ModelLayout(encoder)
+    matching = Matching()
+    saved_shapes = {
+        key.removeprefix("model."): shape
+        for key, shape in reader.shapes.items()
+        if key.startswith("model.")
+    }
+    for name, table in layout.tables.items():
+        key = _find_unique_key(saved_shapes, f"{table.name}.weight", f"{name}.weight")
+        if key is None:
+            outcome = "not loaded: the file has no table of its name, or several"
+        elif problem := _describe_mismatch(table, key, saved_shapes):
+            outcome = f"not loaded: {problem}"
+        else:
+            outcome = f"from {key}"
+            matching.matches[table.key] = Match(key)
+            if table.config.lookup == "vocabulary":
+                matching.notes.append(f"the file has no raw ids, so {name} takes its rows in order")
+        matching.report.append((name, outcome))
+    for new_key, shape in layout.shapes.items():
+        key = _find_unique_key(saved_shapes, new_key, new_key.removeprefix(_MODEL_PREFIX))
+        if key and saved_shapes[key] == shape:
+            matching.matches[new_key] = Match(key)
+    matching.report_dense_layers(list(layout.shapes))
+
+    used = {match.key for match in matching.matches.values()}
+    unused = [key for key in saved_shapes if key not in used and "_managed_collision" not in key]
+    if unused:
+        matching.notes.append(f"{len(unused)} of the file's tensors are unused: {_first(unused)}")
+    wanted = [f"{name}.weight" for name in layout.tables]
+    wanted += [key.removeprefix(_MODEL_PREFIX) for key in layout.shapes]
+    saved = _first(list(saved_shapes)) or "no tensors"
+    matching.hint = f"it has {saved}, and the model has {_first(wanted)}"
+    return matching
+
+
+def _first(keys: list[str]) -> str:
+    return ", ".join(keys[:5])
+
+
+def _find_unique_key(shapes: dict[str, Any], *endings: str) -> str | None:
+    """Return the key for the first of the endings that exactly one key has."""
     for ending in endings:
         keys = [ending] if ending in shapes else [k for k in shapes if k.endswith(f".{ending}")]
         if len(keys) == 1:
@@ -171,10 +220,11 @@ def _only(shapes: dict[str, Any], *endings: str) -> str | None:
     return None
 
 
-def _misfit(table: TableSpec, key: str, shapes: dict[str, Any]) -> str | None:
-    if bool(table.config.zch) != (id_map_prefix(key) + IDS in shapes):
+def _describe_mismatch(table: TableSpec, key: str, shapes: dict[str, Any]) -> str | None:
+    if table.is_zch != (id_map_prefix(key) + IDS in shapes):
         return f"only one of it and {key} is a ZCH table"
-    rows = shapes[key][:1] if table.config.zch else (table.rows,)
+    # A ZCH table is loaded by raw id, so its number of rows may differ.
+    rows = shapes[key][:1] if table.is_zch else (table.rows,)
     if shapes[key] not in ((*rows, table.width), (*rows, table.padded_width)):
         return f"{key} is {list(shapes[key])}, not {[table.rows, table.width]}"
     return None

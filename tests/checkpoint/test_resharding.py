@@ -75,7 +75,7 @@ def take_steps(model, optimizer, steps):
 
 
 def train_plain(steps, width_at=lambda step: 1, dense=torch.optim.Adam):
-    """Train in plain PyTorch. `width_at` says, for each step, how many columns share one of Adagrad's sums."""
+    """Train in plain PyTorch. `width_at(step)` columns share one of Adagrad's sums."""
     table = initial_table().requires_grad_()
     layers = dense_layers(False)
     sums = torch.zeros(ROWS, DIM)

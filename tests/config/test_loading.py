@@ -168,7 +168,7 @@ def test_overrides():
     )
     assert (config.train.sparse_optimizer.lr, config.model.hidden) == (0.05, [8, 2])
     assert (config.features["user.id"].separator, config.sharding) == ("|", {"user.id": "row_wise"})
-    assert [f.transform for f in config.number_features.values()] == ["standardize", "none", "none"]
+    assert [f.transform for f in config.dense_features.values()] == ["standardize", "none", "none"]
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_anchors_and_merge_keys():
     text = BASE.replace(
         "user: {type: id}", "a: &id {type: id, hash: 4}\n  b: {<<: *id, hash: 5}\n  c: *id"
     )
-    assert [feature.hash for feature in load(text).id_features.values()] == [4, 5, 4]
+    assert [feature.hash for feature in load(text).sparse_features.values()] == [4, 5, 4]
 
 
 def test_the_resolved_config_loads_as_itself():

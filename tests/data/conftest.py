@@ -4,6 +4,7 @@ import pytest
 from recpatch.config.loader import load_config
 from recpatch.data.batch import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def load(tmp_path):
             "tasks": {"y": {"type": "binary"}},
             "model": {"type": "deepfm"},
         }
-        return prepare_dataset(load_config({**config, **sections, "data": data}, overrides))
+        return prepare_dataset(
+            open_source(load_config({**config, **sections, "data": data}, overrides))
+        )
 
     return load
 

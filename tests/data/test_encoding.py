@@ -12,6 +12,7 @@ from recpatch.config.loader import load_config
 from recpatch.data.columns import ids
 from recpatch.data.columns.ids import MISSING, id_codes
 from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 from tests.data.conftest import everything
 from tests.support.ranks import on_ranks
 
@@ -35,7 +36,7 @@ def prepare(tmp_path):
             "tasks": {"y": {"type": "binary"}},
             "model": {"type": "deepfm"},
         }
-        return prepare_dataset(load_config(config, overrides))
+        return prepare_dataset(open_source(load_config(config, overrides)))
 
     return prepare
 
@@ -105,7 +106,7 @@ def test_parquet_gives_the_batches_that_csv_gives(shop, shop_data, tmp_path):
         "data.join.0.path=items.parquet",
     ]
     from_csv, from_parquet = (
-        everything(prepare_dataset(load_config(shop, o))) for o in ([], overrides)
+        everything(prepare_dataset(open_source(load_config(shop, o)))) for o in ([], overrides)
     )
     for name, tensor in from_csv.tensors().items():
         assert tensor.tolist() == from_parquet.tensors()[name].tolist()
@@ -166,7 +167,9 @@ def test_the_cache_is_reused_until_the_file_or_the_features_change(prepare, tmp_
 
 
 def test_processes_that_share_a_cache_all_get_the_same_rows(shop):
-    found = on_ranks(3, lambda: everything(prepare_dataset(load_config(shop))).ids.tolist())
+    found = on_ranks(
+        3, lambda: everything(prepare_dataset(open_source(load_config(shop)))).ids.tolist()
+    )
     assert found[0] == found[1] == found[2] != []
 
 

@@ -103,7 +103,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(shop, shop_data, tmp_path, ref
     assert "is the input" in refusal(*words, data)
     assert "ends in .parquet or .csv" in refusal(*words, tmp_path / "p.xlsx")
     assert "did you mean 'user'" in refusal(*words, output, "--keep=usr")
-    assert "k is for sasrec" in refusal(*words, output, "--k=3")
+    assert "k is for a retrieval task" in refusal(*words, output, "--k=3")
     assert "cannot set model.hidden" in refusal(*words, output, "--set=model.hidden=[3]")
     assert "has no column 'clicked'" in refusal("eval", run.folder, data)
     assert "not a run's folder" in refusal("eval", tmp_path)

@@ -9,7 +9,7 @@ from recpatch.models import ModelInputs, ModelSpec, TaskSpec
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
-from recpatch.models.inputs import side_by_side
+from recpatch.models.inputs import pack_embeddings
 
 SPEC = ModelSpec(dict.fromkeys("abc", 5), ["n", "m"], {"y": TaskSpec("binary", 0.5, 0.5)})
 
@@ -39,7 +39,7 @@ def test_deepfms_own_backward_pass_is_autograds():
     torch.manual_seed(0)
     model = DeepFM(SPEC, [6], 0.0)
     rows, numbers = torch.randn(7, 3, 8, requires_grad=True), torch.randn(7, 2, requires_grad=True)
-    found = model(ModelInputs(side_by_side(SPEC, list("abc"), rows.flatten(1)), numbers))["y"]
+    found = model(ModelInputs(pack_embeddings(SPEC, list("abc"), rows.flatten(1)), numbers))["y"]
     a, b, c = rows[:, :, :4].unbind(dim=1)
     deep = (
         model.head(model.deep(torch.cat([a, b, c, numbers], dim=1)))
@@ -61,7 +61,7 @@ def test_deepfms_own_backward_pass_is_autograds():
 def test_vectors_side_by_side_in_any_order_are_as_good_as_apart(make, changed):
     torch.manual_seed(0)
     model, values, numbers = make(), torch.randn(7, 24, requires_grad=True), torch.randn(7, 2)
-    together = side_by_side(SPEC, list("cab"), values)
+    together = pack_embeddings(SPEC, list("cab"), values)
     apart = {"a": values[:, 8:13], "b": values[:, 16:21], "c": values[:, :5]}
     for embeddings in (together, apart) if changed else ():
         embeddings["b"] = 2 * embeddings["b"]

@@ -7,11 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from recpatch import UserError
+from recpatch.config.registry import TASK_TYPES
 from recpatch.models import ModelInputs, ModelSpec, TaskSpec
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
-from recpatch.models.registry import checked_output
+from recpatch.tasks.head import checked_output
 
 
 def built(model, width, numbers=2, task=None, **options):
@@ -55,10 +56,15 @@ def test_dcnv2_with_a_low_rank():
     assert_close(found, model.head(torch.cat([crossed, model.deep(start)], dim=1))[:, 0])
 
 
+def spec_of(task_type, mean, std):
+    task = TASK_TYPES.validate({"type": task_type, "column": "y"})
+    return TaskSpec(task_type, mean, std, (), *task.output_scaling(mean, std))
+
+
 def test_outputs_start_from_the_labels_mean_and_spread():
     plain = built(DeepFM, 6)[2]
-    assert_close(built(DeepFM, 6, task=TaskSpec("regression", 900, 40))[2], 900 + 40 * plain)
-    rare = built(DeepFM, 6, task=TaskSpec("binary", 0.01, 0.1))[2]
+    assert_close(built(DeepFM, 6, task=spec_of("regression", 900, 40))[2], 900 + 40 * plain)
+    rare = built(DeepFM, 6, task=spec_of("binary", 0.01, 0.1))[2]
     assert_close(rare, plain + torch.logit(torch.tensor(0.01)))
 
 

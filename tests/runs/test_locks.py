@@ -7,6 +7,7 @@ import signal
 from contextlib import contextmanager
 
 import pytest
+import torch.distributed as dist
 
 from recpatch import UserError
 from recpatch.config.loader import load_config
@@ -30,7 +31,9 @@ def assert_locked(path):
 
 def inside_run_lock(config, function=lambda: None):
     with join_world() as world, locked(load_config(config), world):
-        return function()
+        result = function()
+        dist.barrier()  # Or rank 0 might release the lock while another still tests it.
+        return result
 
 
 def die(*args):

@@ -14,7 +14,7 @@ import yaml
 
 import recpatch
 from recpatch.distributed.world import join_world
-from recpatch.training.api import verify_in
+from recpatch.training.api import open_source_on_all_ranks, verify_in
 from tests.support.ranks import RankError, on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -113,7 +113,7 @@ def verified(config, *overrides, ranks=2, stock=False):
 
     def run():
         with join_world() as world:
-            return verify_in(world, config, overrides, 7, stock)
+            return verify_in(world, open_source_on_all_ranks(world, config, overrides), 7, stock)
 
     return on_ranks(ranks, run)[0]
 

@@ -5,22 +5,21 @@ import torch.distributed as dist
 from scipy.special import expit
 from sklearn import metrics
 
-from recpatch.tasks.binary import BinaryMetrics
-from recpatch.tasks.regression import RegressionMetrics
+from recpatch.tasks.metrics import BinaryMetrics, RegressionMetrics
 from tests.support.ranks import on_ranks
 
 
-def merged(make_tally, ranks, *columns):
+def merged(make_metric, ranks, *columns):
     """The rows go to the ranks unevenly, and of three ranks the last gets none."""
 
-    def tally():
-        count, found = len(columns[0]), make_tally()
+    def compute():
+        count, found = len(columns[0]), make_metric()
         bounds = {1: [0, count], 2: [0, count // 5, count], 3: [0, count // 3, count, count]}[ranks]
         for rows in np.array_split(np.arange(*bounds[dist.get_rank() :][:2]), 3):
-            found.add(*(None if c is None else torch.from_numpy(c[rows]) for c in columns))
-        return found.merge(None)
+            found.update(*(None if c is None else torch.from_numpy(c[rows]) for c in columns))
+        return found.compute(None)
 
-    first, *others = on_ranks(ranks, tally)
+    first, *others = on_ranks(ranks, compute)
     assert all(other == first for other in others)
     return first
 

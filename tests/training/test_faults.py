@@ -187,7 +187,7 @@ def test_two_machines_lose_one_and_finish_on_the_other(shop, tmp_path):
 
 def test_a_rank_that_stalls_while_it_loads_is_timed_out_too(shop, monkeypatch, capfd):
     train(shop, "train.max_steps=4")
-    monkeypatch.setattr(api, "_LEAST_START_UP_TIMEOUT_S", 5)
+    monkeypatch.setattr(api, "_MIN_START_UP_TIMEOUT_S", 5)
     monkeypatch.setattr(folder, "verify", lambda *_: time.sleep(600 * dist.get_rank()))
     with pytest.raises(RankError, match="it died"):
         train(shop, "train.timeout_s=5", ranks=2)

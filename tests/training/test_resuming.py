@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recpatch
-from recpatch.sharding import sharded_model
+from recpatch.data import batch
 from recpatch.training import trainer
 from tests.support.overrides import SASREC
 from tests.support.runs import killed, mistake, train
@@ -53,8 +53,8 @@ def test_killed_on_two_ranks_and_on_three_and_finished_on_one(shop, tmp_path, mo
         (tmp_path / "rows").unlink()
         return lines
 
-    rank_batch, longer = sharded_model.rank_batch, [*LONGER, "train.max_steps=45"]
-    monkeypatch.setattr(sharded_model, "rank_batch", noting_rows)
+    rank_batch, longer = batch.rank_batch, [*LONGER, "train.max_steps=45"]
+    monkeypatch.setattr(batch, "rank_batch", noting_rows)
     straight, rows = train(shop, *longer, ranks=2, name="straight"), take_rows()
     killed(shop, *longer, "sharding={user: column_wise, tags: data_parallel}", ranks=2, at=13)
     assert take_rows()[:13] == rows[:13]
@@ -156,7 +156,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(shop, capfd):
     older = run.folder / "checkpoints/step-00000005/__0_0.distcp"
     whole = older.read_bytes()
     older.write_bytes(whole[::-1])
-    assert "no checkpoint is whole" in mistake(recpatch.train, shop, LONGER, ranks=2)
+    assert "every checkpoint is damaged" in mistake(recpatch.train, shop, LONGER, ranks=2)
     older.write_bytes(whole)
     assert train(shop, *LONGER, ranks=2).history() == straight.history()
 
@@ -185,7 +185,7 @@ def test_a_checkpoint_without_its_marker_is_damaged_and_not_deleted(shop):
     overrides = [*LONGER, "train.keep_checkpoints=1"]
     saved = killed(shop, *overrides, at=7).folder / "checkpoints/step-00000005"
     (saved / "complete.json").unlink()
-    assert "no checkpoint is whole" in mistake(recpatch.train, shop, overrides)
+    assert "every checkpoint is damaged" in mistake(recpatch.train, shop, overrides)
     assert (saved / "__0_0.distcp").exists()
 
 

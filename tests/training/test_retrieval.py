@@ -14,6 +14,7 @@ from recpatch import UserError
 from recpatch.config.loader import load_config
 from recpatch.data.batch import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.inputs import make_inputs
 from recpatch.tasks.objective import Objective
@@ -45,7 +46,7 @@ def training_part(items):
 
 def test_windows_make_every_training_item_but_a_users_first_a_target_once(shop, timelines):
     config = load_config(shop, MODELS["sasrec"])
-    dataset = prepare_dataset(config)
+    dataset = prepare_dataset(open_source(config))
     rows, items = dataset.training_rows(), dataset.encoder.fitted["vocabulary/item"]
     batch = rank_batch(config, rows, np.arange(len(rows)), 0, 1)
     ids, lengths = batch.feature("history")
@@ -60,7 +61,7 @@ def test_windows_make_every_training_item_but_a_users_first_a_target_once(shop, 
 
 
 def unsplit(config, weights):
-    objective = Objective(config, prepare_dataset(config).encoder, RankGroup(alone=True))
+    objective = Objective(prepare_dataset(open_source(config)).encoder, RankGroup(alone=True))
     objective.load_state_dict(
         {k.removeprefix("objective."): v for k, v in weights.items() if "objective." in k}
     )
@@ -76,7 +77,7 @@ def test_sasrec_metrics(shop, timelines, mask_seen):
     config = load_config(shop, settings)
     model, items = (
         unsplit(config, run.weights()).model,
-        prepare_dataset(config).encoder.fitted["vocabulary/item"].tolist(),
+        prepare_dataset(open_source(config)).encoder.fitted["vocabulary/item"].tolist(),
     )
     places, gains = [], []
     for *earlier, last in (items for items in timelines.values() if len(items) >= 3):
@@ -121,7 +122,7 @@ def test_two_tower_loss_and_metrics(shop, timelines):
     ]
     run = train(shop, *settings, ranks=3)
     config, weights = load_config(shop, settings), run.weights()
-    objective, dataset = unsplit(config, weights), prepare_dataset(config)
+    objective, dataset = unsplit(config, weights), prepare_dataset(open_source(config))
     tables = {
         name: weights[f"tables.plain.embedding_bags.t_{name}.weight"] for name in ("user", "item")
     }

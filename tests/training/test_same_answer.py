@@ -11,9 +11,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 from recpatch.config.loader import load_config
 from recpatch.data.batch import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.models import ModelInputs, ModelSpec, TaskSpec
-from recpatch.models.registry import build_model
+from recpatch.models.build import build_model
 from tests.support.runs import train
 
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 0.5}"]
@@ -47,13 +48,13 @@ class PlainTrainer:
     """The unsharded model in plain PyTorch, from the weights of a run that learned nothing."""
 
     def __init__(self, config, start):
-        self.config, self.dataset = config, prepare_dataset(config)
+        self.config, self.dataset = config, prepare_dataset(open_source(config))
         width = config.model.embedding_dim + (config.model.type == "deepfm")
         self.tables = {
             name: start[f"tables.plain.embedding_bags.t_{name}.weight"][:, :width]
             .clone()
             .requires_grad_()
-            for name in config.id_features
+            for name in config.sparse_features
         }
         tasks = {name: TaskSpec(task.type, 0.5, 1) for name, task in config.tasks.items()}
         self.model = build_model(

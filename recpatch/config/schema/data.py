@@ -1,4 +1,4 @@
-"""`data`: where the rows are."""
+"""The `data` section: where the rows are, and how they are split and joined."""
 
 import codecs
 from typing import Annotated, Any, Literal, Self
@@ -15,7 +15,7 @@ from recpatch.config.schema.base import (
 )
 
 
-def _known_encoding(name: str) -> str:
+def _canonical_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -23,58 +23,86 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def _expanded(names: list[str]) -> list[str]:
+def _unescape_tab(separator: str) -> str:
+    return separator.replace("\\t", "\t")
+
+
+def _expand_ranges(names: list[str]) -> list[str]:
     return [name for pattern in names for name in expand_range(pattern, ("features",))]
 
 
 class Format(Section):
-    """Whatever is left out is detected."""
-
-    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
-    separator: Annotated[Text, AfterValidator(lambda text: text.replace("\\t", "\t"))] | None = None
-    decimal: Literal[".", ","] | None = None
-    header_line: PositiveInt | None = None
-    quotes: bool | None = None
-    missing: list[str] | None = None
-    day_first: bool | None = None
+    encoding: Annotated[Text, AfterValidator(_canonical_encoding)] | None = Field(
+        default=None, description="any text encoding that Python knows"
+    )
+    separator: Annotated[Text, AfterValidator(_unescape_tab)] | None = Field(
+        default=None, description="the text between two columns"
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="the decimal mark")
+    header_line: PositiveInt | None = Field(
+        default=None, description="the line that holds the header, counted from 1"
+    )
+    quotes: bool | None = Field(default=None, description="whether values may be quoted")
+    missing: list[str] | None = Field(
+        default=None, description="the words that stand for a missing value in a column of ids"
+    )
+    day_first: bool | None = Field(
+        default=None, description="whether 03/04/2024 is in April; this is never guessed"
+    )
 
 
 class Files(Section):
-    # The names of the columns, for text files without a header.
-    columns: Annotated[list[Text], AfterValidator(_expanded)] | None = None
-    format: Format = Format()
+    """The options for reading any data file."""
+
+    columns: Annotated[list[Text], AfterValidator(_expand_ranges)] | None = Field(
+        default=None, description="the names of the columns, for a text file without a header"
+    )
+    format: Format = Field(
+        default=Format(), description="how a text file is laid out; what is left out is detected"
+    )
 
 
 class Split(Section):
-    """Hold out rows of `data.train`: by their number, by their time, or each user's last two."""
+    by: Literal["row", "time", "last"] = Field(
+        default="row",
+        description="hold out by the row's number, by its time, or each user's last two rows",
+    )
+    eval: Fraction = Field(default=0.0, description="the fraction of the rows for the eval set")
+    test: Fraction = Field(default=0.0, description="the fraction of the rows for the test set")
+    column: Text | None = Field(default=None, description="with `by: time`: the column of times")
+    eval_from: Text | float | None = Field(
+        default=None,
+        description="with `by: time`: the eval set's first time, in place of a fraction",
+    )
+    test_from: Text | float | None = Field(
+        default=None,
+        description="with `by: time`: the test set's first time, in place of a fraction",
+    )
 
-    by: Literal["row", "time", "last"] = "row"
-    eval: Fraction = 0.0
-    test: Fraction = 0.0
-    column: Text | None = None
-    eval_from: Text | float | None = None
-    test_from: Text | float | None = None
+    def makes(self, set_name: str) -> bool:
+        """Whether this split produces the "eval" or the "test" set."""
+        if self.by == "last":
+            return True
+        if set_name == "eval":
+            return bool(self.eval) or self.eval_from is not None
+        return bool(self.test) or self.test_from is not None
 
-    def makes(self, name: str) -> bool:
-        return (
-            self.by == "last"
-            or bool(getattr(self, name))
-            or getattr(self, f"{name}_from") is not None
-        )
+    @property
+    def interleaves_sets(self) -> bool:
+        """Whether held-out rows lie between a user's training rows."""
+        return self.by == "row" and bool(self.eval or self.test)
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        has_shares, has_dates = (
-            self.eval or self.test,
-            (self.eval_from, self.test_from) != (None, None),
-        )
+    def _check_keys_fit_together(self) -> Self:
+        has_fractions = bool(self.eval or self.test)
+        has_dates = self.eval_from is not None or self.test_from is not None
         if self.eval + self.test >= 1:
             raise ValueError("eval and test must add up to less than 1")
-        if self.by == "last" and has_shares:
-            raise ValueError("a split by last holds out two rows of each user, and takes no shares")
-        if self.by == "time" and not (self.column and bool(has_shares) != has_dates):
+        if self.by == "last" and has_fractions:
+            raise ValueError("by: last holds out two rows of each user, so remove eval and test")
+        if self.by == "time" and (not self.column or has_fractions == has_dates):
             raise ValueError(
-                "a split by time takes a column, and shares or else eval_from and test_from"
+                "by: time takes a column, and either eval and test or eval_from and test_from"
             )
         if self.by != "time" and (self.column or has_dates):
             raise ValueError("column, eval_from and test_from go with by: time")
@@ -82,62 +110,91 @@ class Split(Section):
 
 
 class History(Section):
-    """The columns that put each user's rows in order. Without `time`, the files' order does."""
-
-    user: Text
-    time: Text | None = None
+    user: Text = Field(description="the column of users")
+    time: Text | None = Field(
+        default=None, description="the column of times; without it, the order in the files decides"
+    )
 
 
 class Negatives(Section):
-    """For a log of clicks alone: each row is followed by copies with another item and label 0."""
+    """Each row is followed by copies that have another item and the label 0."""
 
-    item: Text
-    count: PositiveInt = Field(4, le=1000)
-    features: list[Text] = Field(default_factory=list)
+    item: Text = Field(description="the id feature to replace with a sampled item")
+    count: PositiveInt = Field(
+        default=4, le=1000, description="the number of negatives for each row"
+    )
+    features: list[Text] = Field(
+        default=[],
+        description="more features to replace with the item; those joined on it always are",
+    )
 
 
 class Join(Files):
-    """A side table, whose columns are looked up by `key`."""
-
-    path: Text
-    key: Text
+    path: Text = Field(description="the side table: a file, a folder or a glob")
+    key: Text = Field(description="the column that both tables have")
 
 
 class DataConfig(Files):
-    root: Text = "."
-    train: Text
-    eval: Text | None = None
-    test: Text | None = None
-    split: Split = Split()
-    join: list[Join] = Field(default_factory=list)
-    history: History | None = None
-    negatives: Negatives | None = None
-    sample_weight: Text | None = None
-    on_bad_row: Literal["error", "skip"] = "error"
-    cache: Text | None = None
+    root: Text = Field(
+        default=".", description="the folder that the other data paths are relative to"
+    )
+    train: Text = Field(description="the training rows: a file, a folder or a glob, or its URL")
+    eval: Text | None = Field(
+        default=None, description="the eval rows, if they have files of their own"
+    )
+    test: Text | None = Field(
+        default=None, description="the test rows, if they have files of their own"
+    )
+    split: Split = Field(
+        default=Split(),
+        description="hold out rows of `train`; without `eval` and `test` files, a tenth for each",
+    )
+    join: list[Join] = Field(
+        default=[], description="side tables, whose columns are looked up by a key"
+    )
+    history: History | None = Field(
+        default=None, description="the columns that put each user's rows in order"
+    )
+    negatives: Negatives | None = Field(
+        default=None, description="sample negatives, for a log that holds only clicks"
+    )
+    sample_weight: Text | None = Field(
+        default=None,
+        description="a column that multiplies each row's loss; metrics count each row once",
+    )
+    on_bad_row: Literal["error", "skip"] = Field(
+        default="error",
+        description="what to do with a row that has too few or many values, or a bad one",
+    )
+    cache: Text | None = Field(
+        default=None,
+        description="the folder for the encoded data; by default `cache` in the run's folder",
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _split_by_default(cls, given: Any) -> Any:
-        if isinstance(given, dict) and not {"split", "eval", "test"} & set(given):
-            return {**given, "split": {"eval": 0.1, "test": 0.1}}
-        return given
+    def _add_default_split(cls, values: Any) -> Any:
+        if isinstance(values, dict) and not {"split", "eval", "test"} & set(values):
+            return {**values, "split": {"eval": 0.1, "test": 0.1}}
+        return values
 
     @model_validator(mode="after")
-    def _one_source_for_each_set(self) -> Self:
+    def _check_one_source_for_each_set(self) -> Self:
         for name in ("eval", "test"):
-            if getattr(self, name) and self.split.makes(name):
+            if name in self.paths() and self.split.makes(name):
                 problem = f"data.split also makes the {name} set; leave one of them out"
                 raise ConfigKeyError((name,), problem)
         return self
 
     @property
     def day_first(self) -> bool | None:
-        """One answer for all files, wherever it is given."""
-        given = (files.format.day_first for files in (self, *self.join))
-        return next((answer for answer in given if answer is not None), None)
+        """The first `format.day_first` that is set. It holds for the side tables too."""
+        for files in (self, *self.join):
+            if files.format.day_first is not None:
+                return files.format.day_first
+        return None
 
     def paths(self) -> dict[str, str]:
-        """The path of each set that has one of its own."""
+        """The path of each set that has files of its own."""
         paths = {"train": self.train, "eval": self.eval, "test": self.test}
         return {name: path for name, path in paths.items() if path}

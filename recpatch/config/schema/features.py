@@ -1,167 +1,233 @@
-"""`features`: what goes into the model."""
+"""The interface of a feature type. The shipped types are in `recpatch.data.features.types`.
 
-from typing import Annotated, ClassVar, Literal, Self
+A model takes three kinds of input, and a type derives from the class of one: `DenseFeature` for
+numbers, `SparseFeature` for a pooled embedding, and `IdSequence` for embeddings in order.
+"""
 
-from pydantic import Field, model_validator
+from abc import abstractmethod
+from collections.abc import Collection, Hashable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from recpatch.config.schema.base import ConfigKeyError, PositiveInt, Section, Text
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from recpatch.config.schema.base import PositiveInt, Text
 from recpatch.config.schema.data import Files
+from recpatch.config.schema.typed import ColumnReader
+
+if TYPE_CHECKING:
+    from recpatch.data.features.input_columns import InputColumns
+    from recpatch.data.rows import Bags
 
 MAX_LIST_LENGTH = 100_000
-_OF_THE_TABLE = (
-    "hash",
-    "zch",
-    "size",
-    "min_count",
-    "dim",
-    "init",
-    "frozen",
-    "pretrained",
-    "dtype",
-    "host_cache",
-)
+
+# What one feature has learned from the training rows, by name.
+Fitted = Mapping[str, np.ndarray]
+# How a sparse feature finds its table's rows. "shared" is by another feature's way, and
+# "computed" by the type's own arithmetic, as for buckets.
+Lookup = Literal["vocabulary", "hash", "zch", "size", "shared", "computed"]
 
 
 class Pretrained(Files):
-    """A file with a row for each raw id. Without `vector`, all other columns make the vector."""
-
-    path: Text
-    key: Text
-    vector: Text | None = None
-
-
-class _WithTable(Section):
-    column: Text
-    dim: PositiveInt | None = Field(None, le=4096)
-    init: Literal["uniform", "normal", "xavier_uniform", "xavier_normal", "zeros"] | None = None
-    frozen: bool = False
-    dtype: Literal["fp32", "fp16"] | None = None
-    host_cache: Annotated[float, Field(gt=0, lt=1)] | None = None
+    path: Text = Field(description="a file with a row for each raw id")
+    key: Text = Field(description="its column of ids")
+    vector: Text | None = Field(
+        default=None,
+        description="its column of vectors; without it, all other columns make the vector",
+    )
 
 
-class IdFeature(_WithTable):
-    """Looked up by a vocabulary, unless `hash`, `zch` or `size` gives the table's rows."""
+class ZchOptions(NamedTuple):
+    """The settings of a zero-collision (ZCH) table."""
 
-    type: Literal["id"]
-    hash: PositiveInt | None = None
-    zch: PositiveInt | None = None
-    size: PositiveInt | None = None
-    min_count: PositiveInt | None = None
-    table: Text | None = None
-    cross: list[Text] | None = Field(None, min_length=2)
-    separator: Text | None = None
-    is_list: bool = False
-    weights: Text | None = None
-    pooling: Literal["sum", "mean"] = "sum"
-    pretrained: Pretrained | None = None
-    eviction: Literal["lfu", "lru"] | None = None
-    evict_every: PositiveInt | None = None
-    admit_after: PositiveInt | None = None
+    rows: int
+    eviction: Literal["lfu", "lru"]
+    evict_every: int
+    admit_after: int | None
+
+
+class Feature(ColumnReader):
+    """What every feature type has."""
+
+    @abstractmethod
+    def parse(self, columns: "InputColumns") -> "np.ndarray | Bags | None":
+        """Convert some rows' columns to arrays. A row's result must depend on that row alone.
+
+        Args:
+            columns: Has `numbers(name)`, `ids(name)`, `read(name, function)`, which calls a
+                function on the Arrow column, and `reject(name, is_bad, problem)`.
+
+        Returns:
+            For a dense feature, floats as [rows, width], with NaN where a value is missing.
+            For a sparse feature, one int64 a row, with `self.MISSING` where there is none.
+        """
 
     @property
-    def has_vocabulary(self) -> bool:
-        return not (self.hash or self.zch or self.size or self.table)
+    def value_columns(self) -> list[str]:
+        """The columns that decide the feature's value."""
+        return [use.name for use in self.used_columns()]
 
     @property
-    def has_bags(self) -> bool:
-        return bool(self.separator or self.is_list or self.weights)
+    def is_cross(self) -> bool:
+        return len(self.value_columns) > 1
 
     @property
-    def fixed_rows(self) -> int | None:
-        return self.hash or self.zch or self.size
+    def shared_table(self) -> str | None:
+        """The feature whose table this one reads, if it is another's."""
+        return None
 
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
-        clashes = {
-            "hash": ("zch", "size", "min_count", "pretrained"),
-            "zch": ("size", "min_count", "pretrained", "frozen"),
-            "size": ("min_count", "cross"),
-            "host_cache": ("frozen", "zch"),
-            "table": _OF_THE_TABLE,
-            "cross": ("separator", "is_list", "pretrained"),
-        }
-        for key, others in clashes.items():
-            for other in others:
-                if getattr(self, key) and getattr(self, other):
-                    raise ConfigKeyError((other,), f"a feature takes {key} or {other}, not both")
-        for key in ("eviction", "evict_every", "admit_after"):
-            if getattr(self, key) and not self.zch:
-                raise ConfigKeyError((key,), "only a zch table takes this")
+    @property
+    def has_weights(self) -> bool:
+        """Whether each of a row's ids comes with a weight."""
+        return False
+
+    def with_list_columns(self, list_columns: Collection[str]) -> Self:
+        """Adapt the options to the columns that the files store as lists."""
         return self
 
 
-class _Derived(_WithTable):
-    """One row number, worked out from a value that is no id."""
+class FittedFeature(Feature):
+    """A feature that is fitted on the training rows, and then encodes any rows."""
 
-    hash: ClassVar[None] = None
-    zch: ClassVar[None] = None
-    table: ClassVar[None] = None
-    weights: ClassVar[None] = None
-    pretrained: ClassVar[None] = None
-    pooling: ClassVar[str] = "sum"
-    has_vocabulary: ClassVar[bool] = False
-    has_bags: ClassVar[bool] = False
+    column: Text = Field(description="the column to read; by default the feature's name")
 
+    def observe(self, summary: Any, values: np.ndarray) -> Any:
+        """Add a slice of the training rows to a running summary.
 
-class BucketFeature(_Derived):
-    type: Literal["bucket"]
-    buckets: PositiveInt = Field(16, ge=2, le=10_000)
+        Args:
+            summary: None at first, and then what the last call returned.
+            values: The parsed values. A sparse feature gets only those that are not missing.
+
+        Returns:
+            The new summary.
+        """
+        return summary
+
+    def fit(self, summary: Any) -> Fitted:
+        """Turn the last summary into arrays, which checkpoints and bundles store.
+
+        Returns:
+            Arrays of float32, float64, int8, uint8 or int64, by name.
+        """
+        return {}
+
+    def encode(self, values: np.ndarray, fitted: Fitted) -> np.ndarray:
+        """Turn parsed values into the model's input, without changing `values`.
+
+        Args:
+            values: What `parse` returned.
+            fitted: What `fit` returned. A dense feature also finds the "mean" and the "std" of
+                each of its columns there.
+
+        Returns:
+            An array of the same shape: numbers, of which NaN becomes 0, or rows of the table.
+        """
+        return values
 
     @property
-    def fixed_rows(self) -> int:
-        return self.buckets
+    def encoding_group(self) -> Hashable | None:
+        """Neighbouring features of one group are encoded in one call, which is quicker."""
+        return None
+
+    def is_like(self, old: Feature) -> bool:
+        """Whether the weights that a warm start finds for `old` also suit this feature."""
+
+        def options(feature: Feature) -> dict[str, Any]:
+            column_keys = feature.column_keys()
+            return {k: v for k, v in feature.cached_options().items() if k not in column_keys}
+
+        return options(self) == options(old)
+
+    def inherit(self, fitted: Fitted, old: Feature, old_fitted: Fitted) -> Fitted:
+        """Choose what to use after a warm start, so that the old weights keep their meaning."""
+        return {key: old_fitted[key] for key in fitted} if self.is_like(old) else fitted
 
 
-class TimeFeature(_Derived):
-    type: Literal["time"]
-    part: Literal["hour", "weekday"]
+class DenseFeature(FittedFeature):
+    """The base class of a feature type that gives the model numbers.
 
-    @property
-    def fixed_rows(self) -> int:
-        return 24 if self.part == "hour" else 7
-
-
-class NumberFeature(Section):
-    type: Literal["number"]
-    column: Text
-    transform: Literal["standardize", "log1p", "none"] = "standardize"
-    # Set for a vector.
-    length: PositiveInt | None = Field(None, le=MAX_LIST_LENGTH)
-    separator: Text | None = None
-    fill: float | None = None
-    flag_missing: bool = False
+    Its options are pydantic fields. Implement `parse`, and as needed `width`, `column_keys`,
+    `observe`, `fit` and `encode`.
+    """
 
     @property
     def width(self) -> int:
-        return (self.length or 1) + self.flag_missing
-
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
-        if self.separator and not self.length:
-            raise ConfigKeyError(("separator",), "a vector also needs its length")
-        return self
+        """How many numbers a row gets."""
+        return 1
 
 
-class _Sequence(Section):
-    """Ids in order, oldest first, in the table of the id feature `of`. The newest are kept."""
+class SparseFeature(FittedFeature):
+    """The base class of a feature type that gives the model a row of an embedding table.
 
-    of: Text
-    max_length: PositiveInt = Field(50, le=MAX_LIST_LENGTH)
+    Its options are pydantic fields. Implement `parse` and `table_rows`, and as needed
+    `column_keys`, `observe`, `fit` and `encode`.
+    """
+
+    # Stands for a missing value, before and after encoding. It reads an embedding of zeros.
+    MISSING: ClassVar[int] = -(2**63)
+    options_outside_cache: ClassVar = frozenset({"dim", "init", "frozen", "dtype", "host_cache"})
+
+    dim: PositiveInt | None = Field(
+        default=None, le=4096, description="the table's width; by default `model.embedding_dim`"
+    )
+    init: Literal["uniform", "normal", "xavier_uniform", "xavier_normal", "zeros"] | None = Field(
+        default=None,
+        description="the initial values; by default uniform within ±0.05. `normal` has std 0.05",
+    )
+    frozen: bool = Field(default=False, description="never train the table")
+    dtype: Literal["fp32", "fp16"] | None = Field(
+        default=None, description="the type of the table's weights; by default `fp32`"
+    )
+    host_cache: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        default=None,
+        description="on GPUs: keep the table in host memory, and cache this fraction of it",
+    )
+
+    @abstractmethod
+    def table_rows(self, fitted: Fitted) -> int:
+        """Return the number of rows of the feature's table."""
+
+    @property
+    def lookup(self) -> Lookup:
+        return "computed"
+
+    @property
+    def has_bags(self) -> bool:
+        """Whether a row may have several ids or weighted ones, so that `parse` returns `Bags`."""
+        return False
+
+    @property
+    def pooling_mode(self) -> Literal["sum", "mean"]:
+        return "sum"
+
+    @property
+    def zch_options(self) -> ZchOptions | None:
+        return None
+
+    @property
+    def pretrained_file(self) -> Pretrained | None:
+        return None
+
+    def check_ids(self, codes: np.ndarray, column: pa.Array) -> None:
+        """Raise `BadValue` for the ids that this feature's table cannot take."""
+
+    def portable(self) -> Self:
+        """Return the feature without the options that only training needs."""
+        return self.model_copy(update={"dtype": None, "host_cache": None})
 
 
-class SequenceFeature(_Sequence):
-    type: Literal["sequence"]
-    column: Text
-    separator: Text = "|"
+class IdSequence(Feature):
+    """Ids in order, oldest first, which read the table of another feature."""
 
+    # If true, the ids come from the user's earlier rows, and not from a column.
+    is_history: ClassVar[bool] = False
 
-class HistoryFeature(_Sequence):
-    """What the row's user had before it, from the rows themselves."""
+    of: Text = Field(description="the id feature whose table it shares")
+    max_length: PositiveInt = Field(
+        default=50, le=MAX_LIST_LENGTH, description="keep this many of the newest ids"
+    )
 
-    type: Literal["history"]
-
-
-TableFeature = IdFeature | BucketFeature | TimeFeature
-FeatureConfig = Annotated[
-    TableFeature | NumberFeature | SequenceFeature | HistoryFeature, Field(discriminator="type")
-]
+    @property
+    def shared_table(self) -> str:
+        return self.of

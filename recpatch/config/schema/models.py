@@ -1,123 +1,74 @@
-"""`model`: the dense part."""
+"""The interface of a model type. The shipped types are in `recpatch.models.configs`."""
 
-from typing import Annotated, Any, Literal, Self
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import Field
 
-from recpatch.config.schema.base import (
-    ConfigKeyError,
-    Fraction,
-    ImportPath,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Section,
-    Text,
-)
+from recpatch.config.schema.base import PositiveInt
+from recpatch.config.schema.typed import TypedSection
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recpatch.models.interface import ModelSpec
 
 
-class _Model(Section):
-    embedding_dim: PositiveInt = 16
+class ModelConfig(TypedSection):
+    """The base class of a model type: its options, what it needs, and how it is built.
+
+    Its options are pydantic fields. Implement `build`, and set the class attributes that apply.
+
+    Attributes:
+        extra_columns: Widens every table by this many columns.
+        needs_sequence: The config must have a feature of type `history` or `sequence`.
+        has_own_table: The model holds the item table itself, and gets its sequences as ids.
+        trains_on_windows: A retrieval model that learns the next item at every position of a
+            history. It needs `has_own_table`.
+        has_item_tower: A retrieval model that makes a vector of each item's features. It needs
+            an option `item_features`, a list of their names.
+        placement_options: The options that only say how layers are split over the ranks.
+    """
+
+    extra_columns: ClassVar[int] = 0
+    needs_sequence: ClassVar[bool] = False
+    has_own_table: ClassVar[bool] = False
+    trains_on_windows: ClassVar[bool] = False
+    has_item_tower: ClassVar[bool] = False
+    placement_options: ClassVar[frozenset[str]] = frozenset()
+
+    embedding_dim: PositiveInt = Field(default=16, description="the width of the tables")
+
+    @abstractmethod
+    def build(self, spec: "ModelSpec") -> "nn.Module":
+        """Make the dense model.
+
+        Args:
+            spec: The widths of the inputs, and the tasks.
+
+        Returns:
+            A module that maps `ModelInputs` to a dict with a tensor for each task.
+        """
+
+    def check_buildable(self) -> None:
+        """Raise `ConfigKeyError` for what `build` would fail on, before any data is read."""
 
     def options(self) -> dict[str, Any]:
-        """The keyword arguments of the model's class."""
+        """Return the options other than `type` and `embedding_dim`."""
         return self.model_dump(exclude={"type", "embedding_dim"})
 
+    @property
+    def is_retrieval_model(self) -> bool:
+        return self.trains_on_windows or self.has_item_tower
 
-class _WithHiddenLayers(_Model):
-    hidden: list[PositiveInt] = Field(default_factory=lambda: [256, 128])
-    dropout: Fraction = 0.0
+    @property
+    def splits_parallel_layers(self) -> bool:
+        """Whether its layers from `recpatch.parallel` are split over all ranks."""
+        return True
 
+    @property
+    def item_tower_features(self) -> list[str]:
+        return dict(self)["item_features"] if self.has_item_tower else []
 
-class _RankingModel(_WithHiddenLayers):
-    tensor_parallel: bool = False
-
-
-class DeepFMConfig(_RankingModel):
-    type: Literal["deepfm"]
-
-
-class DLRMConfig(_RankingModel):
-    type: Literal["dlrm"]
-    bottom_hidden: list[PositiveInt] = Field(default_factory=lambda: [64])
-
-
-class DCNv2Config(_RankingModel):
-    type: Literal["dcnv2"]
-    cross_layers: NonNegativeInt = 2
-    cross_rank: PositiveInt | None = None
-
-
-class DINConfig(_RankingModel):
-    type: Literal["din"]
-    attention_hidden: list[PositiveInt] = Field(default_factory=lambda: [32])
-
-
-class MMoEConfig(_WithHiddenLayers):
-    type: Literal["mmoe"]
-    experts: PositiveInt = 4
-    top_k: PositiveInt = 2
-    tower_hidden: list[PositiveInt] = Field(default_factory=lambda: [64])
-    balance_weight: NonNegativeFloat = 0.01
-    expert_parallel: bool = False
-
-    @model_validator(mode="after")
-    def _enough_experts(self) -> Self:
-        if self.top_k > self.experts:
-            raise ConfigKeyError(
-                ("top_k",), f"{self.top_k} is more than the {self.experts} experts"
-            )
-        return self
-
-
-class SASRecConfig(_Model):
-    type: Literal["sasrec"]
-    embedding_dim: PositiveInt = 64
-    layers: PositiveInt = 2
-    heads: PositiveInt = 2
-    dropout: Fraction = 0.0
-
-    @model_validator(mode="after")
-    def _whole_heads(self) -> Self:
-        if self.embedding_dim % self.heads:
-            raise ValueError(
-                f"embedding_dim ({self.embedding_dim}) must be a multiple of heads ({self.heads})"
-            )
-        return self
-
-
-class TwoTowerConfig(_WithHiddenLayers):
-    type: Literal["two_tower"]
-    embedding_dim: PositiveInt = 64
-    hidden: list[PositiveInt] = Field(default_factory=list)
-    item_features: list[Text] = Field(default_factory=list)
-    temperature: PositiveFloat = 0.1
-
-
-class OwnModelConfig(_Model):
-    """A user's class. Its other keys are held against the class's constructor."""
-
-    model_config = ConfigDict(extra="allow")
-    type: ImportPath
-
-
-OWN_MODEL = "package.module:Class"
-
-
-def _kind(model: Any) -> str | None:
-    kind = model.get("type") if isinstance(model, dict) else getattr(model, "type", None)
-    return None if kind is None else OWN_MODEL if ":" in str(kind) else str(kind)
-
-
-ModelConfig = Annotated[
-    Annotated[DeepFMConfig, Tag("deepfm")]
-    | Annotated[DLRMConfig, Tag("dlrm")]
-    | Annotated[DCNv2Config, Tag("dcnv2")]
-    | Annotated[DINConfig, Tag("din")]
-    | Annotated[MMoEConfig, Tag("mmoe")]
-    | Annotated[SASRecConfig, Tag("sasrec")]
-    | Annotated[TwoTowerConfig, Tag("two_tower")]
-    | Annotated[OwnModelConfig, Tag(OWN_MODEL)],
-    Discriminator(_kind),
-]
+    def with_item_tower_features(self, names: list[str]) -> Self:
+        return self.model_copy(update={"item_features": names}) if self.has_item_tower else self

@@ -1,56 +1,159 @@
-"""`tasks`: what the model is to predict."""
+"""The interface of a task type. The shipped pointwise types are in `recpatch.tasks`.
 
-from typing import Annotated, Literal, Self
+A task either scores each row against its label (`PointwiseTask`), or finds each row's item in the
+catalogue (`RetrievalTask`).
+"""
 
-from pydantic import Field, model_validator
+import math
+from abc import abstractmethod
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from recpatch.config.schema.base import ImportPath, PositiveFloat, PositiveInt, Section, Text
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
 
+from recpatch.config.schema.base import ImportPath, PositiveFloat, PositiveInt, Text
+from recpatch.config.schema.typed import ColumnKind, ColumnReader
 
-class LabelledTaskConfig(Section):
-    column: Text
-    weight: PositiveFloat = 1.0
-    loss: ImportPath | None = None
-    missing: Literal["error", "skip"] = "error"
+if TYPE_CHECKING:
+    from torch import Tensor
 
+    from recpatch.data.features.input_columns import InputColumns
+    from recpatch.models.interface import TaskSpec
+    from recpatch.tasks.metrics import PointwiseMetric
 
-class BinaryTaskConfig(LabelledTaskConfig):
-    type: Literal["binary"]
-    at_least: float | None = None
-    positive: Text | bool | float | None = None
-    group_by: Text | None = None
-
-    @model_validator(mode="after")
-    def _one_way_to_tell(self) -> Self:
-        if self.at_least is not None and self.positive is not None:
-            raise ValueError("a task takes at_least or positive, not both")
-        return self
-
-    def metrics(self) -> dict[str, int]:
-        """Those that say which model is better, each with 1 if more is."""
-        grouped = {"grouped_auc": 1} if self.group_by else {}
-        return {"auc": 1, "logloss": -1, "normalized_entropy": -1, **grouped}
+Direction = Literal["max", "min"]
 
 
-class RegressionTaskConfig(LabelledTaskConfig):
-    type: Literal["regression"]
+class Task(ColumnReader):
+    """What every task type has."""
 
-    def metrics(self) -> dict[str, int]:
-        return {"rmse": -1, "mae": -1}
-
-
-class RetrievalTaskConfig(Section):
-    """Find each row's `item`, an id feature, among all of its vocabulary."""
-
-    type: Literal["retrieval"]
-    item: Text
-    k: list[PositiveInt] = Field(default_factory=lambda: [10], min_length=1)
-    mask_seen: bool = False
-
-    def metrics(self) -> dict[str, int]:
-        return {f"{name}@{k}": 1 for k in self.k for name in ("hr", "ndcg")} | {"mrr": 1}
+    @abstractmethod
+    def metric_directions(self) -> dict[str, Direction]:
+        """Return "max" or "min" for each metric that early stopping may follow."""
 
 
-TaskConfig = Annotated[
-    BinaryTaskConfig | RegressionTaskConfig | RetrievalTaskConfig, Field(discriminator="type")
-]
+class PointwiseTask(Task):
+    """The base class of a task type in which each row has a label and gets an output.
+
+    Its options are pydantic fields. Implement `parse_labels`, `compute_loss`, `row_metrics` and
+    `metric_directions`, and as needed `label_shape`, `output_shape`, `predict` and
+    `prediction_columns`.
+    """
+
+    options_outside_cache: ClassVar = frozenset({"weight", "loss"})
+    # Whether labels of 1 for the log's rows and 0 for sampled ones suit it.
+    takes_negatives: ClassVar[bool] = False
+
+    column: Text = Field(description="the column of labels; by default the task's name")
+    weight: PositiveFloat = Field(default=1.0, description="the task's factor in the loss")
+    loss: ImportPath | None = Field(
+        default=None, description="your own loss, as `package.module:name`"
+    )
+    missing: Literal["error", "skip"] = Field(
+        default="error",
+        description="with `skip`, a row may lack this label, and then counts for nothing",
+    )
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        """The shape of one row's label. The default, (), is one number."""
+        return ()
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of the model's output for one row. The default, (), is one number."""
+        return ()
+
+    @property
+    def label_width(self) -> int:
+        return math.prod(self.label_shape)
+
+    @property
+    def group_column(self) -> str | None:
+        """A column of ids that the task's metric gets beside the labels."""
+        return None
+
+    @abstractmethod
+    def parse_labels(self, columns: "InputColumns") -> np.ndarray:
+        """Convert some rows' labels to an array.
+
+        Args:
+            columns: As for a feature's `parse`.
+
+        Returns:
+            [rows, *label_shape], with NaN where a label is missing. It is stored as float32.
+        """
+
+    def check_training_labels(self, mean: float) -> None:
+        """Raise `ConfigKeyError` if the labels' mean shows that an option is wrong."""
+
+    def has_constant_labels(self, mean: float) -> bool:
+        """Whether the labels' mean shows that all are the same, which training warns of."""
+        return False
+
+    def output_scaling(self, label_mean: float, label_std: float) -> tuple[float, float]:
+        """Return the shift and the scale that shipped models apply to their raw output."""
+        return 0.0, 1.0
+
+    @abstractmethod
+    def compute_loss(self, outputs: "Tensor", labels: "Tensor", spec: "TaskSpec") -> "Tensor":
+        """Return one loss for each row. The trainer takes the mean over all ranks.
+
+        Args:
+            outputs: The model's, as [rows, *output_shape].
+            labels: Floats, as [rows, *label_shape].
+            spec: Has the `mean` and the `std` of the training labels.
+        """
+
+    def row_metrics(self, outputs: "Tensor", labels: "Tensor") -> "dict[str, Tensor]":
+        """Return one value a row for each metric. Its mean over all ranks' rows is reported.
+
+        It must also take zero rows.
+        """
+        return {}
+
+    def new_metric(self) -> "PointwiseMetric | None":
+        """Return an accumulator, if the metrics are not just the means of `row_metrics`."""
+        return None
+
+    def predict(self, outputs: "Tensor") -> "Tensor":
+        """Turn outputs into predictions of the same shape, such as logits into probabilities."""
+        return outputs
+
+    def prediction_columns(self, name: str, predictions: np.ndarray) -> dict[str, pa.Array]:
+        """Lay predictions out as the Arrow columns that `predict` and bundles return.
+
+        Args:
+            name: The task's name.
+            predictions: float32, as [rows, *output_shape].
+
+        Returns:
+            By default one column, of numbers or else of lists of numbers.
+        """
+        values = pa.array(predictions.ravel())
+        if not self.output_shape:
+            return {name: values}
+        lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self.output_shape))
+        return {name: lists.cast(pa.list_(values.type))}
+
+
+class RetrievalTask(Task):
+    """Find each row's item among all items. `recpatch.tasks.retrieval` has the losses."""
+
+    options_outside_cache: ClassVar = frozenset({"k"})
+
+    item: Text = Field(description="the id feature to find")
+    k: list[PositiveInt] = Field(
+        default=[10], min_length=1, description="the cut-offs of the metrics"
+    )
+    mask_seen: bool = Field(
+        default=False, description="leave the user's earlier items out of the ranking"
+    )
+
+    def column_keys(self) -> dict[str, ColumnKind]:
+        return {}
+
+    def metric_directions(self) -> dict[str, Direction]:
+        names = [f"{metric}@{k}" for k in self.k for metric in ("hr", "ndcg")]
+        return dict.fromkeys([*names, "mrr"], "max")

@@ -1,4 +1,4 @@
-"""`train`: optimizers, the schedule and the loop."""
+"""The `train` section: optimizers, the schedule and the loop."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,105 +18,177 @@ from recpatch.config.schema.base import (
 # The values of `train` under which nothing is computed or sent in less than fp32.
 FULL_PRECISION = {"precision": "fp32", "all_to_all": "fp32"}
 
+_Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
+
 
 class _Optimizer(Section):
     # For each type, the options that take effect, with their defaults.
     DEFAULTS: ClassVar[dict[str, dict[str, Any]]]
-    IGNORED_BY: ClassVar[str]
-
-    lr: NonNegativeFloat
-    eps: PositiveFloat | None = None
-    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = None
-    momentum: Fraction | None = None
-    weight_decay: NonNegativeFloat | None = None
+    # The library that implements these optimizers.
+    LIBRARY: ClassVar[str]
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_ignored_options(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        kind = given.get("type", cls.model_fields["type"].default)
+    def _add_defaults_and_reject_ignored_options(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        kind = values.get("type", cls.model_fields["type"].default)
         if not isinstance(kind, str) or kind not in cls.DEFAULTS:
-            return {"lr": 0, **given}  # So that the type is what gets reported.
-        for option in given:
+            return {"lr": 0, **values}  # So that the bad type is reported, and not a missing lr.
+        for option in values:
             if option != "type" and option in cls.model_fields and option not in cls.DEFAULTS[kind]:
-                takers = [name for name, options in cls.DEFAULTS.items() if option in options]
-                remedy = f"it works with {' or '.join(takers)}" if takers else "remove it"
-                problem = f"{cls.IGNORED_BY} {kind} would ignore {option}; {remedy}"
+                others = [name for name, options in cls.DEFAULTS.items() if option in options]
+                remedy = f"it works with {' or '.join(others)}" if others else "remove it"
+                problem = f"{cls.LIBRARY}'s {kind} would ignore {option}; {remedy}"
                 raise ConfigKeyError((option,), problem)
-        return {**cls.DEFAULTS[kind], **given}
+        return {**cls.DEFAULTS[kind], **values}
 
 
 class DenseOptimizer(_Optimizer):
-    IGNORED_BY = "torch's"
+    LIBRARY = "torch"
     DEFAULTS: ClassVar = {
         "adam": {"lr": 1e-3, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
         "adamw": {"lr": 1e-3, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.01},
         "adagrad": {"lr": 0.01, "eps": 1e-8, "weight_decay": 0.0},
         "sgd": {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0},
     }
-    type: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
+
+    type: Literal["adam", "adamw", "adagrad", "sgd"] = Field(
+        default="adam",
+        description="each takes only the options that it uses, with defaults of its own",
+    )
+    lr: NonNegativeFloat = Field(description="the learning rate")
+    eps: PositiveFloat | None = Field(default=None, description="added to the update's denominator")
+    betas: _Betas | None = Field(
+        default=None, description="for `adam` and `adamw`: the moments' decay"
+    )
+    momentum: Fraction | None = Field(default=None, description="for `sgd`")
+    weight_decay: NonNegativeFloat | None = Field(
+        default=None,
+        description="an L2 penalty on the dense weights; with `adamw`, decoupled decay",
+    )
 
 
 class SparseOptimizer(_Optimizer):
-    IGNORED_BY = "FBGEMM's"
+    LIBRARY = "FBGEMM"
     DEFAULTS: ClassVar = {
         "adagrad": {"lr": 0.05, "eps": None},
         "rowwise_adagrad": {"lr": 0.05, "eps": None, "weight_decay": 0.0},
         "adam": {"lr": 0.01, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
         "sgd": {"lr": 1.0},
     }
-    type: Literal["adagrad", "rowwise_adagrad", "adam", "sgd"] = "adagrad"
+
+    type: Literal["adagrad", "rowwise_adagrad", "adam", "sgd"] = Field(
+        default="adagrad",
+        description="each takes only the options that it uses; `adam` needs a GPU",
+    )
+    lr: NonNegativeFloat = Field(description="the learning rate")
+    eps: PositiveFloat | None = Field(
+        default=None,
+        description="added to the update's denominator; for the Adagrads, 0.2 / `batch_size`",
+    )
+    betas: _Betas | None = Field(default=None, description="for `adam`: the moments' decay")
+    momentum: Fraction | None = Field(
+        default=None, description="always refused: FBGEMM would ignore it"
+    )
+    weight_decay: NonNegativeFloat | None = Field(
+        default=None, description="for `rowwise_adagrad` and `adam`, on a GPU only"
+    )
 
 
 class Schedule(Section):
-    """A factor on both learning rates."""
-
-    warmup_steps: NonNegativeInt = 0
-    decay: Literal["none", "linear", "cosine"] = "none"
-    final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    warmup_steps: NonNegativeInt = Field(
+        default=0, description="the learning rates rise linearly over this many steps"
+    )
+    decay: Literal["none", "linear", "cosine"] = Field(
+        default="none", description="how they fall after the warm-up"
+    )
+    final_factor: Annotated[float, Field(ge=0, le=1)] = Field(
+        default=0.0, description="the fraction of their value that they fall to"
+    )
 
     @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
+    def _check_final_factor_has_decay(self) -> Self:
         if self.final_factor and self.decay == "none":
             raise ConfigKeyError(("final_factor",), "needs a decay, linear or cosine")
         return self
 
 
 class EarlyStopping(Section):
-    metric: Text = "loss"
-    patience: PositiveInt = 2
+    metric: Text = Field(
+        default="loss",
+        description="`loss`, or a metric such as `auc`; with several tasks, `TASK.auc`",
+    )
+    patience: PositiveInt = Field(
+        default=2, description="stop after this many evaluations without an improvement"
+    )
 
 
 class TrainConfig(Section):
-    batch_size: PositiveInt = 1024
-    epochs: PositiveInt = 2
-    max_steps: PositiveInt | None = None
-    shuffle: bool = True
-    dense_optimizer: DenseOptimizer = DenseOptimizer.model_validate({})
-    sparse_optimizer: SparseOptimizer = SparseOptimizer.model_validate({})
-    schedule: Schedule = Schedule()
-    clip_grad_norm: PositiveFloat | None = None
-    precision: Literal["fp32", "bf16"] = "fp32"
-    all_to_all: Literal["fp32", "fp16", "bf16"] = "fp32"
-    eval_every: PositiveInt | None = None
-    early_stopping: EarlyStopping | None = None
-    log_every: PositiveInt = 10
-    checkpoint_every: PositiveInt | None = None
-    keep_checkpoints: PositiveInt = 2
-    warm_start: Text | None = None
-    timeout_s: Annotated[float, Field(gt=0, le=86_000)] = 1800.0
-    threads: PositiveInt | None = None
-    profile: bool = False
+    batch_size: PositiveInt = Field(
+        default=1024, description="the rows of a step, over all ranks together"
+    )
+    epochs: PositiveInt = Field(
+        default=2, description="the number of passes over the training rows"
+    )
+    max_steps: PositiveInt | None = Field(
+        default=None, description="train for this many steps, whatever `epochs` says"
+    )
+    shuffle: bool = Field(default=True, description="`false` keeps the order of the files")
+    dense_optimizer: DenseOptimizer = Field(
+        default=DenseOptimizer.model_validate({}), description="the optimizer of all but the tables"
+    )
+    sparse_optimizer: SparseOptimizer = Field(
+        default=SparseOptimizer.model_validate({}), description="the optimizer of the tables"
+    )
+    schedule: Schedule = Field(
+        default=Schedule(), description="warm-up and decay of both learning rates"
+    )
+    clip_grad_norm: PositiveFloat | None = Field(
+        default=None, description="clip the dense model's gradient to this norm"
+    )
+    precision: Literal["fp32", "bf16"] = Field(
+        default="fp32", description="`bf16` runs the dense model under autocast"
+    )
+    all_to_all: Literal["fp32", "fp16", "bf16"] = Field(
+        default="fp32", description="the precision in which embeddings travel between ranks"
+    )
+    eval_every: PositiveInt | None = Field(
+        default=None,
+        description="steps between evaluations; by default an epoch. The last step has one",
+    )
+    early_stopping: EarlyStopping | None = Field(
+        default=None, description="stop when evaluations no longer improve, and keep the best model"
+    )
+    log_every: PositiveInt = Field(default=10, description="steps between lines of the log")
+    checkpoint_every: PositiveInt | None = Field(
+        default=None,
+        description="steps between checkpoints; by default each evaluation and ten minutes",
+    )
+    keep_checkpoints: PositiveInt = Field(
+        default=2, description="how many of the newest checkpoints stay, beside the best one"
+    )
+    warm_start: Text | None = Field(
+        default=None, description="a run, a checkpoint or a file of weights to start from"
+    )
+    timeout_s: Annotated[float, Field(gt=0, le=86_000)] = Field(
+        default=1800.0, description="the most seconds that a step or a save may take"
+    )
+    threads: PositiveInt | None = Field(
+        default=None,
+        description="CPU threads for each rank; by default an equal share of the cores",
+    )
+    profile: bool = Field(default=False, description="write a PyTorch profiler trace of ten steps")
 
     @property
     def eval_batch_size(self) -> int:
         return max(self.batch_size, 256)
 
-    def total_steps(self, rows: int) -> int:
-        return self.max_steps or self.epochs * -(-rows // self.batch_size)
+    def total_steps(self, training_rows: int) -> int:
+        steps_per_epoch = -(-training_rows // self.batch_size)
+        return self.max_steps or self.epochs * steps_per_epoch
 
     @property
     def sparse_eps(self) -> float:
-        """About one row's gradient, so that Adagrad takes no full step for an id seen once."""
+        """By default about one row's gradient, so an id seen once takes no full Adagrad step."""
         return self.sparse_optimizer.eps or 0.2 / self.batch_size

@@ -1,71 +1,90 @@
-"""What is fitted on the training rows, and how it turns raw rows into a model's input."""
+"""Fit the features on the training rows, and turn parsed rows into a model's input."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64
 
-from recpatch.config.schema.features import BucketFeature
-from recpatch.config.schema.root import Config
-from recpatch.data.columns.ids import MISSING, splitmix64
-from recpatch.data.features.statistics import IdCounts, Moments, Quantiles
+from recpatch.config.root import Config, columns_of
+from recpatch.config.schema.features import Fitted, FittedFeature
+from recpatch.data.columns.ids import MISSING
+from recpatch.data.features.statistics import Moments
 from recpatch.data.mmap_arrays import map_arrays, save_arrays
 from recpatch.data.rows import Rows
 
-# A hash takes eight passes, which should not each go to memory.
-_ROWS_IN_CACHE = 2**11
+_STORABLE_TYPES = ("float32", "float64", "int8", "uint8", "int64")
+# The encoder stores arrays of its own under these, so no feature type may.
+_RESERVED_NAMES = ("mean", "std", "spellings", "spelling_ends")
+
+
+class _ColumnGroup(NamedTuple):
+    """Neighbouring columns of a matrix that one call of `feature.encode` converts."""
+
+    name: str
+    feature: FittedFeature
+    columns: slice | int
+    fitted: Fitted
 
 
 class Encoder:
-    """An id that is missing, or not in its vocabulary, comes out as MISSING and reads zeros."""
+    """A config with what its features have fitted. Training, prediction and bundles all use it.
+
+    The keys of `fitted` are a stored format. A feature's arrays are under `ARRAY/FEATURE`, and the
+    moments of the matrices `numbers` and `labels` under `mean/MATRIX` and `std/MATRIX`.
+    """
 
     def __init__(self, config: Config, fitted: dict[str, np.ndarray]) -> None:
-        self.config, self.fitted = config, fitted
-        self._single_ids, features = config.single_id_features, config.id_features
-        sizes = [features[config.table_of(name)].hash or 0 for name in self._single_ids]
-        self._hash_sizes = np.array(sizes, np.uint64)
-        # By column. The flag for a missing value comes last, and stays as it is.
-        self._transforms = np.array(
-            [
-                feature.transform if column < (feature.length or 1) else "none"
-                for feature in config.number_features.values()
-                for column in range(feature.width)
-            ],
-            str,
-        )
+        self.config = config
+        self.fitted = fitted
+        self._by_feature: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for key, array in fitted.items():
+            array_name, _, feature = key.partition("/")
+            if feature and array_name not in _RESERVED_NAMES:
+                self._by_feature[feature][array_name] = array
+        self._id_groups = self._group_id_columns()
+        self._number_groups = self._group_number_columns()
 
     @classmethod
-    def fit(cls, config: Config, training_rows: Iterable[Rows]) -> "Encoder":
-        features = config.id_features
-        counts = {name: IdCounts() for name, f in features.items() if f.has_vocabulary}
-        samples = {
-            name: Quantiles() for name, f in features.items() if isinstance(f, BucketFeature)
-        }
+    def fit(
+        cls, config: Config, training_rows: Iterable[Rows], older: "Encoder | None" = None
+    ) -> "Encoder":
+        """Fit all features in one pass. `older` is the encoder of a warm start's run."""
+        features = _fitted_features(config)
+        summaries: dict[str, Any] = dict.fromkeys(features)
         moments = {
             "numbers": Moments(len(config.number_columns)),
-            "labels": Moments(len(config.labelled_tasks)),
+            "labels": Moments(len(config.label_columns)),
         }
+        number_columns = _number_slices(config)
         for rows in training_rows:
             for name, codes in codes_by_feature(config, rows).items():
-                if (table := config.table_of(name)) in counts:
-                    counts[table].add(codes[codes != MISSING])
-                elif name in samples:
-                    samples[name].add(codes[codes != MISSING].view(np.float64))
-            for name, summary in moments.items():
-                summary.add(rows.matrices[name])
-        fitted = {}
-        for name, seen in counts.items():
-            codes, occurrences = seen.result()
-            fitted[f"vocabulary/{name}"] = codes[
-                occurrences >= (getattr(features[name], "min_count", None) or 1)
-            ]
-        for name, sample in samples.items():
-            buckets = features[name].fixed_rows or 1
-            fitted[f"buckets/{name}"] = np.unique(sample.at(np.arange(1, buckets) / buckets))
-        for name, summary in moments.items():
-            fitted |= {f"mean/{name}": summary.mean, f"std/{name}": summary.std}
+                owner = config.table_of(name)
+                summaries[owner] = features[owner].observe(
+                    summaries[owner], codes[codes != MISSING]
+                )
+            for name, columns in number_columns.items():
+                values = rows.matrices["numbers"][:, columns]
+                summaries[name] = features[name].observe(summaries[name], values)
+            for matrix, of_matrix in moments.items():
+                of_matrix.add(rows.matrices[matrix])
+
+        fitted: dict[str, np.ndarray] = {}
+        for name, feature in features.items():
+            arrays = feature.fit(summaries[name])
+            if older and name in older.config.features:
+                arrays = feature.inherit(arrays, older.config.features[name], older.fitted_of(name))
+            _check_storable(config, name, arrays)
+            fitted |= {f"{array_name}/{name}": array for array_name, array in arrays.items()}
+        for matrix, of_matrix in moments.items():
+            fitted |= {f"mean/{matrix}": of_matrix.mean, f"std/{matrix}": of_matrix.std}
+        if older:
+            _keep_number_scaling(config, fitted, older)
         return cls(config, fitted)
 
     @classmethod
@@ -84,60 +103,144 @@ class Encoder:
     def missing_words(self, words: dict[str, list[str]]) -> None:
         self.fitted["missing_words"] = np.frombuffer(json.dumps(words).encode(), np.uint8)
 
+    def fitted_of(self, name: str) -> Fitted:
+        """Return the arrays that one feature has fitted."""
+        return self._by_feature.get(name, {})
+
     def table_rows(self, name: str) -> int:
-        name = self.config.table_of(name)
-        return self.config.id_features[name].fixed_rows or max(
-            1, len(self.fitted[f"vocabulary/{name}"])
-        )
+        """Return the number of rows of the table that a feature reads."""
+        owner = self.config.table_of(name)
+        return self.config.table_owner(owner).table_rows(self.fitted_of(owner))
 
     def label_moments(self, task: str) -> tuple[float, float]:
-        index = list(self.config.labelled_tasks).index(task)
-        return float(self.fitted["mean/labels"][index]), float(self.fitted["std/labels"][index])
+        """Return the training labels' mean and standard deviation, averaged over their columns."""
+        columns = columns_of(task, self.config.label_columns)
+        mean = self.fitted["mean/labels"][columns].mean()
+        std = self.fitted["std/labels"][columns].mean()
+        return float(mean), float(std)
 
-    def encode(self, raw: Rows) -> Rows:
-        codes, sizes = raw.matrices["ids"], self._hash_sizes
-        ids = _hashed(codes, np.maximum(sizes, 1)) if sizes.any() else np.empty_like(codes)
-        for column in np.flatnonzero(sizes == 0):
-            ids[:, column] = self.look_up(self._single_ids[column], codes[:, column])
+    def encode(self, parsed: Rows) -> Rows:
+        """An id that is missing, or not in its vocabulary, comes out as MISSING."""
+        ids = self._encode_matrix(parsed.matrices["ids"], self._id_groups, np.int64)
+        numbers = self._encode_matrix(parsed.matrices["numbers"], self._number_groups, np.float32)
+        matrices = {**parsed.matrices, "ids": ids, "numbers": np.nan_to_num(numbers, copy=False)}
         bags = {
-            n: replace(bags, values=self.look_up(n, bags.values)) for n, bags in raw.bags.items()
+            name: replace(bags, values=self.look_up(name, bags.values))
+            for name, bags in parsed.bags.items()
         }
-        numbers = self._transform(raw.matrices["numbers"])
-        return Rows({**raw.matrices, "ids": ids, "numbers": numbers}, bags)
+        return Rows(matrices, bags)
 
     def look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
-        name = self.config.table_of(name)
-        feature = self.config.id_features[name]
-        if feature.has_vocabulary:
-            if not len(vocabulary := self.fitted[f"vocabulary/{name}"]):
-                return np.full_like(codes, MISSING)
-            rows = np.searchsorted(vocabulary, codes).clip(max=len(vocabulary) - 1)
-            return np.where(vocabulary[rows] == codes, rows, MISSING)
-        if feature.hash:
-            return _hashed(codes, np.uint64(feature.hash))
-        if not isinstance(feature, BucketFeature):
-            return codes
-        rows = np.searchsorted(self.fitted[f"buckets/{name}"], codes.view(np.float64), side="right")
-        return np.where(codes == MISSING, MISSING, rows)
+        """Return the row of a feature's table for each code."""
+        owner = self.config.table_of(name)
+        return self.config.table_owner(owner).encode(codes, self.fitted_of(owner))
 
-    def _transform(self, numbers: np.ndarray) -> np.ndarray:
-        if (is_scaled := self._transforms == "standardize").any():
-            scaled = (numbers - self.fitted["mean/numbers"]) / self.fitted["std/numbers"]
-            numbers = np.where(is_scaled, scaled, numbers)
-        if (is_log := self._transforms == "log1p").any():
-            numbers = np.where(is_log, np.sign(numbers) * np.log1p(np.abs(numbers)), numbers)
-        return np.nan_to_num(numbers.astype(np.float32), copy=False)
+    def _encode_matrix(
+        self, parsed: np.ndarray, groups: list[_ColumnGroup], dtype: type
+    ) -> np.ndarray:
+        encoded: np.ndarray = np.empty(parsed.shape, dtype)
+        for name, feature, columns, fitted in groups:
+            values = parsed[:, columns]
+            result = feature.encode(values, fitted)
+            if np.shape(result) != values.shape:
+                problem = f"encode must keep the shape {list(values.shape)} of its input"
+                raise self.config.error(("features", name, "type"), problem)
+            if dtype is np.int64 and self.config.table_owner(name).lookup == "computed":
+                self._check_table_rows(name, result)
+            encoded[:, columns] = result
+        return encoded
+
+    def _check_table_rows(self, name: str, rows: np.ndarray) -> None:
+        """The kernels would silently read row 0 for a row number outside the table."""
+        count = self.table_rows(name)
+        outside = rows[(rows != MISSING) & ((rows < 0) | (rows >= count) | (rows % 1 != 0))]
+        if len(outside):
+            problem = f"encode gave {outside[0]}, which is not a row number from 0 to {count - 1}"
+            raise self.config.error(("features", name, "type"), problem)
+
+    def _group_id_columns(self) -> list[_ColumnGroup]:
+        config = self.config
+        owners = {name: config.table_owner(name) for name in config.single_id_features}
+        groups, first = [], 0
+        for names in _encoding_groups(owners):
+            columns = slice(first, first + len(names)) if len(names) > 1 else first
+            fitted = self.fitted_of(config.table_of(names[0]))
+            groups.append(_ColumnGroup(names[0], owners[names[0]], columns, fitted))
+            first += len(names)
+        return groups
+
+    def _group_number_columns(self) -> list[_ColumnGroup]:
+        features, slices = self.config.dense_features, _number_slices(self.config)
+        groups = []
+        for names in _encoding_groups(features):
+            columns = slice(slices[names[0]].start, slices[names[-1]].stop)
+            moments = {key: self.fitted[f"{key}/numbers"][columns] for key in ("mean", "std")}
+            fitted = {**self.fitted_of(names[0]), **moments}
+            groups.append(_ColumnGroup(names[0], features[names[0]], columns, fitted))
+        return groups
 
 
-def _hashed(codes: np.ndarray, rows: np.ndarray | np.uint64) -> np.ndarray:
-    found = np.empty_like(codes)
-    for start in range(0, len(codes), _ROWS_IN_CACHE):
-        part = codes[start : start + _ROWS_IN_CACHE]
-        hashed = (splitmix64(part) % rows).view(np.int64)
-        found[start : start + len(part)] = np.where(part == MISSING, MISSING, hashed)
-    return found
+@dataclass(frozen=True)
+class EncoderWarmStart:
+    """An older run's encoder, from which a new one inherits."""
+
+    # Tells apart the caches of runs that start from different encoders.
+    key: str
+    encoder: Encoder
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "EncoderWarmStart":
+        digest = xxh3_64(encoder.config.model_dump_json(include={"features"}).encode())
+        for name, values in sorted(encoder.fitted.items()):
+            digest.update(name.encode() + values.tobytes())
+        return cls(digest.hexdigest(), encoder)
 
 
 def codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:
+    """Return all ids of each sparse feature and stored sequence, as one flat array."""
     single = dict(zip(config.single_id_features, rows.matrices["ids"].T, strict=True))
     return single | {name: bags.values for name, bags in rows.bags.items()}
+
+
+def _fitted_features(config: Config) -> dict[str, FittedFeature]:
+    """One that shares a table is left out, since the table's owner is fitted on its ids too."""
+    owners = {name: f for name, f in config.sparse_features.items() if not f.shared_table}
+    return {**owners, **config.dense_features}
+
+
+def _number_slices(config: Config) -> dict[str, slice]:
+    slices, first = {}, 0
+    for name, feature in config.dense_features.items():
+        slices[name] = slice(first, first + feature.width)
+        first += feature.width
+    return slices
+
+
+def _encoding_groups(features: Mapping[str, FittedFeature]) -> list[list[str]]:
+    def key(name: str) -> object:
+        group = features[name].encoding_group
+        return name if group is None else (features[name].type, group)
+
+    return [list(names) for _, names in groupby(features, key)]
+
+
+def _keep_number_scaling(config: Config, fitted: dict[str, np.ndarray], older: Encoder) -> None:
+    """The old weights expect numbers that are standardized as they were."""
+    old_slices = _number_slices(older.config)
+    for name, new in _number_slices(config).items():
+        old = old_slices.get(name)
+        if old and old.stop - old.start == new.stop - new.start:
+            for key in ("mean/numbers", "std/numbers"):
+                fitted[key][new] = older.fitted[key][old]
+
+
+def _check_storable(config: Config, name: str, arrays: Fitted) -> None:
+    path = "features", name, "type"
+    for array_name, array in arrays.items():
+        if array_name in _RESERVED_NAMES or "/" in array_name:
+            raise config.error(
+                path, f"fit cannot name an array {array_name!r}; choose another name"
+            )
+        if not isinstance(array, np.ndarray) or array.dtype.name not in _STORABLE_TYPES:
+            problem = f"fit's {array_name!r} must be a NumPy array of {', '.join(_STORABLE_TYPES)}"
+            raise config.error(path, problem)

@@ -1,9 +1,9 @@
-"""Vectors from a file, matched to a table's rows by raw id."""
+"""Read vectors from a file, and match them to a table's rows by raw id."""
 
 import numpy as np
 import pyarrow as pa
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.columns.lists import read_lists
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import raise_where
@@ -13,41 +13,41 @@ from recpatch.data.io.side_table_file import SideTableFile
 from recpatch.data.rows import Rows
 
 
-def open_pretrained(config: Config, name: str) -> SideTableFile:
-    options = config.id_features[name].pretrained
-    assert options is not None
-    path = "features", name, "pretrained"
-    first = SideTableFile(config, options, path, ColumnRequest([options.key])).files[0]
-    # A column without a name is pandas' index.
-    others = [n for n in first.stored_names() if n and n not in first.matches(options.key)]
-    columns = [options.vector] if options.vector else others
+def read_pretrained(encoder: Encoder, name: str) -> Rows:
+    """Return the matrices `rows`, of the table's rows whose id the file has, and `vectors`."""
+    config = encoder.config
+    key = "features", name, "pretrained"
+    table = _open(config, name)
+    codes, file_rows = table.index
+    columns = [table.rows.read(column, _read_complete_vectors) for column in table.columns]
+    vectors = np.column_stack([np.empty((len(table.rows), 0)), *columns]).astype(np.float32)
+    width, dim = vectors.shape[1], config.dim_of(name)
+    if width != dim:
+        problem = f"its vectors hold {width} numbers, not {dim}; set the feature's dim"
+        raise config.error(key, problem)
+    rows = encoder.look_up(name, codes)
+    is_known = (rows >= 0) & (rows < encoder.table_rows(name))
+    if not is_known.any():
+        raise config.error(key, f"none of the ids in {table.name} is in the training rows")
+    return Rows({"rows": rows[is_known], "vectors": vectors[file_rows[is_known]]}, {})
+
+
+def _open(config: Config, name: str) -> SideTableFile:
+    options = config.pretrained_files[name]
+    key = "features", name, "pretrained"
+    if options.vector:
+        columns = [options.vector]
+    else:
+        file = SideTableFile(config, options, key, ColumnRequest([options.key])).files[0]
+        # A column without a name is pandas' index.
+        columns = [n for n in file.stored_names() if n and n not in file.matches(options.key)]
     numeric = frozenset(columns if len(columns) > 1 else ())
-    table = SideTableFile(config, options, path, ColumnRequest([options.key, *columns], numeric))
+    table = SideTableFile(config, options, key, ColumnRequest([options.key, *columns], numeric))
     table.columns = columns
     return table
 
 
-def read_pretrained(config: Config, name: str, encoder: Encoder) -> Rows:
-    """The `rows` of the table that the file has an id for, and their `vectors`."""
-    table, path, dim = (
-        open_pretrained(config, name),
-        ("features", name, "pretrained"),
-        config.dim_of(name),
-    )
-    codes, order = table.index
-    parts = [table.rows.read(column, _complete_vectors) for column in table.columns]
-    vectors = np.column_stack([np.empty((len(table.rows), 0)), *parts]).astype(np.float32)
-    if vectors.shape[1] != dim:
-        problem = f"its vectors hold {vectors.shape[1]} numbers, not {dim}; set the feature's dim"
-        raise config.error(path, problem)
-    rows = encoder.look_up(name, codes)
-    known = (rows >= 0) & (rows < encoder.table_rows(name))
-    if not known.any():
-        raise config.error(path, f"none of the ids in {table.name} is in the training rows")
-    return Rows({"rows": rows[known], "vectors": vectors[order[known]]}, {})
-
-
-def _complete_vectors(column: pa.Array) -> np.ndarray:
+def _read_complete_vectors(column: pa.Array) -> np.ndarray:
     lengths, values = read_lists(column, None, read_numbers)
     length = max(1, int(np.bincount(lengths).argmax()))
     raise_where(lengths != length, column, f"does not hold {length} numbers, as the other rows do")

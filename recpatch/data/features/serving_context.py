@@ -1,73 +1,72 @@
 """What a model needs of its training data to score new rows: users' histories and the items."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from recpatch.data.columns.ids import MISSING
-from recpatch.data.rows import Bags, Rows
+from recpatch.data.rows import Rows, arrays_under
 
 FILE = "context.safetensors"
 
 
 @dataclass(frozen=True)
 class Histories:
-    # Both distinct, and in order.
+    """All users' events, sorted by user and time. The field names are a stored format."""
+
+    # The distinct users and the distinct times, both sorted.
     users: np.ndarray
     times: np.ndarray
-    # In order, for each event: its user's place, times one more than there are times, plus its own.
+    # The sort key of each event: its index in `users` * (len(times) + 1) + its index in `times`.
     events: np.ndarray
+    # By id feature, the table row of each event.
     timelines: dict[str, np.ndarray]
 
     @classmethod
     def of(
         cls, users: np.ndarray, times: np.ndarray, timelines: dict[str, np.ndarray]
     ) -> "Histories":
-        users, user_places = np.unique(users, return_inverse=True)
-        times, time_places = np.unique(times, return_inverse=True)
-        events = user_places * (len(times) + 1) + time_places
+        users, user_indices = np.unique(users, return_inverse=True)
+        times, time_indices = np.unique(times, return_inverse=True)
+        events = user_indices * (len(times) + 1) + time_indices
         order = np.argsort(events, kind="stable")
         return cls(users, times, events[order], {n: ids[order] for n, ids in timelines.items()})
 
     def spans(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """[rows, 2]: each user's events before that time, or all of them where it is NaN."""
-        places = np.searchsorted(self.users, users).clip(max=len(self.users) - 1)
-        first = places * (len(self.times) + 1)
-        limits = np.stack([first, first + np.searchsorted(self.times, times)], axis=1)
-        is_known = (self.users[places] == users) & (users != MISSING)
-        return np.searchsorted(self.events, limits) * is_known[:, None]
+        """Return [rows, 2]: the start and the stop of each user's events before that time.
+
+        A time of NaN takes all of the user's events.
+        """
+        user_indices = np.searchsorted(self.users, users).clip(max=len(self.users) - 1)
+        first_keys = user_indices * (len(self.times) + 1)
+        keys = np.stack([first_keys, first_keys + np.searchsorted(self.times, times)], axis=1)
+        is_known = (self.users[user_indices] == users) & (users != MISSING)
+        return np.where(is_known[:, None], np.searchsorted(self.events, keys), 0)
 
 
 @dataclass(frozen=True)
-class Context:
+class ServingContext:
     histories: Histories | None
+    # One encoded row for each item.
     catalogue: Rows | None
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        found: dict[str, np.ndarray] = {}
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        arrays: dict[str, np.ndarray] = {}
         if self.histories:
-            found |= {
-                f"history/{n}": getattr(self.histories, n) for n in ("users", "times", "events")
-            }
-            found |= {f"timeline/{name}": ids for name, ids in self.histories.timelines.items()}
+            arrays["history/users"] = self.histories.users
+            arrays["history/times"] = self.histories.times
+            arrays["history/events"] = self.histories.events
+            arrays |= {f"timeline/{name}": ids for name, ids in self.histories.timelines.items()}
         if self.catalogue:
-            found |= {f"matrix/{name}": matrix for name, matrix in self.catalogue.matrices.items()}
-            for name, bags in self.catalogue.bags.items():
-                found |= {f"{k}/{name}": part for k, part in vars(bags).items() if part is not None}
-        return found
+            arrays |= self.catalogue.to_arrays()
+        return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Context":
-        def under(kind: str) -> dict[str, np.ndarray]:
-            keys = (key for key in arrays if key.startswith(f"{kind}/"))
-            return {key.partition("/")[2]: arrays[key] for key in keys}
-
-        history, timelines = under("history"), under("timeline")
-        bags = {
-            name: Bags(offsets, under("values")[name], under("weights").get(name))
-            for name, offsets in under("offsets").items()
-        }
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "ServingContext":
+        history = arrays_under("history", arrays)
+        timelines = arrays_under("timeline", arrays)
+        catalogue = Rows.from_arrays(arrays)
         return cls(
             Histories(**history, timelines=timelines) if history else None,
-            Rows(under("matrix"), bags, timelines) if under("matrix") else None,
+            replace(catalogue, timelines=timelines) if catalogue.matrices else None,
         )

@@ -1,4 +1,4 @@
-"""Some consecutive rows, with their joined columns and where each value came from."""
+"""Some consecutive rows as Arrow columns, which know the file and the line of each value."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,15 +13,18 @@ from recpatch.data.io.base import Block, Locator, plain
 from recpatch.errors import UserError
 
 T = TypeVar("T")
-_SHORT = 512
+# Up to this many rows, calling a converter takes longer than converting the values does.
+_SHORT_CHUNK_ROWS = 512
 
 
 class BadRows(UserError):
-    """The message is about the first of them."""
+    """Rows with a value that cannot be used. The message is about the first of them."""
 
     def __init__(self, rows: np.ndarray, describe: Callable[[], str]) -> None:
         super().__init__()
-        self.rows, self.describe = rows, describe
+        self.rows = rows
+        # A function, since finding a line's number takes a pass over the file.
+        self.describe = describe
 
     def __str__(self) -> str:
         return self.describe()
@@ -31,7 +34,7 @@ class BadRows(UserError):
 class Chunk:
     columns: dict[str, pa.Array]
     locators: dict[str, Locator]
-    # For each side table, how many of the rows found their key in it.
+    # For each side table that was joined, how many of the rows found their key in it.
     matches: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -46,14 +49,26 @@ class Chunk:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def copy(self) -> "Chunk":
+        return Chunk(dict(self.columns), dict(self.locators))
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        def renumbered(locate: Locator) -> Locator:
+            return lambda row: locate(int(rows[row]))
+
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return Chunk(columns, {name: renumbered(locate) for name, locate in self.locators.items()})
+
     def read(self, name: str, convert: Callable[[pa.Array], T]) -> T:
+        """Convert one column. A `BadValue` becomes `BadRows`, which names the file and the line."""
         column = self.columns[name]
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
         try:
-            return convert(
-                column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-            )
+            return convert(column)
         except BadValue as error:
-            bad, error.column = error, name
+            bad = error  # Python unbinds `error` when the block ends.
+            bad.column = name
             raise BadRows(
                 bad.rows, lambda: f"{self.locators[name](int(bad.rows[0]))}, {bad.describe()}"
             ) from None
@@ -61,24 +76,39 @@ class Chunk:
     def read_together(
         self, names: Iterable[str], convert: Callable[[pa.Array], np.ndarray]
     ) -> dict[str, np.ndarray]:
-        """Short columns of one type in one call. What fails is left for `read`, to be located."""
-        by_type: dict[pa.DataType, list[str]] = {}
-        for name in dict.fromkeys(names) if len(self) <= _SHORT else ():
-            by_type.setdefault(self.columns[name].type, []).append(name)
-        found: dict[str, np.ndarray] = {}
-        for kind, alike in by_type.items():
-            if not pa.types.is_dictionary(kind):
+        """In a short chunk, convert all columns of one type in one call.
+
+        Columns that fail are left out, so that `read` can find the bad value's line.
+        """
+        if len(self) > _SHORT_CHUNK_ROWS:
+            return {}
+        names_by_type: dict[pa.DataType, list[str]] = {}
+        for name in dict.fromkeys(names):
+            names_by_type.setdefault(self.columns[name].type, []).append(name)
+        converted: dict[str, np.ndarray] = {}
+        for arrow_type, group in names_by_type.items():
+            if not pa.types.is_dictionary(arrow_type):
                 with suppress(BadValue):
-                    values = convert(pa.concat_arrays([self.columns[name] for name in alike]))
-                    found.update(zip(alike, values.reshape(len(alike), len(self)), strict=True))
-        return found
+                    values = convert(pa.concat_arrays([self.columns[name] for name in group]))
+                    converted.update(zip(group, values.reshape(len(group), len(self)), strict=True))
+        return converted
 
-    def without(self, rows: np.ndarray) -> "Chunk":
-        return self.take(np.delete(np.arange(len(self)), rows))
+    def convert_good_rows(
+        self,
+        convert: Callable[["Chunk"], T],
+        on_bad_rows: Callable[[BadRows], None] = lambda bad: None,
+    ) -> tuple[np.ndarray, T | None]:
+        """Call `convert` again and again, each time without the rows that it raised `BadRows` for.
 
-    def take(self, kept: np.ndarray) -> "Chunk":
-        def moved(locate: Locator) -> Locator:
-            return lambda row: locate(int(kept[row]))
-
-        columns = {name: column.take(kept) for name, column in self.columns.items()}
-        return Chunk(columns, {name: moved(locate) for name, locate in self.locators.items()})
+        Returns the numbers of the rows that are left, and the result, which is None if none are.
+        `on_bad_rows` may raise to give up.
+        """
+        chunk, rows = self, np.arange(len(self))
+        while len(rows):
+            try:
+                return rows, convert(chunk)
+            except BadRows as bad:
+                on_bad_rows(bad)
+                rows = np.delete(rows, bad.rows)
+                chunk = self.take(rows)
+        return rows, None

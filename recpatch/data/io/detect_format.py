@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from recpatch.config.root import Config
 from recpatch.config.schema.base import KeyPath
 from recpatch.config.schema.data import Files
-from recpatch.config.schema.root import Config
 from recpatch.data.io.base import ColumnRequest, DataFile
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.json_file import JsonFile

@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from recpatch.config.root import Config
 from recpatch.config.schema.base import KeyPath
 from recpatch.config.schema.data import Join
 from recpatch.config.schema.features import Pretrained
-from recpatch.config.schema.root import Config
 from recpatch.data.io.base import ColumnRequest
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.detect_format import open_file, require_columns

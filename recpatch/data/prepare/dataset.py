@@ -1,5 +1,6 @@
-"""Encode the data once into memory-mapped arrays, keyed by the files and the config."""
+"""Encode a config's data once into a cache of memory-mapped arrays, and open that cache."""
 
+import inspect
 import json
 import shutil
 from dataclasses import dataclass, replace
@@ -9,22 +10,20 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from recpatch.config.schema.features import HistoryFeature
-from recpatch.config.schema.root import Config
+from recpatch.config.registry import is_own_type
+from recpatch.config.root import Config
 from recpatch.data.features import serving_context
-from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.encoder_warm_start import EncoderWarmStart
+from recpatch.data.features.encoder import Encoder, EncoderWarmStart
 from recpatch.data.features.pretrained import read_pretrained
-from recpatch.data.features.serving_context import Histories
-from recpatch.data.features.vocabulary import fit_spellings
+from recpatch.data.features.serving_context import Histories, ServingContext
+from recpatch.data.features.vocabulary import store_raw_ids
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import save_arrays
 from recpatch.data.prepare.file_lock_jobs import run_once_across_processes
-from recpatch.data.prepare.fingerprint import Fingerprint
-from recpatch.data.prepare.item_catalogue import join_rowless_items, make_catalogue
+from recpatch.data.prepare.item_catalogue import join_items_without_rows, make_catalogue
 from recpatch.data.prepare.negative_sampling import with_negatives
-from recpatch.data.prepare.parse_files import Heartbeat, PartsWriter, ReadingReport
-from recpatch.data.prepare.parsed_data import ParsedData
+from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport, parse_files
+from recpatch.data.prepare.parsed_data import Fingerprint, ParsedData
 from recpatch.data.prepare.split import SETS
 from recpatch.data.prepare.user_timeline import window_ends
 from recpatch.data.rows import Rows, map_rows, write_rows
@@ -32,56 +31,53 @@ from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_FORMAT_VERSION = 4
-_NOT_IN_THE_CACHE = {
-    "data": {"cache"},
-    "features": {
-        "__all__": {"pooling", "dim", "init", "frozen", "eviction", "evict_every", "admit_after"}
-        | {"dtype", "host_cache"}
-    },
-    "tasks": {"__all__": {"weight", "loss", "k"}},
-}
+_CACHE_VERSION = 4
 
 
 @dataclass(frozen=True)
 class Dataset:
     encoder: Encoder
+    # The encoded rows of "train", and of "eval" and "test" if there are any.
     sets: dict[str, Rows]
+    # One row for each item, for retrieval and for sampled negatives.
     catalogue: Rows | None
     pretrained: dict[str, Rows]
     report: ReadingReport
-    # Of the files' names and times, of their rows, and of what an older run handed down.
+    # A hash of the config and of the files' names, sizes and times.
     key: str
+    # A hash of the parsed rows themselves.
     fingerprint: str
+    # The key of the encoder that a warm start inherited from.
     inherited: str | None
     context_file: Path
 
     @classmethod
     def open(cls, config: Config, folder: Path, key: str, inherited: str | None) -> "Dataset":
-        found = {path.name: map_rows(path) for path in folder.iterdir() if path.is_dir()}
-        timelines = found.pop("timelines").matrices if "timelines" in found else {}
-        found = {name: replace(rows, timelines=timelines) for name, rows in found.items()}
+        stored = {path.name: map_rows(path) for path in folder.iterdir() if path.is_dir()}
+        if "timelines" in stored:
+            timelines = stored.pop("timelines").matrices
+            stored = {name: replace(rows, timelines=timelines) for name, rows in stored.items()}
         return cls(
-            Encoder.load(config, folder / "fitted.safetensors"),
-            {name: found[name] for name in SETS if name in found},
-            found.get("catalogue"),
-            {
-                name: found[f"pretrained-{index}"]
+            encoder=Encoder.load(config, folder / "fitted.safetensors"),
+            sets={name: stored[name] for name in SETS if name in stored},
+            catalogue=stored.get("catalogue"),
+            pretrained={
+                name: stored[f"pretrained-{index}"]
                 for index, name in enumerate(config.pretrained_files)
             },
-            ReadingReport.load(folder),
-            key,
-            (folder / "fingerprint").read_text(),
-            inherited,
-            folder / serving_context.FILE,
+            report=ReadingReport.load(folder),
+            key=key,
+            fingerprint=(folder / "fingerprint").read_text(),
+            inherited=inherited,
+            context_file=folder / serving_context.FILE,
         )
 
     def training_rows(self) -> Rows:
-        """SASRec learns from every position of a history, so it takes one row for each window."""
+        """A model that learns from every position of a history takes one row for each window."""
         config, rows = self.encoder.config, self.sets["train"]
-        if config.model.type != "sasrec":
+        if not config.model.trains_on_windows:
             return rows
-        (history,) = config.sequence_features.values()
+        (history,) = config.history_features.values()
         windows = rows.take(window_ends(rows.matrices["spans"], history.max_length))
         if not len(windows):
             raise config.error(("data", "history"), "no user has two training rows")
@@ -89,112 +85,144 @@ class Dataset:
 
 
 def prepare_dataset(
-    config: Config,
+    source: DataSource,
     heartbeat: Heartbeat = lambda status: None,
-    inheritance: EncoderWarmStart | None = None,
+    warm_start: EncoderWarmStart | None = None,
     key: str | None = None,
 ) -> Dataset:
-    """Every rank calls this, and takes its share of the files. A `key` is of a completed config."""
-    if key is None:
-        config = DataSource(config).completed_config()
-        key = data_key(config)
-    inherited = inheritance.key if inheritance else None
-    folder = config.cache_dir / "-".join(filter(None, [key, inherited]))
+    """Open the source's cache, and build it first if need be.
+
+    Processes that call this at the same time share the work. `key` is `data_key(source)`, if one
+    rank has computed that for all.
+    """
+    key = key or data_key(source)
+    inherited = warm_start.key if warm_start else None
+    folder = source.config.cache_dir / (f"{key}-{inherited}" if inherited else key)
     try:
         if not (folder / "encoded").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            source = DataSource(config)
-            parts = PartsWriter(source, folder, heartbeat).write()
-            job = partial(_encode, source, parts, heartbeat, inheritance)
-            run_once_across_processes(
-                {folder / "encoded": job}, lambda: heartbeat("Encoding the data")
-            )
-            # The folders stay, to tell a slower process that those jobs are done.
-            for spent in folder.glob("raw-*/*.bin"):
-                spent.unlink(missing_ok=True)
-        return Dataset.open(config, folder / "encoded", key, inherited)
+            _build_cache(source, folder, heartbeat, warm_start.encoder if warm_start else None)
+        return Dataset.open(source.config, folder / "encoded", key, inherited)
     except OSError as error:
         raise UserError(f"cannot use the cache {folder} (data.cache moves it): {error}") from None
 
 
-def data_key(config: Config) -> str:
-    """Changes whenever the encoded rows might."""
+def data_key(source: DataSource) -> str:
+    """Return a hash that changes whenever the encoded rows might."""
+    config = source.config
     files = [
-        [vars(file) for file in find_files(config.data.root, path)]
-        for path in config.files().values()
+        *source.files.values(),
+        *(side.found for side in source.side_tables),
+        *(find_files(config.data.root, file.path) for file in config.pretrained_files.values()),
     ]
-    settings = config.model_dump(include={"data", "features", "tasks"}, exclude=_NOT_IN_THE_CACHE)  # type: ignore[arg-type]
-    dims = [config.dim_of(name) for name in config.pretrained_files]
-    return xxh3_64_hexdigest(json.dumps([_FORMAT_VERSION, files, settings, dims]).encode())
+    readers = [*config.features.values(), *config.tasks.values()]
+    inputs = {
+        "version": _CACHE_VERSION,
+        "files": [[vars(file) for file in group] for group in files],
+        "data": config.data.model_dump(exclude={"cache"}),
+        "names": [list(config.features), list(config.tasks)],
+        "options": [reader.cached_options() for reader in readers],
+        "code": [_module_text(type(reader)) for reader in readers if is_own_type(reader.type)],
+        "pretrained_dims": [config.dim_of(name) for name in config.pretrained_files],
+        "has_item_tower": config.model.has_item_tower,
+    }
+    return xxh3_64_hexdigest(json.dumps(inputs).encode())
+
+
+def _module_text(cls: type) -> str:
+    """A user who edits a type of their own must not get the rows that its old code encoded."""
+    return Path(inspect.getfile(cls)).read_text("utf-8", errors="replace")
+
+
+def _build_cache(
+    source: DataSource, folder: Path, heartbeat: Heartbeat, older: Encoder | None
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = parse_files(source, folder, heartbeat)
+    encode = partial(_encode, source, parts, heartbeat, older)
+    run_once_across_processes({folder / "encoded": encode}, lambda: heartbeat("Encoding the data"))
+    # The parts' folders stay, to tell a slower process that those jobs are done.
+    for parsed_array in folder.glob("raw-*/*.bin"):
+        parsed_array.unlink(missing_ok=True)
 
 
 def _encode(
     source: DataSource,
     parts: dict[str, list[Path]],
     heartbeat: Heartbeat,
-    inheritance: EncoderWarmStart | None,
+    older: Encoder | None,
     folder: Path,
 ) -> None:
+    """Fit the encoder on the parsed parts, and write all that `Dataset.open` reads."""
     config = source.config
-    raw = ParsedData(config, parts, heartbeat)
-    encoder = Encoder.fit(config, raw.rows("train"))
-    if inheritance:
-        inheritance.apply(encoder)
+    parsed = ParsedData(config, parts, heartbeat)
+    encoder = Encoder.fit(config, parsed.rows("train"), older)
     encoder.missing_words = source.missing_words()
-    fit_spellings(encoder, parts["train"], inheritance.encoder if inheritance else None)
-    for name, task in config.labelled_tasks.items():
-        if getattr(task, "positive", None) is not None and not encoder.label_moments(name)[0]:
-            problem = f"no training row has this value in column {task.column!r}"
-            raise config.error(("tasks", name, "positive"), problem)
+    store_raw_ids(encoder, parts["train"], older)
+    for name, task in config.pointwise_tasks.items():
+        mean, _ = encoder.label_moments(name)
+        with config.locating_errors("tasks", name):
+            task.check_training_labels(mean)
+
     fingerprint = Fingerprint()
-    for name in raw.set_names:
-        write_rows(folder / name, map(encoder.encode, fingerprint.passing(name, raw.rows(name))))
-    (folder / "fingerprint").write_text(str(fingerprint))
-    histories, catalogue = None, None
-    if features := _features_with_timelines(config):
-        timelines = {name: encoder.look_up(name, raw.in_time_order(name)) for name in features}
-        write_rows(folder / "timelines", [Rows(timelines, {})])
-        histories = Histories.of(*raw.events(), timelines)
-    if needs_items := config.retrieval or config.data.negatives:
-        column, size = (
-            config.single_id_features.index(needs_items.item),
-            encoder.table_rows(needs_items.item),
-        )
-        catalogue = make_catalogue(map_rows(folder / "train"), column, size)
-        if config.model.type == "two_tower":
-            raw.report.notes += join_rowless_items(catalogue, encoder)
-        encoder.fitted["item_counts"] = catalogue.matrices["counts"]
-        write_rows(folder / "catalogue", [catalogue])
-        if config.data.negatives:
-            _add_negatives(config, encoder, catalogue, [folder / name for name in raw.set_names])
+    for name in parsed.set_names:
+        write_rows(folder / name, map(encoder.encode, fingerprint.track(name, parsed.rows(name))))
+    (folder / "fingerprint").write_text(fingerprint.hexdigest())
+
+    histories = _write_timelines(encoder, parsed, folder)
+    catalogue = _write_catalogue(source, encoder, parsed.report, folder)
+    if catalogue and config.data.negatives:
+        _add_negatives(encoder, catalogue, [folder / name for name in parsed.set_names])
     for index, name in enumerate(config.pretrained_files):
-        write_rows(folder / f"pretrained-{index}", [read_pretrained(config, name, encoder)])
+        write_rows(folder / f"pretrained-{index}", [read_pretrained(encoder, name)])
+
     encoder.save(folder / "fitted.safetensors")
-    if catalogue and "spans" in catalogue.matrices:  # They point into the timelines above.
+    if catalogue and "spans" in catalogue.matrices:
+        # They point into the cache's timelines, and the serving context sorts its own anew.
         catalogue.matrices["spans"][:] = 0
-    save_arrays(
-        folder / serving_context.FILE, serving_context.Context(histories, catalogue).arrays()
-    )
-    raw.report.save(folder)
+    save_arrays(folder / serving_context.FILE, ServingContext(histories, catalogue).to_arrays())
+    parsed.report.save(folder)
 
 
-def _add_negatives(config: Config, encoder: Encoder, catalogue: Rows, sets: list[Path]) -> None:
+def _write_timelines(encoder: Encoder, parsed: ParsedData, folder: Path) -> Histories | None:
+    config = encoder.config
+    features = {history.of for history in config.history_features.values()}
+    if config.retrieval and config.retrieval.mask_seen:
+        features.add(config.retrieval.item)
+    if not features:
+        return None
+    timelines = {name: encoder.look_up(name, parsed.timeline_of(name)) for name in sorted(features)}
+    write_rows(folder / "timelines", [Rows(timelines, {})])
+    return Histories.of(*parsed.timeline_users_and_times(), timelines)
+
+
+def _write_catalogue(
+    source: DataSource, encoder: Encoder, report: ReadingReport, folder: Path
+) -> Rows | None:
+    config = source.config
+    needs_items = config.retrieval or config.data.negatives
+    if not needs_items:
+        return None
+    column = config.single_id_features.index(needs_items.item)
+    size = encoder.table_rows(needs_items.item)
+    catalogue = make_catalogue(map_rows(folder / "train"), column, size)
+    if config.model.has_item_tower:
+        report.notes += join_items_without_rows(catalogue, encoder, source.side_tables)
+    encoder.fitted["item_counts"] = catalogue.matrices["counts"]
+    write_rows(folder / "catalogue", [catalogue])
+    return catalogue
+
+
+def _add_negatives(encoder: Encoder, catalogue: Rows, set_folders: list[Path]) -> None:
+    """Write each set again, with sampled negatives after each of its rows."""
+    config = encoder.config
     assert config.data.negatives is not None
     if np.count_nonzero(catalogue.matrices["counts"]) < 2:
         raise config.error(("data", "negatives"), "the training rows hold only one item")
-    for salt, folder in enumerate(sets):
+    for salt, folder in enumerate(set_folders):
         clicks = folder.rename(folder.with_name("clicks"))
         slices = map_rows(clicks).slices(growth=config.data.negatives.count + 1)
-        write_rows(
-            folder, (with_negatives(config, rows, catalogue, salt, at) for at, rows in slices)
-        )
+        sampled = (with_negatives(config, rows, catalogue, salt, first) for first, rows in slices)
+        write_rows(folder, sampled)
         shutil.rmtree(clicks)
-    encoder.fitted["mean/labels"] = (
-        map_rows(sets[0]).matrices["labels"].mean(axis=0, dtype=np.float64)
-    )
-
-
-def _features_with_timelines(config: Config) -> list[str]:
-    histories = [f.of for f in config.sequence_features.values() if isinstance(f, HistoryFeature)]
-    task = config.retrieval
-    return sorted({*histories, *([task.item] if task and task.mask_seen else [])})
+    training_labels = map_rows(set_folders[0]).matrices["labels"]
+    encoder.fitted["mean/labels"] = training_labels.mean(axis=0, dtype=np.float64)

@@ -1,100 +1,100 @@
-"""One pass over a config's files for each distinct id of a column."""
+"""Scan a config's files for the distinct ids of a table or a column, for `recpatch vectors`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from recpatch.config.schema.root import Config
 from recpatch.data.columns.ids import MISSING, id_codes, is_hashed
-from recpatch.data.columns.lists import read_lists
 from recpatch.data.columns.times import read_times
-from recpatch.data.features.parsing import parse
-from recpatch.data.features.vocabulary import RawIdCollector, spelled, spelled_ids
-from recpatch.data.io.chunk import BadRows, Chunk
+from recpatch.data.features.parsing import RowParser
+from recpatch.data.features.vocabulary import codes_as_raw_ids, id_texts
+from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.side_table import concatenated
 from recpatch.data.io.source import DataSource
 
-# Codes, and beside them times and columns.
-_Entries = tuple[np.ndarray, np.ndarray, list[pa.Array]]
 
+def distinct_ids(source: DataSource, table: str) -> tuple[np.ndarray, pa.Array]:
+    """Return the sorted codes of all ids that go to a table, and the text of the hashed ones."""
+    parser = RowParser(source.config)
+    latest = _LatestById()
 
-def distinct_ids(config: Config, table: str) -> tuple[np.ndarray, pa.Array]:
-    """The codes of all features that read a table, in order, and the text of the hashed ones."""
+    def collect(owner: str, codes: np.ndarray, column: pa.Array) -> None:
+        if owner == table:
+            latest.add(_Entries(codes, np.zeros(len(codes)), [id_texts(column)]))
 
-    def entries() -> Iterator[_Entries]:
-        for chunk in _chunks(config):
-            for name, feature in config.features.items():
-                if config.table_of(name) == table and hasattr(feature, "column"):
-                    found: list[pa.Array] = []
-                    chunk.read(feature.column, partial(_flatten, feature, found))
-                    yield id_codes(found[0]), np.zeros(len(found[0])), [spelled(found[0])]
-
-    codes, _, (texts,) = _last_of_each(entries())
+    for chunk in _good_chunks(source):
+        parser.parse_features(chunk, collect)
+    codes, _, (texts,) = latest.result()
     return codes, texts.filter(is_hashed(codes))
 
 
-def last_rows(config: Config, key: str, columns: list[str]) -> tuple[pa.Array, Chunk]:
-    """Each raw id of the column `key`, and its last row, by the time if there is one."""
-    names, time = (
-        list(dict.fromkeys([key, *columns])),
-        config.data.history and config.data.history.time,
-    )
-
-    def entry(chunk: Chunk) -> _Entries:
-        read = partial(read_times, day_first=config.data.day_first)
-        times = chunk.read(time, read) if time else np.zeros(len(chunk))
-        return (
-            chunk.read(key, id_codes),
-            times,
-            [chunk.read(n, lambda column: column) for n in names],
-        )
-
-    codes, _, found = _last_of_each(map(entry, _chunks(config)))
-    ids = spelled_ids(codes, spelled(found[0].filter(is_hashed(codes))))
-    return ids, Chunk.in_memory("the data", pa.table(found, names=names))
+def last_rows(source: DataSource, key: str, columns: list[str]) -> tuple[pa.Array, Chunk]:
+    """Return each raw id of the column `key`, and its last row, by time if there is one."""
+    data = source.config.data
+    names = list(dict.fromkeys([key, *columns]))
+    latest = _LatestById()
+    for chunk in _good_chunks(source):
+        times = np.zeros(len(chunk))
+        if data.history and data.history.time:
+            times = chunk.read(data.history.time, partial(read_times, day_first=data.day_first))
+        values = [chunk.read(name, lambda column: column) for name in names]
+        latest.add(_Entries(chunk.read(key, id_codes), times, values))
+    codes, _, values = latest.result()
+    ids = codes_as_raw_ids(codes, id_texts(values[0].filter(is_hashed(codes))))
+    return ids, Chunk.in_memory("the data", pa.table(values, names=names))
 
 
-def _flatten(feature: object, found: list[pa.Array], column: pa.Array) -> None:
-    def note(values: pa.Array) -> np.ndarray:
-        found.append(values)
-        return np.empty(0)
+def _good_chunks(source: DataSource) -> Iterator[Chunk]:
+    """Yield the joined rows of all sets, without those that training skips."""
+    parser = RowParser(source.config)
 
-    if getattr(feature, "separator", None) or getattr(feature, "is_list", False):
-        read_lists(column, getattr(feature, "separator", None), note)
-    else:
-        note(column)
+    def join_and_check(chunk: Chunk) -> Chunk:
+        joined = source.joined(chunk)
+        parser.parse(joined)
+        return joined
 
-
-def _chunks(config: Config) -> Iterator[Chunk]:
-    """Joined, and without the rows that training skips."""
-    source = DataSource(config)
-    for found in (found for files in source.files.values() for found in files):
-        for chunk in map(Chunk.of, source.blocks(found, None)):
-            while len(chunk) and config.data.on_bad_row == "skip":
-                try:
-                    parse(config, source.joined(chunk), RawIdCollector())
-                    break
-                except BadRows as bad:
-                    chunk = chunk.without(bad.rows)
-            if len(chunk):
-                yield source.joined(chunk)
+    for info in chain.from_iterable(source.files.values()):
+        for chunk in map(Chunk.of, source.blocks(info, None)):
+            if source.config.data.on_bad_row == "skip":
+                _, joined = chunk.convert_good_rows(join_and_check)
+            else:
+                joined = source.joined(chunk)
+            if joined is not None and len(joined):
+                yield joined
 
 
-def _last_of_each(entries: Iterable[_Entries]) -> _Entries:
-    parts: list[_Entries] = []
-    for entry in entries:
-        parts.append(_merged([entry]))
+class _Entries(NamedTuple):
+    codes: np.ndarray
+    times: np.ndarray
+    columns: list[pa.Array]
+
+
+class _LatestById:
+    """Keeps the entry with the latest time for each code, and of equal times the last added."""
+
+    def __init__(self) -> None:
+        self._parts: list[_Entries] = []
+
+    def add(self, entries: _Entries) -> None:
+        self._parts.append(_merge([entries]))
         # Merging only once the new parts outweigh the old keeps the whole pass near linear.
-        if sum(len(part[0]) for part in parts[1:]) > len(parts[0][0]):
-            parts = [_merged(parts)]
-    return _merged(parts)
+        if sum(len(part.codes) for part in self._parts[1:]) > len(self._parts[0].codes):
+            self._parts = [_merge(self._parts)]
+
+    def result(self) -> _Entries:
+        return _merge(self._parts)
 
 
-def _merged(parts: list[_Entries]) -> _Entries:
-    codes, times = np.concatenate([p[0] for p in parts]), np.concatenate([p[1] for p in parts])
+def _merge(parts: list[_Entries]) -> _Entries:
+    codes = np.concatenate([part.codes for part in parts])
+    times = np.concatenate([part.times for part in parts])
     order = np.lexsort([times, codes])
-    rows = order[(codes[order] != np.append(codes[order][1:], MISSING)) & (codes[order] != MISSING)]
-    columns = zip(*(part[2] for part in parts), strict=True)
-    return codes[rows], times[rows], [concatenated(list(column)).take(rows) for column in columns]
+    sorted_codes = codes[order]
+    is_last = sorted_codes != np.append(sorted_codes[1:], MISSING)
+    rows = order[is_last & (sorted_codes != MISSING)]
+    columns = zip(*(part.columns for part in parts), strict=True)
+    return _Entries(codes[rows], times[rows], [concatenated(list(c)).take(rows) for c in columns])

@@ -1,5 +1,6 @@
-"""One row for each item of a retrieval task."""
+"""The catalogue: one encoded row for each item, for retrieval and for sampled negatives."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,60 +10,67 @@ from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.vocabulary import raw_ids
-from recpatch.data.io.chunk import BadRows, Chunk
-from recpatch.data.io.source import open_side_tables
+from recpatch.data.io.chunk import Chunk
+from recpatch.data.io.side_table import SideTable
 from recpatch.data.rows import Rows
 
 
 def make_catalogue(training_rows: Rows, item_column: int, size: int) -> Rows:
-    """An item has the features of its first training row, and the number of those in `counts`."""
-    first, counts = np.full(size, len(training_rows)), np.zeros(size, np.int64)
+    """Give each item the features of its first training row, and its number of rows as `counts`."""
+    first_rows = np.full(size, len(training_rows))
+    counts = np.zeros(size, np.int64)
     for start, rows in training_rows.slices():
-        (known,) = np.nonzero(rows.matrices["ids"][:, item_column] != MISSING)
-        items = rows.matrices["ids"][known, item_column]
-        np.minimum.at(first, items, start + known)
+        with_item = np.flatnonzero(rows.matrices["ids"][:, item_column] != MISSING)
+        items = rows.matrices["ids"][with_item, item_column]
+        np.minimum.at(first_rows, items, start + with_item)
         np.add.at(counts, items, 1)
     # An item that only occurs inside sequences, or in an older run, has nothing but its id so far.
-    rowless = counts == 0
-    catalogue = training_rows.take(np.where(rowless, 0, first))
-    catalogue.matrices["ids"][rowless] = MISSING
+    has_no_row = counts == 0
+    catalogue = training_rows.take(np.where(has_no_row, 0, first_rows))
+    catalogue.matrices["ids"][has_no_row] = MISSING
     catalogue.matrices["ids"][:, item_column] = np.arange(size)
-    catalogue.matrices["numbers"][rowless] = 0
+    catalogue.matrices["numbers"][has_no_row] = 0
     for bags in catalogue.bags.values():
-        bags.values[np.repeat(rowless, bags.lengths)] = MISSING
+        bags.values[np.repeat(has_no_row, bags.lengths)] = MISSING
     return replace(catalogue, matrices={**catalogue.matrices, "counts": counts})
 
 
-def join_rowless_items(catalogue: Rows, encoder: Encoder) -> list[str]:
-    """Give items without a training row what the side tables say of them. Returns notes."""
-    config, (rowless,) = encoder.config, np.nonzero(catalogue.matrices["counts"] == 0)
+def join_items_without_rows(
+    catalogue: Rows, encoder: Encoder, side_tables: Sequence[SideTable]
+) -> list[str]:
+    """Give items without a training row their joined features. Returns notes for the user."""
+    config = encoder.config
     assert config.retrieval is not None
-    if not len(rowless):
+    items = np.flatnonzero(catalogue.matrices["counts"] == 0)
+    if not len(items):
         return []
-    item, sides = config.id_features[config.retrieval.item], open_side_tables(config)
-    known = {item.column, *(column for side in sides for column in side.columns)}
-    of_item = getattr(config.model, "item_features", ())
-    lacking = [n for n in of_item if getattr(config.features[n], "column", None) not in known]
-    note = f"{len(rowless):,} items have no training row, and so lack {', '.join(lacking)}"
-    if not getattr(item, "cross", None):
-        ids, new_rows = (
-            raw_ids(encoder, config.retrieval.item),
-            InferenceEncoder(encoder, list(sides), None, False),
-        )
-        while len(rowless):
-            try:
-                chunk = Chunk.in_memory("the items", pa.table({item.column: ids.take(rowless)}))
-                _overwrite(catalogue, rowless, new_rows.encode(chunk))
-                break
-            except BadRows as bad:  # Training never read these, so they are no reason to stop it.
-                rowless = np.delete(rowless, bad.rows)
-    return [note] if lacking else []
+    item_feature = config.sparse_features[config.retrieval.item]
+    if not item_feature.is_cross:
+        ids = raw_ids(encoder, config.retrieval.item).take(items)
+        chunk = Chunk.in_memory("the items", pa.table({item_feature.column: ids}))
+        # Training never read these rows of the side tables, so bad ones are no reason to stop.
+        encode = InferenceEncoder(encoder, side_tables, None, labelled=False).encode
+        good, rows = chunk.convert_good_rows(encode)
+        if rows is not None:
+            _overwrite(catalogue, items[good], rows)
+
+    available = {item_feature.column, *(name for side in side_tables for name in side.columns)}
+    lacking = [
+        name
+        for name in config.model.item_tower_features
+        if not available.issuperset(config.features[name].value_columns)
+    ]
+    if not lacking:
+        return []
+    return [f"{len(items):,} items have no training row, and so lack {', '.join(lacking)}"]
 
 
-def _overwrite(catalogue: Rows, rows: np.ndarray, new: Rows) -> None:
+def _overwrite(catalogue: Rows, items: np.ndarray, rows: Rows) -> None:
     for name in ("ids", "numbers"):
-        catalogue.matrices[name][rows] = new.matrices[name]
-    is_new = np.isin(np.arange(len(catalogue)), rows)
-    for name, bags in new.bags.items():
-        spread = bags.take((np.cumsum(is_new) - 1).clip(min=0))
-        catalogue.bags[name] = catalogue.bags[name].or_else(spread, is_new)
+        catalogue.matrices[name][items] = rows.matrices[name]
+    is_replaced = np.isin(np.arange(len(catalogue)), items)
+    source_rows = (np.cumsum(is_replaced) - 1).clip(min=0)
+    for name, bags in rows.bags.items():
+        catalogue.bags[name] = catalogue.bags[name].replace_rows(
+            is_replaced, bags.take(source_rows)
+        )

@@ -1,8 +1,8 @@
-"""Sampled negatives, for a log that holds nothing but clicks."""
+"""Sampled negatives, for a log that holds only clicks."""
 
 import numpy as np
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.columns.ids import splitmix64
 from recpatch.data.rows import Rows
 
@@ -10,28 +10,37 @@ from recpatch.data.rows import Rows
 def with_negatives(
     config: Config, clicks: Rows, catalogue: Rows, salt: int, first_row: int
 ) -> Rows:
-    """Each row, and then its copies with other items, drawn evenly from those seen in training."""
+    """Follow each row with copies that have the label 0 and another item.
+
+    The items are drawn uniformly from those with a training row, since any other would lack its
+    features and so give its label away. A draw depends only on `salt` and the row's number, which
+    counts from `first_row`.
+    """
     negatives = config.data.negatives
     assert negatives is not None
-    each, item_column = negatives.count + 1, config.single_id_features.index(negatives.item)
-    of_item = {
-        "ids": np.isin(config.single_id_features, negatives.features),
-        "numbers": np.isin(config.number_columns, negatives.features),
-    }
-    # Any other lacks its features, which would give its label away.
+    copies = negatives.count + 1
+    rows = clicks.take(np.arange(len(clicks)).repeat(copies))
+    row_numbers = first_row * copies + np.arange(len(rows))
+    is_negative = row_numbers % copies > 0
+
+    clicked = rows.matrices["ids"][:, config.single_id_features.index(negatives.item)]
     candidates = np.flatnonzero(catalogue.matrices["counts"])
-    rows = clicks.take(np.arange(len(clicks)).repeat(each))
-    numbers = first_row * each + np.arange(len(rows))
-    is_negative, own = numbers % each > 0, rows.matrices["ids"][:, item_column]
-    # Drawn from all items but the row's own.
-    place = np.searchsorted(candidates, own).clip(max=len(candidates) - 1)
-    is_candidate = candidates[place] == own
-    choices = (len(candidates) - is_candidate).astype(np.uint64)
-    drawn = (splitmix64(numbers + (salt << 48)) % choices).astype(np.int64)
-    items = catalogue.take(candidates[drawn + (is_candidate & (drawn >= place))])
-    for name, columns in of_item.items():
-        np.copyto(rows.matrices[name], items.matrices[name], where=is_negative[:, None] & columns)
+    items = catalogue.take(_draw_others(candidates, clicked, row_numbers + (salt << 48)))
+
+    column_owners = {"ids": config.single_id_features, "numbers": config.number_columns}
+    for matrix, owners in column_owners.items():
+        is_replaced = is_negative[:, None] & np.isin(owners, negatives.features)
+        np.copyto(rows.matrices[matrix], items.matrices[matrix], where=is_replaced)
     for name in set(rows.bags) & set(negatives.features):
-        rows.bags[name] = rows.bags[name].or_else(items.bags[name], is_negative)
+        rows.bags[name] = rows.bags[name].replace_rows(is_negative, items.bags[name])
     rows.matrices["labels"][is_negative] = 0
     return rows
+
+
+def _draw_others(candidates: np.ndarray, excluded: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """For each seed, draw one of the sorted candidates other than that row's excluded one."""
+    position = np.searchsorted(candidates, excluded).clip(max=len(candidates) - 1)
+    is_candidate = candidates[position] == excluded
+    choices = (len(candidates) - is_candidate).astype(np.uint64)
+    drawn = (splitmix64(seeds) % choices).astype(np.int64)
+    return candidates[drawn + (is_candidate & (drawn >= position))]

@@ -1,4 +1,4 @@
-"""Parse the files into raw rows on disk, a piece at a time, together with other processes."""
+"""Parse the data files into rows on disk, a split at a time, together with other processes."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recpatch.data.features.parsing import parse
+from recpatch.data.features.parsing import RowParser
 from recpatch.data.features.vocabulary import RawIdCollector
 from recpatch.data.io import base
 from recpatch.data.io.base import Block, FileSplit, Misaligned
@@ -19,14 +19,20 @@ from recpatch.data.rows import Rows, write_rows
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
 
-_EXAMPLES = 3
-# Takes a word on what is going on. It is called often, and may raise to stop the work.
+# Takes a line about the progress. It is called often, and may raise to stop the work.
 Heartbeat = Callable[[str], None]
+
+_MAX_EXAMPLES = 3
+# Marks a split that turned out to start or end inside a quoted value.
+_MISALIGNED = "misaligned"
 
 
 @dataclass
 class ReadingReport:
+    """What to tell the user about the files. Caches store it under these field names."""
+
     skipped_rows: int = 0
+    # Descriptions of a few of the skipped rows.
     examples: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rows: int = 0
@@ -36,18 +42,21 @@ class ReadingReport:
     def add(self, other: "ReadingReport") -> None:
         self.skipped_rows += other.skipped_rows
         self.rows += other.rows
-        self.matches |= {name: self.matches.get(name, 0) + n for name, n in other.matches.items()}
-        self.examples = [*self.examples, *other.examples][:_EXAMPLES]
+        for name, count in other.matches.items():
+            self.matches[name] = self.matches.get(name, 0) + count
+        self.examples = [*self.examples, *other.examples][:_MAX_EXAMPLES]
         self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
 
     def lines(self) -> list[str]:
-        skipped = [f"Skipped {self.skipped_rows:,} bad rows, such as:"] if self.skipped_rows else []
-        lacking = {name: self.rows - n for name, n in self.matches.items() if n < self.rows}
-        joins = [
-            f"{n:,} of {self.rows:,} rows have no match in {name}" for name, n in lacking.items()
-        ]
-        notes = [f"Note: {note}." for note in (*self.notes, *joins)]
-        return [*skipped, *(f"  {example}" for example in self.examples), *notes]
+        lines = []
+        if self.skipped_rows:
+            lines.append(f"Skipped {self.skipped_rows:,} bad rows, such as:")
+        lines += [f"  {example}" for example in self.examples]
+        lines += [f"Note: {note}." for note in self.notes]
+        for name, count in self.matches.items():
+            if unmatched := self.rows - count:
+                lines.append(f"Note: {unmatched:,} of {self.rows:,} rows have no match in {name}.")
+        return lines
 
     def save(self, folder: Path) -> None:
         (folder / "report.json").write_text(json.dumps(asdict(self)))
@@ -57,103 +66,123 @@ class ReadingReport:
         return cls(**json.loads((folder / "report.json").read_text()))
 
 
-class PartsWriter:
-    def __init__(self, source: DataSource, folder: Path, heartbeat: Heartbeat) -> None:
-        self._source, self._folder, self._heartbeat = source, folder, heartbeat
+def parse_files(source: DataSource, folder: Path, heartbeat: Heartbeat) -> dict[str, list[Path]]:
+    """Parse each split into a folder of its own. Returns each set's folders, in order."""
+    files = [(name, info) for name, infos in source.files.items() for info in infos]
+    infos = [info for _, info in files]
+    splits = [_splits_of(source, info) for info in infos]
+    parts = _parse_splits(source, infos, splits, folder, heartbeat)
 
-    def write(self) -> dict[str, list[Path]]:
-        """Each set's folders of raw rows, in order."""
-        files = [(name, found) for name, of_set in self._source.files.items() for found in of_set]
-        pieces = [self._pieces(found) for _, found in files]
-        parts = self._run(files, pieces)
-        for index, of_file in enumerate(parts):
-            if any((part / "misaligned").exists() for part in of_file):
-                pieces[index] = [None]
-        parts = self._run(files, pieces)
-        return {
-            name: [
-                part
-                for (of_set, _), of_file in zip(files, parts, strict=True)
-                for part in of_file
-                if of_set == name
-            ]
-            for name in self._source.files
-        }
+    # A file with a quoted value across two of its splits is parsed again, as a whole.
+    for index, file_parts in enumerate(parts):
+        if any((part / _MISALIGNED).exists() for part in file_parts):
+            splits[index] = [None]
+    parts = _parse_splits(source, infos, splits, folder, heartbeat)
 
-    def _pieces(self, found: FileInfo) -> list[FileSplit]:
-        # Small files are not even opened, or every rank would touch each of thousands.
-        return self._source.open(found).pieces() if found.size > base.PIECE_BYTES else [None]
+    parts_by_set: dict[str, list[Path]] = {name: [] for name in source.files}
+    for (name, _), file_parts in zip(files, parts, strict=True):
+        parts_by_set[name] += file_parts
+    return parts_by_set
 
-    def _run(
-        self, files: list[tuple[str, FileInfo]], pieces: list[list[FileSplit]]
-    ) -> list[list[Path]]:
-        by_file = [
-            {
-                self._folder / f"raw-{index}-{piece[0] if piece else 'all'}": (found, piece)
-                for piece in of_file
-            }
-            for index, ((_, found), of_file) in enumerate(zip(files, pieces, strict=True))
-        ]
-        jobs = {folder: job for of_file in by_file for folder, job in of_file.items()}
-        run_once_across_processes(
-            {
-                folder: partial(
-                    self._parse, *job, f"Reading the data: part {number} of {len(jobs)}"
-                )
-                for number, (folder, job) in enumerate(jobs.items(), 1)
-            },
-            lambda: self._heartbeat("Reading the data: waiting for the last parts"),
-        )
-        return [list(of_file) for of_file in by_file]
 
-    def _parse(self, found: FileInfo, piece: FileSplit, status: str, scratch: Path) -> None:
-        report, spellings = ReadingReport(), RawIdCollector()
+def _splits_of(source: DataSource, info: FileInfo) -> list[FileSplit]:
+    # Small files are not even opened, or every rank would touch each of thousands.
+    return source.open(info).pieces() if info.size > base.PIECE_BYTES else [None]
 
-        def rows() -> Iterator[Rows]:
-            for block in self._source.blocks(found, piece):
-                self._heartbeat(f"{status}, {found.name}")
-                yield from self._parse_block(block, report, spellings)
-                spellings.flush(scratch)
 
-        try:
-            write_rows(scratch, rows())
-        except Misaligned:
-            (scratch / "misaligned").touch()
-        report.save(scratch)
+def _parse_splits(
+    source: DataSource,
+    files: list[FileInfo],
+    splits: list[list[FileSplit]],
+    folder: Path,
+    heartbeat: Heartbeat,
+) -> list[list[Path]]:
+    """Parse the splits that have no folder yet. Returns each file's folders."""
+    parser = RowParser(source.config)
+    total = sum(map(len, splits))
+    jobs: dict[Path, Callable[[Path], object]] = {}
+    parts: list[list[Path]] = []
+    for index, (info, file_splits) in enumerate(zip(files, splits, strict=True)):
+        parts.append([folder / f"raw-{index}-{s[0] if s else 'all'}" for s in file_splits])
+        for part, split in zip(parts[-1], file_splits, strict=True):
+            status = f"Reading the data: part {len(jobs) + 1} of {total}, {info.name}"
+            on_block = partial(heartbeat, status)
+            jobs[part] = partial(_parse_split, source, parser, info, split, on_block)
+    run_once_across_processes(
+        jobs, lambda: heartbeat("Reading the data: waiting for the last parts")
+    )
+    return parts
 
-    def _parse_block(
-        self, block: Block, report: ReadingReport, spellings: RawIdCollector
-    ) -> Iterator[Rows]:
-        def refuse(count: int, describe: Callable[[], str]) -> None:
-            if self._source.config.data.on_bad_row == "error":
-                raise UserError(describe())
-            # Finding a line's number takes a pass over the file, so each piece names only one.
-            report.add(ReadingReport(count, [] if report.examples else [describe()]))
 
-        report.add(ReadingReport(notes=block.notes))
+def _parse_split(
+    source: DataSource,
+    parser: RowParser,
+    info: FileInfo,
+    split: FileSplit,
+    on_block: Callable[[], None],
+    folder: Path,
+) -> None:
+    block_parser = _BlockParser(source, parser)
+
+    def slices() -> Iterator[Rows]:
+        for block in source.blocks(info, split):
+            on_block()
+            rows = block_parser.parse(block)
+            block_parser.raw_ids.flush(folder)
+            if rows is not None:
+                yield rows
+
+    try:
+        write_rows(folder, slices())
+    except Misaligned:
+        (folder / _MISALIGNED).touch()
+    block_parser.report.save(folder)
+
+
+class _BlockParser:
+    """Parses the blocks of one split, and follows `data.on_bad_row`."""
+
+    def __init__(self, source: DataSource, parser: RowParser) -> None:
+        self._source = source
+        self._parser = parser
+        self._skips_bad_rows = source.config.data.on_bad_row == "skip"
+        self.report = ReadingReport()
+        self.raw_ids = RawIdCollector(source.config)
+
+    def parse(self, block: Block) -> Rows | None:
+        """Return the block's good rows, if it has any."""
+        self.report.add(ReadingReport(notes=block.notes))
         for describe in block.bad_rows:
-            refuse(1, describe)
+            if not self._skips_bad_rows:
+                raise UserError(describe())
+            self._count_skipped(1, describe)
         chunk = Chunk.of(block)
-        while len(chunk):
-            try:
-                parsed = parse(self._source.config, self._source.joined(chunk), spellings)
-            except BadRows as bad:
-                rows, describe = bad.rows, bad.describe
-            else:
-                report.add(ReadingReport(rows=len(chunk), matches=chunk.matches))
-                yield parsed
-                return
-            if self._source.config.data.on_bad_row == "error":
-                describe = self._earliest(chunk, rows[0], describe)
-            refuse(len(rows), describe)
-            chunk = chunk.without(rows)
 
-    def _earliest(self, chunk: Chunk, row: int, describe: Callable[[], str]) -> Callable[[], str]:
-        """Columns are read one by one, and a later one may be bad in an earlier row."""
-        try:
-            if row:
-                above = chunk.without(np.arange(row, len(chunk)))
-                parse(self._source.config, self._source.joined(above), RawIdCollector())
-        except BadRows as bad:
-            return self._earliest(chunk, bad.rows[0], bad.describe)
-        return describe
+        def on_bad_rows(bad: BadRows) -> None:
+            if not self._skips_bad_rows:
+                raise UserError(self._earliest(chunk, bad).describe()) from None
+            self._count_skipped(len(bad.rows), bad.describe)
+
+        _, rows = chunk.convert_good_rows(self._join_and_parse, on_bad_rows)
+        return rows
+
+    def _join_and_parse(self, chunk: Chunk) -> Rows:
+        joined = self._source.joined(chunk)
+        rows = self._parser.parse(joined, self.raw_ids.add)
+        self.report.add(ReadingReport(rows=len(joined), matches=joined.matches))
+        return rows
+
+    def _count_skipped(self, count: int, describe: Callable[[], str]) -> None:
+        # Finding a line's number takes a pass over the file, so each split describes only one.
+        examples = [] if self.report.examples else [describe()]
+        self.report.add(ReadingReport(count, examples))
+
+    def _earliest(self, chunk: Chunk, bad: BadRows) -> BadRows:
+        """Columns are parsed one by one, so a later column may be bad in an earlier row."""
+        while bad.rows[0]:
+            try:
+                self._parser.parse(self._source.joined(chunk.take(np.arange(bad.rows[0]))))
+                break
+            except BadRows as earlier:
+                bad = earlier
+        return bad

@@ -1,12 +1,14 @@
-"""The parsed rows of all files, and the set that each of them belongs to."""
+"""The parsed rows of all files, dealt into the train, eval and test sets."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from recpatch.config.schema.root import Config
+from recpatch.config.root import Config
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport
 from recpatch.data.prepare.split import SETS, sets_by_row, time_limits
 from recpatch.data.prepare.user_timeline import Timeline
@@ -14,93 +16,131 @@ from recpatch.data.rows import Rows, map_rows
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import joined
 
-# Only there to put the rows in order.
-_ORDERING = ("users", "times", "split_times")
+# These matrices only put the rows in order, and are not encoded.
+_ORDERING_MATRICES = ("users", "times", "split_times")
 
 
 class ParsedData:
     def __init__(self, config: Config, parts: dict[str, list[Path]], heartbeat: Heartbeat) -> None:
-        """`parts` holds the parts of each set that has files of its own, training rows first."""
-        self._config, self._heartbeat, self._origins = config, heartbeat, set(parts)
+        """`parts` has the folders of each set with files of its own, with "train" first."""
+        self._config = config
+        self._parts = parts
+        self._heartbeat = heartbeat
         self.set_names = [name for name in SETS if name in parts or config.data.split.makes(name)]
+
         self.report = ReadingReport()
-        self._parts = [(name, folder) for name, folders in parts.items() for folder in folders]
-        for _, folder in self._parts:
-            self.report.add(ReadingReport.load(folder))
-        for side in (name for name, count in self.report.matches.items() if not count):
-            raise config.error(("data", "join"), f"no row's key is in {side}; 007 is not 7")
+        for folders in parts.values():
+            for folder in folders:
+                self.report.add(ReadingReport.load(folder))
+        for side_table, matches in self.report.matches.items():
+            if not matches:
+                problem = f"no row's key is in {side_table}; 007 is not 7"
+                raise config.error(("data", "join"), problem)
+
         self._timeline = None
-        if config.data.history and any(self._mapped()):
-            origins = [
-                np.full(len(part), SETS.index(name), np.int8) for name, part in self._mapped()
-            ]
-            self._timeline = Timeline(
-                self._column("users"), self._column("times"), np.concatenate(origins)
-            )
+        if config.data.history and self.report.rows:
+            file_sets = [np.full(len(p), SETS.index(name), np.int8) for name, p in self._mapped()]
+            users, times = self._column("users"), self._column("times")
+            self._timeline = Timeline(users, times, np.concatenate(file_sets))
         if config.data.split.by == "time":
-            times = (
-                part.matrices["split_times"][:, 0]
-                for name, part in self._mapped()
-                if name == "train"
-            )
-            self._time_limits = time_limits(config, times)
+            training_parts = (part for name, part in self._mapped() if name == "train")
+            split_times = (part.matrices["split_times"][:, 0] for part in training_parts)
+            self._time_limits = time_limits(config, split_times)
 
-    def rows(self, name: str) -> Iterator[Rows]:
-        origin, first_row, count = name if name in self._origins else "train", 0, 0
-        for of_set, part in self._mapped():
-            for start, rows in part.slices() if of_set == origin else ():
-                self._heartbeat(f"Encoding the data: {count:,} {name} rows")
-                numbers = first_row + start + np.arange(len(rows))
-                if self._timeline:
-                    rows.matrices["spans"] = self._timeline.spans(numbers)
-                if origin == "train":
-                    is_own = self._sets(numbers, rows) == SETS.index(name)
-                    rows = rows if is_own.all() else rows.take(np.flatnonzero(is_own))
-                count += len(rows)
-                yield replace(
-                    rows, matrices={k: m for k, m in rows.matrices.items() if k not in _ORDERING}
-                )
-            first_row += len(part)
+    def rows(self, set_name: str) -> Iterator[Rows]:
+        """Yield a set's rows in slices. Raises UserError at the end if there were none."""
+        file_set = set_name if set_name in self._parts else "train"
+        count = 0
+        for row_numbers, rows in self._slices(file_set):
+            self._heartbeat(f"Encoding the data: {count:,} {set_name} rows")
+            if self._timeline:
+                rows.matrices["spans"] = self._timeline.spans(row_numbers)
+            if file_set == "train":
+                is_in_set = self._set_indices(row_numbers, rows) == SETS.index(set_name)
+                if not is_in_set.all():
+                    rows = rows.take(np.flatnonzero(is_in_set))
+            count += len(rows)
+            matrices = {k: m for k, m in rows.matrices.items() if k not in _ORDERING_MATRICES}
+            yield replace(rows, matrices=matrices)
         if not count:
-            path = joined(self._config.data.root, self._config.data.paths()[origin])
-            is_split = any(of_set == origin for of_set, _ in self._mapped())
-            cause = f"data.split leaves it none of {path}" if is_split else f"{path} has no rows"
-            raise UserError(
-                " ".join(
-                    [f"the {name} set is empty: {cause}.", *map(str.strip, self.report.lines()[:2])]
-                )
-            )
+            raise self._empty_set_error(set_name, file_set)
 
-    def in_time_order(self, feature: str) -> np.ndarray:
-        """The codes of an id feature, where the rows' spans point."""
+    def timeline_of(self, feature: str) -> np.ndarray:
+        """Return an id feature's codes in the order that the rows' spans point into."""
         assert self._timeline is not None
         column = self._config.single_id_features.index(feature)
         return self._column("ids", column)[self._timeline.order]
 
-    def events(self) -> tuple[np.ndarray, np.ndarray]:
-        """The users and the times, in the same order."""
+    def timeline_users_and_times(self) -> tuple[np.ndarray, np.ndarray]:
         assert self._timeline is not None
-        return self._column("users")[self._timeline.order], self._column("times")[
-            self._timeline.order
-        ]
+        order = self._timeline.order
+        return self._column("users")[order], self._column("times")[order]
 
     def _mapped(self) -> Iterator[tuple[str, Rows]]:
-        """One at a time, since each holds some files open."""
-        for name, folder in self._parts:
-            if (part := map_rows(folder)).matrices:
-                yield name, part
+        """Map the parts that have rows one at a time, since each holds some files open."""
+        for name, folders in self._parts.items():
+            for folder in folders:
+                part = map_rows(folder)
+                if part.matrices:
+                    yield name, part
 
-    def _sets(self, numbers: np.ndarray, rows: Rows) -> np.ndarray:
+    def _slices(self, file_set: str) -> Iterator[tuple[np.ndarray, Rows]]:
+        """Yield the rows of one set's files, with their numbers among the rows of all files."""
+        first_row = 0
+        for name, part in self._mapped():
+            if name == file_set:
+                for start, rows in part.slices():
+                    yield first_row + start + np.arange(len(rows)), rows
+            first_row += len(part)
+
+    def _set_indices(self, row_numbers: np.ndarray, rows: Rows) -> np.ndarray:
+        """Return the index into SETS for some rows of `data.train`."""
         split = self._config.data.split
         if split.by == "last" and self._timeline:
-            return self._timeline.sets_by_last(numbers)
+            return self._timeline.sets_by_last(row_numbers)
         if split.by == "time":
-            return np.searchsorted(
-                self._time_limits, rows.matrices["split_times"][:, 0], side="right"
-            )
-        return sets_by_row(split, numbers)
+            times = rows.matrices["split_times"][:, 0]
+            return np.searchsorted(self._time_limits, times, side="right")
+        return sets_by_row(split, row_numbers)
 
     def _column(self, matrix: str, column: int = 0) -> np.ndarray:
-        return np.concatenate(
-            [part.matrices[matrix][:, column].copy() for _, part in self._mapped()]
-        )
+        parts = [part.matrices[matrix][:, column].copy() for _, part in self._mapped()]
+        return np.concatenate(parts)
+
+    def _empty_set_error(self, set_name: str, file_set: str) -> UserError:
+        data = self._config.data
+        path = joined(data.root, data.paths()[file_set])
+        if any(name == file_set for name, _ in self._mapped()):
+            cause = f"data.split leaves it none of {path}"
+        else:
+            cause = f"{path} has no rows"
+        details = [line.strip() for line in self.report.lines()[:2]]
+        return UserError(" ".join([f"the {set_name} set is empty: {cause}.", *details]))
+
+
+class Fingerprint:
+    """A checksum of the parsed rows, whatever their files' names and times.
+
+    Saved runs hold one, so what goes into it is a stored format.
+    """
+
+    def __init__(self) -> None:
+        # One for each array, so that it does not matter where the slices end.
+        self._digests: dict[str, xxh3_64] = defaultdict(xxh3_64)
+
+    def track(self, set_name: str, slices: Iterable[Rows]) -> Iterator[Rows]:
+        """Yield the slices, adding each to the checksum."""
+        for rows in slices:
+            arrays: dict[str, np.ndarray | None] = dict(rows.matrices)
+            for name, bags in rows.bags.items():
+                arrays[f"lengths/{name}"] = bags.lengths
+                arrays[f"values/{name}"] = bags.values
+                arrays[f"weights/{name}"] = bags.weights
+            for name, values in arrays.items():
+                if values is not None and values.size:
+                    self._digests[f"{set_name}/{name}"].update(np.ascontiguousarray(values).data)
+            yield rows
+
+    def hexdigest(self) -> str:
+        lines = sorted(f"{name}={digest.hexdigest()}" for name, digest in self._digests.items())
+        return xxh3_64_hexdigest("\n".join(lines).encode())

@@ -1,4 +1,4 @@
-"""Which set each row of `data.train` belongs to."""
+"""Decide which set each row of `data.train` belongs to."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -7,8 +7,8 @@ from math import lcm
 import numpy as np
 import pyarrow as pa
 
+from recpatch.config.root import Config
 from recpatch.config.schema.data import Split
-from recpatch.config.schema.root import Config
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import BadValue
 from recpatch.data.features.statistics import Quantiles
@@ -17,30 +17,35 @@ SETS = ("train", "eval", "test")
 
 
 def sets_by_row(split: Split, row_numbers: np.ndarray) -> np.ndarray:
-    """Indices into SETS. Of each shortest period, the last rows are test and those before eval."""
-    shares = [Fraction(share).limit_denominator(10**6) for share in (split.eval, split.test)]
-    period = lcm(*(share.denominator for share in shares))
-    starts = [int(period * (1 - sum(shares))), int(period * (1 - shares[1]))]
-    return np.searchsorted(starts, row_numbers % period, side="right")
+    """Return indices into SETS. With 0.1 each, of every ten rows the 9th is eval, the 10th test."""
+    eval_fraction = Fraction(split.eval).limit_denominator(10**6)
+    test_fraction = Fraction(split.test).limit_denominator(10**6)
+    period = lcm(eval_fraction.denominator, test_fraction.denominator)
+    first_eval = int(period * (1 - eval_fraction - test_fraction))
+    first_test = int(period * (1 - test_fraction))
+    return np.searchsorted([first_eval, first_test], row_numbers % period, side="right")
 
 
 def time_limits(config: Config, times: Iterable[np.ndarray]) -> list[float]:
-    """The first times of the eval and of the test set. Rows of one time stay together."""
+    """Return the first time of the eval set and of the test set. Rows of one time stay together."""
     split = config.data.split
     if split.eval or split.test:
-        sample = Quantiles()
+        quantiles = Quantiles()
         for part in times:
-            sample.add(part)
-        return list(sample.at([1 - split.eval - split.test, 1 - split.test]))
-    test = _limit(config, "test_from", np.inf)
-    if (first := _limit(config, "eval_from", test)) > test:
+            quantiles.add(part)
+        return list(quantiles.at([1 - split.eval - split.test, 1 - split.test]))
+    test_from = np.inf
+    if split.test_from is not None:
+        test_from = _parse_time(config, "test_from", split.test_from)
+    eval_from = test_from
+    if split.eval_from is not None:
+        eval_from = _parse_time(config, "eval_from", split.eval_from)
+    if eval_from > test_from:
         raise config.error(("data", "split", "eval_from"), "must come before test_from")
-    return [first, test]
+    return [eval_from, test_from]
 
 
-def _limit(config: Config, key: str, default: float) -> float:
-    if (value := getattr(config.data.split, key)) is None:
-        return default
+def _parse_time(config: Config, key: str, value: str | float) -> float:
     try:
         return float(read_times(pa.array([value]), config.data.day_first)[0])
     except BadValue as bad:

@@ -1,0 +1,132 @@
+"""The feature, task and model types, by the name that a config gives as `type`.
+
+A shipped type's name is short for a `package.module:Class`, and a user's type is named in that
+form. Both are imported on first use, so every rank and every bundle finds the same class.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from recpatch.config.schema.base import ConfigKeyError, check_import_path
+from recpatch.config.schema.features import DenseFeature, SparseFeature
+from recpatch.config.schema.models import ModelConfig
+from recpatch.config.schema.tasks import PointwiseTask
+from recpatch.config.schema.typed import TypedSection
+from recpatch.config.user_code import import_object
+from recpatch.errors import suggest
+
+OWN_TYPE = "package.module:Class"
+
+
+@dataclass(frozen=True)
+class Registry:
+    # None of these modules may import torch, so that a mistake in a config shows at once.
+    shipped: dict[str, str]
+    # What a user's class must derive from.
+    base_classes: tuple[type[TypedSection], ...]
+    # The type that stands in for a user's class that derives from none of them.
+    adapter: str | None = None
+
+    def resolve(self, name: Any) -> type[TypedSection]:
+        """Return the class for a `type`, or raise ValueError."""
+        if isinstance(name, str) and name in self.shipped:
+            return resolve_name(self.shipped[name])
+        if not is_own_type(name):
+            hint = suggest(str(name), [*self.shipped, OWN_TYPE])
+            raise ValueError(f"cannot be {name!r:.80}; {hint}")
+        cls = import_object(check_import_path(name))
+        if isinstance(cls, type) and issubclass(cls, self.base_classes):
+            if cls.__abstractmethods__:
+                methods = ", ".join(sorted(cls.__abstractmethods__))
+                raise ValueError(f"{name} must implement {methods}")
+            return cls
+        if self.adapter:
+            return resolve_name(self.adapter)
+        bases = " or ".join(f"recpatch.{base.__name__}" for base in self.base_classes)
+        raise ValueError(f"{name} is not a subclass of {bases}")
+
+    def validate(self, values: Any) -> TypedSection:
+        """Make a section of the class that its `type` names."""
+        if isinstance(values, TypedSection):
+            return values
+        if not isinstance(values, dict):
+            raise ValueError(f"must be a mapping such as {{type: {values!s:.80}}}")
+        if "type" not in values:
+            raise _missing_type_error(values)
+        try:
+            cls = self.resolve(values["type"])
+        except ValueError as error:
+            raise ConfigKeyError(("type",), str(error)) from None
+        return cls.model_validate(values)
+
+    def add_default_columns(self, entries: Any) -> Any:
+        """Make each entry's name its `column`, if its type has one and it sets none."""
+        if not isinstance(entries, dict):
+            return entries
+        completed = dict(entries)
+        for name, values in entries.items():
+            # `validate` reports a bad entry, with its place.
+            with suppress(ValueError, KeyError, TypeError):
+                if "column" in self.resolve(values["type"]).model_fields:
+                    completed[name] = {"column": name, **values}
+        return completed
+
+
+FEATURE_TYPES = Registry(
+    {
+        "id": "recpatch.data.features.types.ids:IdFeature",
+        "bucket": "recpatch.data.features.types.bucket:BucketFeature",
+        "time": "recpatch.data.features.types.time:TimeFeature",
+        "number": "recpatch.data.features.types.number:NumberFeature",
+        "sequence": "recpatch.data.features.types.sequence:SequenceFeature",
+        "history": "recpatch.data.features.types.sequence:HistoryFeature",
+    },
+    (DenseFeature, SparseFeature),
+)
+
+TASK_TYPES = Registry(
+    {
+        "binary": "recpatch.tasks.binary:BinaryTask",
+        "regression": "recpatch.tasks.regression:RegressionTask",
+        "retrieval": "recpatch.config.schema.tasks:RetrievalTask",
+    },
+    (PointwiseTask,),
+)
+
+MODEL_TYPES = Registry(
+    {
+        "deepfm": "recpatch.models.configs:DeepFMConfig",
+        "dlrm": "recpatch.models.configs:DLRMConfig",
+        "dcnv2": "recpatch.models.configs:DCNv2Config",
+        "din": "recpatch.models.configs:DINConfig",
+        "mmoe": "recpatch.models.configs:MMoEConfig",
+        "sasrec": "recpatch.models.configs:SASRecConfig",
+        "two_tower": "recpatch.models.configs:TwoTowerConfig",
+    },
+    (ModelConfig,),
+    adapter="recpatch.models.own_model:OwnModelConfig",
+)
+
+
+def is_own_type(name: Any) -> bool:
+    return isinstance(name, str) and ":" in name
+
+
+def own_types(config_values: dict[str, Any]) -> list[str]:
+    """List the user's classes that validating these values would import."""
+    sections = [
+        *config_values["features"].values(),
+        *config_values["tasks"].values(),
+        config_values["model"],
+    ]
+    return list(dict.fromkeys(s["type"] for s in sections if is_own_type(s["type"])))
+
+
+def _missing_type_error(values: dict[str, Any]) -> ConfigKeyError:
+    for key in values:
+        hint = suggest(key, ["type"])
+        if hint.startswith("did you mean"):
+            return ConfigKeyError((key,), f"unknown key; {hint}")
+    return ConfigKeyError(("type",), "this key is required")

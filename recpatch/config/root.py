@@ -1,0 +1,186 @@
+"""The whole config. `cross_checks` has the rules that span its sections."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny
+
+from recpatch.config.registry import FEATURE_TYPES, MODEL_TYPES, TASK_TYPES
+from recpatch.config.schema.base import ConfigKeyError, KeyPath, NonNegativeInt, Section, Text
+from recpatch.config.schema.data import DataConfig
+from recpatch.config.schema.features import (
+    DenseFeature,
+    Feature,
+    IdSequence,
+    Pretrained,
+    SparseFeature,
+)
+from recpatch.config.schema.models import ModelConfig
+from recpatch.config.schema.tasks import Direction, PointwiseTask, RetrievalTask, Task
+from recpatch.config.schema.training import TrainConfig
+from recpatch.config.source_locations import SourceLocations
+from recpatch.errors import UserError
+
+ShardingType = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "data_parallel"]
+
+_Feature = Annotated[SerializeAsAny[Feature], BeforeValidator(FEATURE_TYPES.validate)]
+_Task = Annotated[SerializeAsAny[Task], BeforeValidator(TASK_TYPES.validate)]
+_Model = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODEL_TYPES.validate)]
+_Features = Annotated[dict[Text, _Feature], BeforeValidator(FEATURE_TYPES.add_default_columns)]
+_Tasks = Annotated[
+    dict[Text, _Task], Field(min_length=1), BeforeValidator(TASK_TYPES.add_default_columns)
+]
+
+
+class Config(Section):
+    output_dir: Text = Field(
+        description="the run's folder; by default `runs/` and the config's name"
+    )
+    seed: NonNegativeInt = Field(
+        default=0, description="decides the initial values and the order of the rows"
+    )
+    data: DataConfig = Field(description="where the rows are")
+    features: _Features = Field(description="the model's inputs, by name")
+    tasks: _Tasks = Field(description="what the model predicts, by name")
+    model: _Model = Field(description="the dense model")
+    sharding: dict[str, ShardingType] = Field(
+        default={}, description="by feature, how its table is sharded; the planner places the rest"
+    )
+    train: TrainConfig = Field(
+        default=TrainConfig(), description="optimizers, the schedule and the loop"
+    )
+
+    _locations: SourceLocations = PrivateAttr(default_factory=SourceLocations)
+
+    # Errors that name the file and the line.
+
+    @property
+    def locations(self) -> SourceLocations:
+        return self._locations
+
+    def set_locations(self, locations: SourceLocations) -> None:
+        self._locations = locations
+
+    def error(self, path: KeyPath, problem: str) -> UserError:
+        """Make an error about the key at `path`, such as a column that the data lacks."""
+        return self._locations.error(path, problem)
+
+    @contextmanager
+    def locating_errors(self, *section: str) -> Iterator[None]:
+        """Turn a `ConfigKeyError` about a key of `section` into a UserError with its location."""
+        try:
+            yield
+        except ConfigKeyError as error:
+            raise self.error((*section, *error.path), error.problem) from None
+
+    # Features.
+
+    @property
+    def sparse_features(self) -> dict[str, SparseFeature]:
+        return {name: f for name, f in self.features.items() if isinstance(f, SparseFeature)}
+
+    @property
+    def dense_features(self) -> dict[str, DenseFeature]:
+        return {name: f for name, f in self.features.items() if isinstance(f, DenseFeature)}
+
+    @property
+    def sequence_features(self) -> dict[str, IdSequence]:
+        return {name: f for name, f in self.features.items() if isinstance(f, IdSequence)}
+
+    @property
+    def history_features(self) -> dict[str, IdSequence]:
+        """The sequences that are made of each user's earlier rows."""
+        return {name: f for name, f in self.sequence_features.items() if f.is_history}
+
+    @property
+    def single_id_features(self) -> list[str]:
+        """The sparse features with one id a row: the columns of the matrix `ids`."""
+        return [name for name, feature in self.sparse_features.items() if not feature.has_bags]
+
+    @property
+    def number_columns(self) -> list[str]:
+        """The dense feature that each column of the matrix `numbers` belongs to."""
+        return [name for name, f in self.dense_features.items() for _ in range(f.width)]
+
+    @property
+    def pretrained_files(self) -> dict[str, Pretrained]:
+        features = self.sparse_features.items()
+        return {name: f.pretrained_file for name, f in features if f.pretrained_file}
+
+    def table_of(self, name: str) -> str:
+        """Return the name of the feature that owns the table which this feature reads."""
+        # Twice, since a sequence's id feature may itself share a table.
+        name = self.features[name].shared_table or name
+        return self.features[name].shared_table or name
+
+    def table_owner(self, name: str) -> SparseFeature:
+        owner = self.features[self.table_of(name)]
+        assert isinstance(owner, SparseFeature)
+        return owner
+
+    def dim_of(self, name: str) -> int:
+        return self.table_owner(name).dim or self.model.embedding_dim
+
+    @property
+    def sequence_tables(self) -> set[str]:
+        """The features whose table a sequence reads."""
+        return {self.table_of(name) for name in self.sequence_features}
+
+    # Tasks.
+
+    @property
+    def pointwise_tasks(self) -> dict[str, PointwiseTask]:
+        return {name: t for name, t in self.tasks.items() if isinstance(t, PointwiseTask)}
+
+    @property
+    def retrieval(self) -> RetrievalTask | None:
+        return next((t for t in self.tasks.values() if isinstance(t, RetrievalTask)), None)
+
+    @property
+    def item_features(self) -> set[str]:
+        """The features that describe a retrieval task's item, and so are not part of a query."""
+        task = self.retrieval
+        return {task.item, *self.model.item_tower_features} if task else set()
+
+    @property
+    def label_columns(self) -> list[str]:
+        """The task that each column of the matrix `labels` belongs to."""
+        return [name for name, t in self.pointwise_tasks.items() for _ in range(t.label_width)]
+
+    @property
+    def group_columns(self) -> dict[str, str]:
+        """By task, the data's column for each column of the matrix `groups`."""
+        return {name: t.group_column for name, t in self.pointwise_tasks.items() if t.group_column}
+
+    def stopping_metrics(self) -> dict[str, tuple[tuple[str, ...], Direction]]:
+        """For each name that early stopping takes, its keys in a record and its direction."""
+        metrics: dict[str, tuple[tuple[str, ...], Direction]] = {"loss": (("loss",), "min")}
+        for task_name, task in self.tasks.items():
+            for metric, direction in task.metric_directions().items():
+                metrics[f"{task_name}.{metric}"] = (task_name, metric), direction
+                if len(self.tasks) == 1:
+                    metrics[metric] = (task_name, metric), direction
+        return metrics
+
+    # Files.
+
+    def files(self) -> dict[KeyPath, str]:
+        """Return each key that names data files, with its value."""
+        paths: dict[KeyPath, str] = {("data", key): path for key, path in self.data.paths().items()}
+        for index, join in enumerate(self.data.join):
+            paths["data", "join", index, "path"] = join.path
+        for name, file in self.pretrained_files.items():
+            paths["features", name, "pretrained", "path"] = file.path
+        return paths
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.data.cache or Path(self.output_dir, "cache"))
+
+
+def columns_of(name: str, owners: list[str]) -> slice:
+    """Return where `name` is in `Config.number_columns` or `Config.label_columns`."""
+    first = owners.index(name)
+    return slice(first, first + owners.count(name))

@@ -1,0 +1,1 @@
+"""The shipped feature types. `recpatch.config.schema.features` describes their interface."""

@@ -1,0 +1,154 @@
+"""The options and the needs of the shipped models.
+
+They stand apart from the modules, which need torch, so that a config is checked without it.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from recpatch.config.schema.base import (
+    ConfigKeyError,
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Text,
+)
+from recpatch.config.schema.models import ModelConfig
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recpatch.models.interface import ModelSpec
+
+
+class _ShippedModelConfig(ModelConfig):
+    # The nn.Module, whose constructor takes the spec and then the options.
+    module: ClassVar[str]
+
+    def build(self, spec: "ModelSpec") -> "nn.Module":
+        return resolve_name(self.module)(spec, **self.options())
+
+
+class _RankingModelConfig(_ShippedModelConfig):
+    placement_options: ClassVar = frozenset({"tensor_parallel"})
+
+    hidden: list[PositiveInt] = Field(
+        default=[256, 128], description="the widths of the MLP's layers"
+    )
+    dropout: Fraction = Field(
+        default=0.0, description="the dropout rate after each of those layers"
+    )
+    tensor_parallel: bool = Field(default=False, description="split those layers over the ranks")
+
+
+class DeepFMConfig(_RankingModelConfig):
+    module = "recpatch.models.deepfm:DeepFM"
+    # An id's linear weight is the last column of its row, so one lookup serves all three parts.
+    extra_columns = 1
+
+
+class DLRMConfig(_RankingModelConfig):
+    module = "recpatch.models.dlrm:DLRM"
+
+    bottom_hidden: list[PositiveInt] = Field(
+        default=[64], description="the widths of the layers that embed the numbers"
+    )
+
+
+class DCNv2Config(_RankingModelConfig):
+    module = "recpatch.models.dcnv2:DCNv2"
+
+    cross_layers: NonNegativeInt = Field(default=2, description="the number of cross layers")
+    cross_rank: PositiveInt | None = Field(
+        default=None, description="the rank of each cross layer's matrix; by default full"
+    )
+
+
+class DINConfig(_RankingModelConfig):
+    module = "recpatch.models.din:DIN"
+    needs_sequence = True
+
+    attention_hidden: list[PositiveInt] = Field(
+        default=[32], description="the widths of the layers that weigh a sequence's ids"
+    )
+
+
+class MMoEConfig(_ShippedModelConfig):
+    module = "recpatch.models.mmoe:MMoE"
+    placement_options: ClassVar = frozenset({"expert_parallel"})
+
+    hidden: list[PositiveInt] = Field(
+        default=[256, 128], description="the widths of each expert's layers"
+    )
+    dropout: Fraction = Field(
+        default=0.0, description="the dropout rate in the experts and the towers"
+    )
+    experts: PositiveInt = Field(default=4, description="the number of experts")
+    top_k: PositiveInt = Field(
+        default=2, description="how many experts a task's gate chooses for a row"
+    )
+    tower_hidden: list[PositiveInt] = Field(
+        default=[64], description="the widths of each task's own layers"
+    )
+    balance_weight: NonNegativeFloat = Field(
+        default=0.01, description="the factor of the loss that evens out the experts' load"
+    )
+    expert_parallel: bool = Field(
+        default=False, description="spread the experts over the ranks, at least one on each"
+    )
+
+    @model_validator(mode="after")
+    def _check_top_k(self) -> Self:
+        if self.top_k > self.experts:
+            problem = f"{self.top_k} is more than the {self.experts} experts"
+            raise ConfigKeyError(("top_k",), problem)
+        return self
+
+    @property
+    def splits_parallel_layers(self) -> bool:
+        return self.expert_parallel
+
+
+class SASRecConfig(_ShippedModelConfig):
+    module = "recpatch.models.sasrec:SASRec"
+    trains_on_windows = True
+    has_own_table = True
+
+    embedding_dim: PositiveInt = Field(
+        default=64, description="the width of the table and the transformer"
+    )
+    layers: PositiveInt = Field(default=2, description="the number of transformer blocks")
+    heads: PositiveInt = Field(default=2, description="the number of attention heads")
+    dropout: Fraction = Field(default=0.0, description="the dropout rate inside the transformer")
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.embedding_dim % self.heads:
+            raise ValueError(
+                f"embedding_dim ({self.embedding_dim}) must be a multiple of heads ({self.heads})"
+            )
+        return self
+
+
+class TwoTowerConfig(_ShippedModelConfig):
+    module = "recpatch.models.two_tower:TwoTower"
+    has_item_tower = True
+
+    embedding_dim: PositiveInt = Field(
+        default=64, description="the width of the tables and the vectors"
+    )
+    hidden: list[PositiveInt] = Field(
+        default=[], description="the widths of each tower's hidden layers"
+    )
+    dropout: Fraction = Field(
+        default=0.0, description="the dropout rate after each of those layers"
+    )
+    item_features: list[Text] = Field(
+        default=[],
+        description="more features for the item's tower; its id and those joined on it always are",
+    )
+    temperature: PositiveFloat = Field(default=0.1, description="the cosine is divided by this")

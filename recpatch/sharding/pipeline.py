@@ -1,0 +1,52 @@
+"""Run batches through one of TorchRec's train pipelines."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
+
+from recpatch.data.batch import Batch, BatchLoader
+from recpatch.distributed.world import World
+from recpatch.sharding.network import PipelinedBatch
+from recpatch.sharding.optimizers import Optimizers
+
+Batches = BatchLoader | list[Batch]
+
+
+class Pipeline:
+    def __init__(
+        self, module: nn.Module, optimizers: Optimizers, world: World, has_tables: bool
+    ) -> None:
+        self._module = module
+        self._optimizers = optimizers
+        self._world = world
+        # This one rewrites the model, so there is one for all runs.
+        self._sparse_pipeline = (
+            TrainPipelineSparseDist(module, optimizers, world.device) if has_tables else None
+        )
+
+    def run(self, batches: Batches, *, training: bool) -> Iterator[Any]:
+        """Yield, for each batch, the second value that `Objective.forward` returns.
+
+        The pipeline reads ahead, so take every result before starting another run.
+        """
+        self._module.train(training)
+        inputs: Iterator[PipelinedBatch] = map(PipelinedBatch, batches)
+        pipeline = self._sparse_pipeline
+        if pipeline is None:
+            pipeline = TrainPipelineBase(self._module, self._optimizers, self._world.device)
+            inputs = _with_last_repeated(inputs)
+        for _ in range(len(batches)):
+            with torch.set_grad_enabled(training):
+                result = pipeline.progress(inputs)
+            self._world.watchdog.tick()
+            yield result
+
+
+def _with_last_repeated(batches: Iterator[PipelinedBatch]) -> Iterator[PipelinedBatch]:
+    """In older TorchRec, the base pipeline runs a batch only if it can read the next one."""
+    for batch in batches:
+        yield batch
+    yield batch
