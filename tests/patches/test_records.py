@@ -1,6 +1,5 @@
 """Every patch has a proof, and the values in its record are the ones that really come out."""
 
-import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from tests.support.patch_examples import (
     longest_sort,
     shard_twice,
 )
-from tests.support.proofs import PROVEN, assert_fails_with
+from tests.support.proofs import EXAMPLES, PROVEN, assert_fails_with, no_error, warning_or_silence
 from tests.support.ranks import RankError, on_ranks
 from tests.support.tables import (
     CPU,
@@ -68,17 +67,6 @@ def count_admitted(table, *batches, **options):
     for ids in batches:
         first_output(model, "a", {"a": [list(ids)]})
     return sum(raw >= 1000 for raw in zch_rows(model, table))
-
-
-def no_error(function):
-    function()
-    return "no error"
-
-
-def warning_or_silence(function):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        function()
-    return "a warning" if patches.PatchWarning in [w.category for w in caught] else "silence"
 
 
 def key_order():
@@ -142,8 +130,8 @@ MEAN = Table("m", ["a"], pooling="mean")
 SUM = Table("s", ["b"], "table_wise")
 WEIGHTED = Table("t", ["a"], "table_wise", "mean")
 SEQUENCES = Table("t", ["a", "b"], "data_parallel", None)
-# For each patch, the number of ranks and a function that returns the value in its record.
-EXAMPLES = {
+# The others stand beside their proofs, under `example_of`.
+EXAMPLES |= {
     "data_parallel_optimizer": (1, lambda: after_backward(Table("t", ["a"], "data_parallel"))),
     "dense_sequence_lookup": (
         1,
@@ -245,9 +233,13 @@ EXAMPLES = {
 }
 
 
-def test_every_patch_has_a_test_that_fails_without_it():
+@pytest.fixture(autouse=True)
+def _import_all_proofs():
     for file in Path(__file__).parent.glob("test_*.py"):
         import_module(f"{__package__}.{file.stem}")
+
+
+def test_every_patch_has_a_test_that_fails_without_it():
     assert set(catalogue()) == PROVEN
 
 

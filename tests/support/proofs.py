@@ -1,14 +1,44 @@
 """A proof of a patch passes with the patch, and without it fails in the way that it names."""
 
 import re
+import warnings
 
 import pytest
 
 from recpatch import patches
 from recpatch.patches._registry import catalogue
+from tests.support.patch_examples import STOCK_CRASHES
 from tests.support.ranks import RankError, on_ranks
 
 PROVEN = set()
+# By patch: the number of ranks, and a function that returns the value in the patch's record.
+EXAMPLES = {}
+
+
+def example_of(name, *, ranks=1, stock_crashes_with=None):
+    """Register the function that computes the `example` of a patch's record, on each rank.
+
+    If the record says "a crash", `stock_crashes_with` is a pattern for that error.
+    """
+
+    def register(function):
+        EXAMPLES[name] = ranks, function
+        if stock_crashes_with:
+            STOCK_CRASHES[name] = stock_crashes_with
+        return function
+
+    return register
+
+
+def no_error(function):
+    function()
+    return "no error"
+
+
+def warning_or_silence(function):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        function()
+    return "a warning" if patches.PatchWarning in [w.category for w in caught] else "silence"
 
 
 def proves(name, *, stock_fails_with, ranks=2, cases=((),)):
