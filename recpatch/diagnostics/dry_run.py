@@ -52,6 +52,7 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
         yield from _describe_plan(encoder, topology)
 
 
+@quiet_libraries(rank=0)
 def assumed_topology(world_size: int, device_type: str, memory_gib: float | None) -> Topology:
     """Describe a cluster that need not be at hand."""
     if device_type == "cpu":

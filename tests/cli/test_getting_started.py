@@ -1,6 +1,7 @@
 """`recpatch data`, `init` and `check`."""
 
 import hashlib
+import logging
 import threading
 import zipfile
 from functools import partial
@@ -129,3 +130,12 @@ def test_check_shows_the_data_and_a_plan_for_gpus_that_are_not_here(shop, tmp_pa
     assert on_ranks(0, main, [*words, "--memory-gib=2"]) == [2]
     assert "64.00 GiB (a: 1,073,741,824 rows of 7" in capfd.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_check_keeps_torchrecs_logs_out_of_its_output(shop, tmp_path, capfd):
+    def check():
+        logging.getLogger("torchrec").addHandler(logging.StreamHandler())
+        return main(["check", str(write_config(shop, tmp_path / "c.yaml"))])
+
+    assert on_ranks(0, check) == [0]
+    assert capfd.readouterr().err == ""
