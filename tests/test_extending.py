@@ -102,8 +102,8 @@ def test_the_feature_is_fitted_on_the_training_rows_alone(config, shop_data):
 class Bands(recpatch.PointwiseTask):
     """Three classes, with a label of three numbers."""
 
-    label_shape = property(lambda self: (3,))
-    output_shape = property(lambda self: (3,))
+    label_shape = (3,)
+    output_shape = (3,)
 
     def parse_labels(self, columns):
         return np.eye(3)[np.digitize(columns.numbers(self.column), [10, 20])]
@@ -127,7 +127,7 @@ class Bands(recpatch.PointwiseTask):
 class Cyclic(recpatch.DenseFeature):
     period: float = 86_400.0
 
-    width = property(lambda self: 2)
+    width = 2
 
     def parse(self, columns):
         values = columns.numbers(self.column)
@@ -227,3 +227,57 @@ def test_a_mistake_in_a_type_is_named_on_every_rank(shop, key, cls, cause):
 def test_their_options_are_checked_like_any_other(config, override, cause):
     with pytest.raises(recpatch.UserError, match=cause):
         load_config(config, [override])
+
+
+class NamesItsColumn(Cyclic):
+    def column_keys(self):
+        return {self.column: "number"}
+
+
+class UnknownKind(Cyclic):
+    def column_keys(self):
+        return {"column": "float"}
+
+
+class WidthIsAMethod(Cyclic):
+    def width(self):
+        return 2
+
+
+class TupleDefault(Cyclic):
+    edges: list[int] = (1, 2)
+
+
+class InfiniteDefault(Cyclic):
+    limit: float = math.inf
+
+
+class DefaultOfAnotherType(Cyclic):
+    limit: int = "many"
+
+
+class ShapeIsANumber(Bands):
+    output_shape = 3
+
+
+class UnknownDirection(Bands):
+    def metric_directions(self):
+        return {"accuracy": "maximize"}
+
+
+@pytest.mark.parametrize(
+    ("key", "cls", "cause"),
+    [
+        ("features.timestamp", NamesItsColumn, "must name options, .*'timestamp' is not one"),
+        ("features.timestamp", UnknownKind, "the kind 'float'; choose from id, number"),
+        ("features.timestamp", WidthIsAMethod, "width must be a positive int, or a property"),
+        ("features.timestamp", TupleDefault, r"edges: an option may hold .* not \(1, 2\)"),
+        ("features.timestamp", InfiniteDefault, "limit: an option may hold finite numbers"),
+        ("features.timestamp", DefaultOfAnotherType, "must be a whole number, not 'many'"),
+        ("tasks.seconds", ShapeIsANumber, "output_shape must be a tuple of ints"),
+        ("tasks.seconds", UnknownDirection, "'accuracy' max or min, not 'maximize'"),
+    ],
+)
+def test_a_wrong_declaration_is_named_before_any_data_is_read(shop, key, cls, cause):
+    with pytest.raises(recpatch.UserError, match=f"{key}.*{cause}"):
+        load_config(shop, [f"{key}={{type: '{own(cls)}'}}"])

@@ -59,7 +59,10 @@ class Registry:
             cls = self.resolve(values["type"])
         except ValueError as error:
             raise ConfigKeyError(("type",), str(error)) from None
-        return cls.model_validate(values)
+        section = cls.model_validate(values)
+        if is_own_type(section.type):
+            section.check_declarations()
+        return section
 
     def add_default_columns(self, entries: Any) -> Any:
         """Make each entry's name its `column`, if its type has one and it sets none."""

@@ -30,6 +30,9 @@ class OwnModelConfig(ModelConfig):
     def build(self, spec: "ModelSpec") -> "nn.Module":
         return self._module_class(spec, **self.options())
 
+    def check_declarations(self) -> None:
+        """The constructor's options have no declared types, and their defaults are not stored."""
+
     def check_buildable(self) -> None:
         from torch import nn
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from recpatch.config.schema.base import PositiveInt, Text
+from recpatch.config.schema.base import ConfigKeyError, PositiveInt, Text
 from recpatch.config.schema.data import Files
 from recpatch.config.schema.typed import ColumnReader
 
@@ -149,12 +149,18 @@ class DenseFeature(FittedFeature):
 
     Its options are pydantic fields. Implement `parse`, and as needed `width`, `column_keys`,
     `observe`, `fit` and `encode`.
+
+    Attributes:
+        width: How many numbers a row gets. Make it a property if it depends on an option.
     """
 
-    @property
-    def width(self) -> int:
-        """How many numbers a row gets."""
-        return 1
+    width: ClassVar[int] = 1
+
+    def check_declarations(self) -> None:
+        super().check_declarations()
+        if not (isinstance(self.width, int) and self.width >= 1):
+            expected = "a positive int, or a property that gives one"
+            raise ConfigKeyError(("type",), f"width must be {expected}, not {self.width!r:.60}")
 
 
 class SparseFeature(FittedFeature):

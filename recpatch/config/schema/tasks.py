@@ -6,13 +6,13 @@ catalogue (`RetrievalTask`).
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from recpatch.config.schema.base import ImportPath, PositiveFloat, PositiveInt, Text
+from recpatch.config.schema.base import ConfigKeyError, ImportPath, PositiveFloat, PositiveInt, Text
 from recpatch.config.schema.typed import ColumnKind, ColumnReader
 
 if TYPE_CHECKING:
@@ -39,8 +39,15 @@ class PointwiseTask(Task):
     Its options are pydantic fields. Implement `parse_labels`, `compute_loss`, `row_metrics` and
     `metric_directions`, and as needed `label_shape`, `output_shape`, `predict` and
     `prediction_columns`.
+
+    Attributes:
+        label_shape: The shape of one row's label. The default, (), is one number.
+        output_shape: The shape of the model's output for one row. Make either a property if it
+            depends on an option.
     """
 
+    label_shape: ClassVar[tuple[int, ...]] = ()
+    output_shape: ClassVar[tuple[int, ...]] = ()
     options_outside_cache: ClassVar = frozenset({"weight", "loss"})
     # Whether labels of 1 for the log's rows and 0 for sampled ones suit it.
     takes_negatives: ClassVar[bool] = False
@@ -55,15 +62,16 @@ class PointwiseTask(Task):
         description="with `skip`, a row may lack this label, and then counts for nothing",
     )
 
-    @property
-    def label_shape(self) -> tuple[int, ...]:
-        """The shape of one row's label. The default, (), is one number."""
-        return ()
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """The shape of the model's output for one row. The default, (), is one number."""
-        return ()
+    def check_declarations(self) -> None:
+        super().check_declarations()
+        for name, shape in (("label_shape", self.label_shape), ("output_shape", self.output_shape)):
+            if not (isinstance(shape, tuple) and all(isinstance(size, int) for size in shape)):
+                expected = "a tuple of ints, or a property that gives one"
+                raise ConfigKeyError(("type",), f"{name} must be {expected}, not {shape!r:.60}")
+        for metric, direction in self.metric_directions().items():
+            if direction not in get_args(Direction):
+                problem = f"metric_directions must give {metric!r} max or min, not {direction!r}"
+                raise ConfigKeyError(("type",), problem)
 
     @property
     def label_width(self) -> int:

@@ -1,8 +1,9 @@
 """The base classes of the sections that have a `type`: features, tasks and the model."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+import json
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from recpatch.config.schema.base import Section
+from recpatch.config.schema.base import ConfigKeyError, Section
 
 # What a row of a column holds. Readers mend decimal commas in "number" and "numbers" columns.
 ColumnKind = Literal["id", "number", "numbers", "other"]
@@ -20,6 +21,16 @@ class TypedSection(Section):
 
     type: str
 
+    def check_declarations(self) -> None:
+        """Raise `ConfigKeyError` for a mistake in a user's class that would only show later."""
+        # Other ranks, checkpoints and bundles get the options as JSON, with their defaults.
+        options = self.model_dump(exclude_none=True, warnings=False)
+        for key, value in options.items():
+            if not _survives_json(value):
+                allowed = "finite numbers, text, lists, and dicts with text keys"
+                raise ConfigKeyError((key,), f"an option may hold {allowed}, not {value!r:.60}")
+        self.model_validate(options)
+
 
 class ColumnReader(TypedSection):
     """A feature or a task: something that reads columns of the data."""
@@ -36,6 +47,17 @@ class ColumnReader(TypedSection):
         """
         return {"column": "other"}
 
+    def check_declarations(self) -> None:
+        super().check_declarations()
+        kinds = get_args(ColumnKind)
+        for key, kind in self.column_keys().items():
+            if key not in type(self).model_fields:
+                problem = f"column_keys must name options, such as 'column'; {key!r} is not one"
+                raise ConfigKeyError(("type",), problem)
+            if kind not in kinds:
+                problem = f"column_keys cannot give {key!r} the kind {kind!r}"
+                raise ConfigKeyError(("type",), f"{problem}; choose from {', '.join(kinds)}")
+
     def used_columns(self) -> list[ColumnUse]:
         uses = []
         for key, kind in self.column_keys().items():
@@ -47,3 +69,10 @@ class ColumnReader(TypedSection):
     def cached_options(self) -> dict[str, Any]:
         """The options that the encoded rows depend on."""
         return self.model_dump(exclude=set(self.options_outside_cache))
+
+
+def _survives_json(value: Any) -> bool:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    except (TypeError, ValueError):
+        return False

@@ -39,7 +39,7 @@ class NumberFeature(DenseFeature):
         return self
 
     @property
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         return (self.length or 1) + int(self.flag_missing)
 
     def column_keys(self) -> dict[str, ColumnKind]:
