@@ -2,7 +2,9 @@
 
 import math
 import re
+import sys
 from collections import Counter
+from types import ModuleType
 
 import numpy as np
 import onnxruntime
@@ -170,6 +172,58 @@ def test_a_rejected_value_is_named_with_its_line(shop, shop_data, tmp_path):
     assert train(shop, *overrides, "data.on_bad_row=skip").result["skipped_rows"] == 1
 
 
+class SeveralLabels(recpatch.PointwiseTask):
+    columns: list[str]
+
+    label_shape = output_shape = (2,)
+
+    def column_keys(self):
+        return {"columns": "number"}
+
+    def parse_labels(self, columns):
+        return np.column_stack([columns.numbers(name) for name in self.columns])
+
+    def compute_loss(self, outputs, labels, spec):
+        return (outputs - labels).abs().mean(dim=1)
+
+    def metric_directions(self):
+        return {}
+
+
+def test_a_task_may_take_its_labels_from_several_columns(shop, shop_data, tmp_path, capfd):
+    rows = read_rows(shop_data / "events.csv")
+    rows[5]["price_paid"] = ""
+    rows = [{"price_paid": "1", **row} for row in rows]
+    overrides = [
+        f"tasks={{both: {{type: '{own(SeveralLabels)}', columns: [seconds, price_paid]}}}}",
+        "features.seconds={type: number}",
+        f"data.train={write_rows(tmp_path / 'bad.csv', rows)}",
+    ]
+    message = mistake(recpatch.train, shop, overrides)
+    assert "line 7, column 'price_paid': an empty value is no label" in message
+    assert len(train(shop, *overrides, "tasks.both.missing=skip").losses) == 8
+    assert "the feature 'seconds' gives away the label of 'both'" in capfd.readouterr().out
+
+
+class SizedByNumPy(Frequency):
+    def table_rows(self, fitted):
+        return fitted["counts"].max() + 1
+
+
+def test_the_size_of_a_table_may_be_a_numpy_integer(shop):
+    feature = f"features.item={{type: '{own(SizedByNumPy)}'}}"
+    assert len(train(shop, feature).losses) == 8
+
+
+def test_a_type_from_a_notebook_is_asked_to_move_to_a_file(shop, monkeypatch):
+    notebook = ModuleType("notebook")
+    notebook.Cell = type("Cell", (Cyclic,), {"__module__": "notebook"})
+    monkeypatch.setitem(sys.modules, "notebook", notebook)
+    source = open_source(load_config(shop, ["features.timestamp={type: 'notebook:Cell'}"]))
+    with pytest.raises(recpatch.UserError, match="Cell has no source file"):
+        prepare_dataset(source)
+
+
 class Unfinished(recpatch.SparseFeature):
     pass
 
@@ -187,6 +241,31 @@ class OutsideItsTable(Frequency):
 class FitsAList(Frequency):
     def fit(self, summary):
         return {"ids": sorted(summary)}
+
+
+class FitsNothing(Frequency):
+    def fit(self, summary):
+        pass
+
+
+class NoTableRows(Frequency):
+    def table_rows(self, fitted):
+        pass
+
+
+class ReadsAnUnnamedColumn(Cyclic):
+    def parse(self, columns):
+        return columns.numbers("height")
+
+
+class RejectsByValue(Cyclic):
+    def parse(self, columns):
+        columns.reject(self.column, super().parse(columns) < 0, "is negative")
+
+
+class FloatMetric(Quantiles):
+    def row_metrics(self, outputs, labels):
+        return {"pinball": 0.5}
 
 
 class MeanLoss(Quantiles):
@@ -207,6 +286,11 @@ class MeanMetric(Quantiles):
         ("features.timestamp", TooNarrow, r"parse must return .* numbers of shape \[\d+, 2\]"),
         ("features.timestamp", OutsideItsTable, "gave 12, which is not a row number from 0 to 11"),
         ("features.timestamp", FitsAList, "'ids' must be a NumPy array"),
+        ("features.timestamp", FitsNothing, "fit must return a dict of arrays, not NoneType"),
+        ("features.timestamp", NoTableRows, "table_rows must return a positive int, not None"),
+        ("features.timestamp", ReadsAnUnnamedColumn, "'height', but its column_keys does not"),
+        ("features.timestamp", RejectsByValue, "takes one flag a row"),
+        ("tasks.seconds", FloatMetric, "must give 'pinball' a tensor, not 0.5"),
         ("tasks.seconds", MeanLoss, "compute_loss must return one loss a row"),
         ("tasks.seconds", MeanMetric, "must give 'pinball' one value a row"),
     ],

@@ -23,8 +23,9 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
             yield f"every training label of {name!r} is the same, so there is nothing to learn"
         if config.data.negatives:
             continue  # The labels come from the sampling, and not from a column.
+        label_columns = {use.name for use in task.used_columns()}
         for feature_name, feature in config.features.items():
-            if task.column in feature.value_columns:
+            if label_columns.intersection(feature.value_columns):
                 yield f"the feature {feature_name!r} gives away the label of {name!r}"
 
 

@@ -58,6 +58,8 @@ class MeanMetrics(PointwiseMetric):
     ) -> None:
         self._rows += len(labels)
         for name, values in self._row_metrics(outputs, labels).items():
+            if not torch.is_tensor(values):
+                raise UserError(f"row_metrics must give {name!r} a tensor, not {values!r:.60}")
             if values.shape != labels.shape[:1]:
                 shapes = f"[{len(labels)}], not shape {list(values.shape)}"
                 raise UserError(f"row_metrics must give {name!r} one value a row, {shapes}")

@@ -77,9 +77,9 @@ class Encoder:
         fitted: dict[str, np.ndarray] = {}
         for name, feature in features.items():
             arrays = feature.fit(summaries[name])
+            _check_storable(config, name, arrays)
             if older and name in older.config.features:
                 arrays = feature.inherit(arrays, older.config.features[name], older.fitted_of(name))
-            _check_storable(config, name, arrays)
             fitted |= {f"{array_name}/{name}": array for array_name, array in arrays.items()}
         for matrix, of_matrix in moments.items():
             fitted |= {f"mean/{matrix}": of_matrix.mean, f"std/{matrix}": of_matrix.std}
@@ -110,7 +110,11 @@ class Encoder:
     def table_rows(self, name: str) -> int:
         """Return the number of rows of the table that a feature reads."""
         owner = self.config.table_of(name)
-        return self.config.table_owner(owner).table_rows(self.fitted_of(owner))
+        rows = self.config.table_owner(owner).table_rows(self.fitted_of(owner))
+        if not (isinstance(rows, int | np.integer) and rows >= 1):
+            problem = f"table_rows must return a positive int, not {rows!r:.60}"
+            raise self.config.error(("features", owner, "type"), problem)
+        return int(rows)
 
     def label_moments(self, task: str) -> tuple[float, float]:
         """Return the training labels' mean and standard deviation, averaged over their columns."""
@@ -236,6 +240,8 @@ def _keep_number_scaling(config: Config, fitted: dict[str, np.ndarray], older: E
 
 def _check_storable(config: Config, name: str, arrays: Fitted) -> None:
     path = "features", name, "type"
+    if not isinstance(arrays, Mapping):
+        raise config.error(path, f"fit must return a dict of arrays, not {type(arrays).__name__}")
     for array_name, array in arrays.items():
         if array_name in _RESERVED_NAMES or "/" in array_name:
             raise config.error(

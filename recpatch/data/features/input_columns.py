@@ -13,6 +13,7 @@ from recpatch.data.columns.lists import read_lists
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.io.chunk import Chunk
+from recpatch.errors import UserError
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class InputColumns:
 
     def read(self, name: str, convert: Callable[[pa.Array], T]) -> T:
         """Call `convert` on the Arrow column, which holds text if it is from a CSV file."""
+        if name not in self._chunk.columns:
+            raise UserError(f"a type reads column {name!r}, but its column_keys does not name it")
         return self._chunk.read(name, convert)
 
     def numbers(self, name: str) -> np.ndarray:
@@ -47,7 +50,10 @@ class InputColumns:
 
     def reject(self, name: str, is_bad: np.ndarray, problem: str) -> None:
         """Mark rows as bad. `problem` follows the value in the message, as in "is negative"."""
-        self.read(name, lambda column: raise_where(is_bad, column, problem))
+        if np.shape(is_bad) != (len(self),):
+            shapes = f"[{len(self)}], not shape {list(np.shape(is_bad))}"
+            raise UserError(f"columns.reject({name!r}, ...) takes one flag a row, {shapes}")
+        self.read(name, lambda column: raise_where(np.asarray(is_bad), column, problem))
 
     def table_ids(self, name: str) -> np.ndarray:
         """Like `ids`, for the ids that the feature looks up in its table."""

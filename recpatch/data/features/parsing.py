@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpatch.config.root import Config
+from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.times import read_times
@@ -100,9 +101,11 @@ class RowParser:
             problem = f"parse_labels must return shape {list(expected)}, not {list(labels.shape)}"
             raise self._config.error(("tasks", name, "type"), problem)
         labels = labels.reshape(len(columns), task.label_width)
-        if task.missing == "error":
+        lacks_label = np.isnan(labels).any(axis=1)
+        if task.missing == "error" and lacks_label.any():
+            column = _column_to_blame(task, columns, int(lacks_label.argmax()))
             problem = "is no label; to allow that, give the task missing: skip"
-            columns.reject(task.column, np.isnan(labels).any(axis=1), problem)
+            columns.reject(column, lacks_label, problem)
         return labels
 
     def _parse_times(self, chunk: Chunk, name: str | None) -> np.ndarray:
@@ -133,6 +136,13 @@ def blank_labels(config: Config, count: int) -> dict[str, np.ndarray]:
         "labels": np.zeros((count, len(config.label_columns)), np.float32),
         "groups": np.zeros((count, len(config.group_columns)), np.int64),
     }
+
+
+def _column_to_blame(task: PointwiseTask, columns: InputColumns, row: int) -> str:
+    """Of the task's columns, return the first that is empty in this row, or else the first."""
+    names = [use.name for use in task.used_columns()]
+    empty = [name for name in names if not columns.read(name, lambda values: values[row].is_valid)]
+    return (empty or names)[0]
 
 
 def _stack(count: int, columns: Iterable[np.ndarray], dtype: type) -> np.ndarray:

@@ -130,7 +130,10 @@ def data_key(source: DataSource) -> str:
 
 def _module_text(cls: type) -> str:
     """A user who edits a type of their own must not get the rows that its old code encoded."""
-    return Path(inspect.getfile(cls)).read_text("utf-8", errors="replace")
+    try:
+        return Path(inspect.getfile(cls)).read_text("utf-8", errors="replace")
+    except (OSError, TypeError):
+        raise UserError(f"{cls.__name__} has no source file; move it to a .py file") from None
 
 
 def _build_cache(
