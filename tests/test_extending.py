@@ -17,6 +17,7 @@ import recpatch
 from examples.frequency_feature import Frequency
 from examples.quantiles_task import Quantiles
 from recpatch.config.loader import load_config
+from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from tests.support.commands import cli, read_rows, write_rows
@@ -161,6 +162,35 @@ def test_every_ranking_model_takes_a_task_of_several_numbers(shop, shop_data, tm
         "logloss": log_loss(classes, probabilities),
     }
     assert run.result["test"]["seconds"] == pytest.approx(expected, rel=1e-4)
+
+
+class Scaled(recpatch.DenseFeature):
+    factor: float = 1.0
+
+    def parse(self, columns):
+        return self.factor * columns.numbers(self.column)[:, None]
+
+
+def fit_encoder(config, *overrides, older=None):
+    warm_start = older and EncoderWarmStart.of(older)
+    source = open_source(load_config(config, overrides))
+    return prepare_dataset(source, warm_start=warm_start).encoder
+
+
+def test_a_warm_start_keeps_a_features_mean_unless_its_options_have_changed(shop):
+    feature = f"features.price={{type: '{own(Scaled)}'}}"
+    old = fit_encoder(shop, feature)
+    other_rows = fit_encoder(shop, feature, "data.split={by: row, eval: 0.5}", older=old)
+    rescaled = fit_encoder(shop, feature, "features.price.factor=100.0", older=old)
+    assert other_rows.fitted["mean/numbers"] == old.fitted["mean/numbers"]
+    assert rescaled.fitted["mean/numbers"] == pytest.approx(100 * old.fitted["mean/numbers"])
+
+
+def test_a_warm_start_fits_anew_if_the_type_has_gained_an_array(shop, monkeypatch):
+    feature = f"features.price={{type: '{own(Scaled)}'}}"
+    old = fit_encoder(shop, feature)
+    monkeypatch.setattr(Scaled, "fit", lambda self, summary: {"limit": np.ones(1)})
+    assert fit_encoder(shop, feature, older=old).fitted_of("price")["limit"] == 1
 
 
 def test_a_rejected_value_is_named_with_its_line(shop, shop_data, tmp_path):

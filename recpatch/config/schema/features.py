@@ -141,7 +141,9 @@ class FittedFeature(Feature):
 
     def inherit(self, fitted: Fitted, old: Feature, old_fitted: Fitted) -> Fitted:
         """Choose what to use after a warm start, so that the old weights keep their meaning."""
-        return {key: old_fitted[key] for key in fitted} if self.is_like(old) else fitted
+        # The arrays have other names if the type's code has been edited since.
+        is_same_fit = self.is_like(old) and fitted.keys() == old_fitted.keys()
+        return old_fitted if is_same_fit else fitted
 
 
 class DenseFeature(FittedFeature):
@@ -155,6 +157,10 @@ class DenseFeature(FittedFeature):
     """
 
     width: ClassVar[int] = 1
+
+    def parses_like(self, old: Feature) -> bool:
+        """Whether the mean and the std that a warm start finds for `old` also suit this feature."""
+        return self.is_like(old)
 
     def check_declarations(self) -> None:
         super().check_declarations()

@@ -232,10 +232,10 @@ def _keep_number_scaling(config: Config, fitted: dict[str, np.ndarray], older: E
     """The old weights expect numbers that are standardized as they were."""
     old_slices = _number_slices(older.config)
     for name, new in _number_slices(config).items():
-        old = old_slices.get(name)
-        if old and old.stop - old.start == new.stop - new.start:
+        feature, old_feature = config.dense_features[name], older.config.dense_features.get(name)
+        if old_feature and old_feature.width == feature.width and feature.parses_like(old_feature):
             for key in ("mean/numbers", "std/numbers"):
-                fitted[key][new] = older.fitted[key][old]
+                fitted[key][new] = older.fitted[key][old_slices[name]]
 
 
 def _check_storable(config: Config, name: str, arrays: Fitted) -> None:

@@ -75,6 +75,9 @@ class NumberFeature(DenseFeature):
     def encoding_group(self) -> Hashable | None:
         return None if self.flag_missing else self.transform
 
+    def parses_like(self, old: Feature) -> bool:
+        return isinstance(old, NumberFeature)  # The transform comes after parsing.
+
     def is_like(self, old: Feature) -> bool:
         if not isinstance(old, NumberFeature):
             return False
