@@ -52,7 +52,9 @@ class Registry:
         if isinstance(values, TypedSection):
             return values
         if not isinstance(values, dict):
-            raise ValueError(f"must be a mapping such as {{type: {values!s:.80}}}")
+            is_type = is_own_type(values) or values in list(self.shipped)
+            example = values if is_type else next(iter(self.shipped))
+            raise ValueError(f"must be a mapping such as {{type: {example}}}, not {values!r:.80}")
         if "type" not in values:
             raise _missing_type_error(values)
         try:

@@ -223,3 +223,9 @@ ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
 def test_limits(text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(("value", "example"), [("number", "number"), ("16", "id"), ("[a]", "id")])
+def test_a_feature_that_is_no_mapping_is_shown_a_valid_one(value, example):
+    with pytest.raises(UserError, match=f"must be a mapping such as {{type: {example}}}, not"):
+        load(BASE, f"features.user={value}")
