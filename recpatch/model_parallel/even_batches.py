@@ -43,7 +43,9 @@ def even_batches(
         RuntimeError: If `batches` raises on another rank. That rank raises the original error.
     """
     if group_size(group) == 1:
-        yield from batches
+        # `yield from` would close the caller's generator when this one is dropped.
+        for batch in batches:
+            yield batch
         return
     ranks = members(group)
     group = on_cpu(group)

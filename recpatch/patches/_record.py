@@ -41,12 +41,15 @@ class Hook:
             be the target's, since that is how a changed target is noticed.
         layer: Of several hooks on one target, the one with the lowest layer is the outermost.
         since: The first TorchRec release that has the target.
+        torchrec_overrides: Whether TorchRec's own subclasses may override the target, because the
+            patch has a hook for each that needs one.
     """
 
     target: str
     wrapper: Callable[..., Any]
     layer: int = 0
     since: Release = OLDEST
+    torchrec_overrides: bool = False
 
 
 @dataclass(frozen=True)

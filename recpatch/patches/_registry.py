@@ -223,7 +223,7 @@ def _target_problem(hook: Hook) -> str | None:
 
 def _installed_status(name: str) -> PatchStatus:
     for hook in _hooks(name):
-        if reason := _sites[hook.target].why_bypassed():
+        if reason := _sites[hook.target].why_bypassed(hook.torchrec_overrides):
             return PatchStatus("cannot apply", reason)
     reason = _untested_version_note() or f"TorchRec {torchrec_version()} has the fault"
     return PatchStatus("applied", reason)

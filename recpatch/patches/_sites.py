@@ -68,7 +68,7 @@ class Site:
                 self._replace(self._patched, self._original)
             self.is_installed = False
 
-    def why_bypassed(self) -> str | None:
+    def why_bypassed(self, torchrec_overrides: bool = False) -> str | None:
         """Say what keeps some calls from reaching the wrappers, if anything does."""
         current = getattr(self._owner, self._name)
         innermost = inspect.unwrap(current, stop=lambda function: function is self._patched)
@@ -76,6 +76,8 @@ class Site:
             return f"other code has replaced {self._label}"
         if isinstance(self._owner, type):
             for subclass in _all_subclasses(self._owner):
+                if torchrec_overrides and subclass.__module__.startswith("torchrec."):
+                    continue
                 if self._name in vars(subclass) and not self._is_called_by(subclass):
                     name = f"{subclass.__module__}.{subclass.__qualname__}"
                     return f"{name} overrides {self._label} without calling it"

@@ -1,0 +1,150 @@
+"""Keep apart the streams of batches that take turns in one train pipeline.
+
+All ranks must switch streams alike, or their collectives would not match. So the choice follows
+from which iterators the caller passes, and never from the batches or the garbage collector.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from recpatch.patches import _read_ahead as read_ahead
+from recpatch.patches._iterators import Sources
+from recpatch.patches._record import warn_once
+
+
+@dataclass(eq=False)
+class _Stream:
+    sources: Sources
+    is_training: bool
+    # How often its latest iterator was passed.
+    calls: int = 0
+    # Whether that iterator came after the pipeline had seen the end of the one before.
+    is_renewed: bool = False
+    # What the pipeline had read ahead, while another stream has its turn.
+    state: read_ahead.State = field(default_factory=dict)
+
+
+class Streams:
+    """One pipeline's streams: the one that it is reading, and those that wait."""
+
+    def __init__(self) -> None:
+        self._current: _Stream | None = None
+        self._waiting: list[_Stream] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Streams, ()  # A copy of the pipeline gets other iterators.
+
+    def __del__(self) -> None:
+        for stream in self._waiting:
+            read_ahead.discard(stream.state)
+
+    def begin_step(self, pipeline: Any, iterator: Any) -> None:
+        """Make the pipeline hold the batches of `iterator`, and no others."""
+        is_training = getattr(vars(pipeline).get("_model"), "training", False)
+        if self._current is None:
+            self._current = _Stream(Sources(iterator), is_training)
+        elif not self._current.sources.starts_with(iterator):
+            self._current = self._switch(pipeline, self._current, iterator, is_training)
+        stream = self._current
+        stream.calls += 1
+        stream.is_training = is_training
+
+        has_batches = read_ahead.has_batches(vars(pipeline))
+        if stream.sources.were_rewound() or (stream.is_renewed and not has_batches):
+            stream.is_renewed = False
+            if start_afresh(pipeline) and has_batches and is_training:
+                _warn_of_unfinished_epoch()
+        self._drop_abandoned(is_training)
+
+    def end_step(self) -> None:
+        if self._current is not None:
+            self._current.sources.were_rewound()  # Notes how far the step has read.
+
+    def _switch(self, pipeline: Any, current: _Stream, iterator: Any, is_training: bool) -> _Stream:
+        live = vars(pipeline)
+        sources = Sources(iterator)
+        goes_on = current.sources.overlap(sources) or live.get("_dataloader_iter") is iterator
+        if goes_on and read_ahead.reads_in_thread(live):
+            return current  # The thread keeps its wrapper, whose end could close the source.
+        if read_ahead.carries_over(pipeline) or read_ahead.has_outside_state(pipeline):
+            if not goes_on and read_ahead.has_batches(live):
+                _warn_of_mixing(pipeline, mode_changes=is_training != current.is_training)
+            return _Stream(sources, is_training)
+
+        current.state = read_ahead.take_out(pipeline)
+        read_ahead.point_at(current.state, None)
+        if read_ahead.has_batches(current.state) or goes_on:
+            self._waiting.append(current)
+        else:
+            read_ahead.discard(current.state)
+
+        stream = current if goes_on else self._find(sources, iterator, is_training, current)
+        if stream is None:
+            if is_training and any(waiting.is_training for waiting in self._waiting):
+                _warn_of_unfinished_epoch()
+            return _Stream(sources, is_training)
+
+        self._waiting.remove(stream)
+        if not stream.sources.starts_with(iterator):
+            if stream.sources.were_rewound():
+                read_ahead.discard(stream.state)
+                if is_training and read_ahead.has_batches(stream.state):
+                    _warn_of_unfinished_epoch()
+                return _Stream(sources, is_training)
+            stream.sources = sources
+            stream.calls = 0
+            stream.is_renewed = read_ahead.has_reached_end(stream.state)
+        read_ahead.point_at(stream.state, iterator)
+        read_ahead.put_back(pipeline, stream.state)
+        stream.state = {}
+        return stream
+
+    def _find(
+        self, sources: Sources, iterator: Any, is_training: bool, previous: _Stream
+    ) -> _Stream | None:
+        """Return the waiting stream that `iterator` continues, if any."""
+        for stream in self._waiting:
+            if stream.sources.overlap(sources):
+                return stream
+        if hasattr(iterator, "__len__") or hasattr(iterator, "__length_hint__"):
+            return None  # It knows its length, so it has batches of its own.
+        # An iterator that was passed once and let go is a wrapper that is made for each call,
+        # around a source that cannot be seen from here.
+        for stream in reversed(self._waiting):
+            may_go_on = stream.is_training == is_training and (is_training or stream is previous)
+            if may_go_on and stream.calls == 1 and stream.sources.are_abandoned():
+                return stream
+        return None
+
+    def _drop_abandoned(self, is_training: bool) -> None:
+        for stream in list(self._waiting):
+            # Training may go on with a new wrapper after an evaluation.
+            if (is_training or not stream.is_training) and stream.sources.are_abandoned():
+                read_ahead.discard(stream.state)
+                self._waiting.remove(stream)
+
+
+def start_afresh(pipeline: Any) -> bool:
+    """Have the pipeline read its iterator anew. Returns False if it had to keep its batches."""
+    if read_ahead.carries_over(pipeline) or read_ahead.has_outside_state(pipeline):
+        pipeline._dataloader_exhausted = False
+        return False
+    read_ahead.discard(read_ahead.take_out(pipeline))
+    return True
+
+
+def _warn_of_unfinished_epoch() -> None:
+    warn_once(
+        "a train pipeline starts on other training data before it has run the batches that it "
+        "read ahead, which now run only if their own iterator goes on; to carry them over, chain "
+        "the epochs into one iterator, or call recpatch.patches.apply(skip=['pipeline_batches'])"
+    )
+
+
+def _warn_of_mixing(pipeline: Any, mode_changes: bool) -> None:
+    if mode_changes or not read_ahead.carries_over(pipeline):
+        warn_once(
+            f"this {type(pipeline).__name__} runs the batches that it has read ahead before those "
+            "of its new iterator; run each iterator to its end, with execute_all_batches=True "
+            "where the pipeline has that option"
+        )
