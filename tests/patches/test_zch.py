@@ -105,6 +105,15 @@ def test_a_recycled_row_starts_afresh_and_others_keep_their_state(pooling, optim
     assert whole(model, "a.weight")[0, 0] == pytest.approx(0.4 - 0.1 / 2**0.5)
 
 
+@proves("zch_eviction_state", ranks=1, stock_fails_with=wrong("start of table 'b'"))
+def test_the_reset_on_a_gpu_is_pointed_at_the_recycled_rows_own_table():
+    tables = [Table("a", ["x", "y"]), Table("b", ["z"])]
+    sharded = shard(zch_collection(tables), tables).module.tables
+    kernel, index = sharded._table_to_tbe_and_index["b"]
+    # FBGEMM's CUDA kernel finds a table's values at `weights_offsets[index]`.
+    assert_matches(kernel.weights_offsets[index], torch.tensor([12 * 8]), "start of table 'b'")
+
+
 @proves(
     "zch_even_routing",
     ranks=3,
