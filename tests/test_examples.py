@@ -1,7 +1,9 @@
 import re
 
 import pytest
+import torch
 
+import recpatch
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command
 
@@ -25,3 +27,23 @@ def test_the_existing_pipeline_goes_on_with_other_ranks(tmp_path, capfd):
     assert done.returncode == 0, done.stderr
     on_ranks(3, run_pipeline, tmp_path / "moved", 40)
     assert losses(done.stdout + capfd.readouterr().out) == pytest.approx(expected, abs=2e-5)
+
+
+def test_the_quantized_model_scores_as_the_trained_one(tmp_path):
+    def train():
+        from examples import quantized_serving
+
+        model = quantized_serving.train(tmp_path)
+        return model(quantized_serving.random_batch(99)).tolist()
+
+    def serve():
+        from examples import quantized_serving
+
+        quantized_serving.export(tmp_path)
+        recpatch.patches.revert()
+        features = quantized_serving.random_batch(99).permute([1, 0])
+        return torch.jit.load(tmp_path / "model.pt")(features).tolist()
+
+    trained = on_ranks(2, train)[0]
+    (served,) = on_ranks(0, serve)
+    assert served == pytest.approx(trained, abs=0.02 * max(map(abs, trained)))

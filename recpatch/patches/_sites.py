@@ -22,7 +22,8 @@ class Site:
         class_name, _, self._name = self._label.rpartition(".")
         module = import_module(module_name)
         self._owner: Any = getattr(module, class_name) if class_name else module
-        self._original = getattr(self._owner, self._name)
+        self._is_classmethod = isinstance(vars(self._owner).get(self._name), classmethod)
+        self._original = self._current()
         self._is_inherited = self._name not in vars(self._owner)
         self._chain: Wrapper = self._original
         self.is_installed = False
@@ -61,7 +62,7 @@ class Site:
             self._replace(self._original, self._patched)
             self.is_installed = True
         # If other code has wrapped `_patched` since, it stays in place and only passes calls on.
-        elif not wrappers and getattr(self._owner, self._name) is self._patched:
+        elif not wrappers and self._current() is self._patched:
             if self._is_inherited:
                 delattr(self._owner, self._name)
             else:
@@ -70,8 +71,7 @@ class Site:
 
     def why_bypassed(self, torchrec_overrides: bool = False) -> str | None:
         """Say what keeps some calls from reaching the wrappers, if anything does."""
-        current = getattr(self._owner, self._name)
-        innermost = inspect.unwrap(current, stop=lambda function: function is self._patched)
+        innermost = inspect.unwrap(self._current(), stop=lambda function: function is self._patched)
         if innermost is not self._patched:
             return f"other code has replaced {self._label}"
         if isinstance(self._owner, type):
@@ -83,12 +83,17 @@ class Site:
                     return f"{name} overrides {self._label} without calling it"
         return None
 
+    def _current(self) -> Wrapper:
+        """Return the function that is at the target now. Of a classmethod, it takes the class."""
+        current = getattr(self._owner, self._name)
+        return getattr(current, "__func__", current) if self._is_classmethod else current
+
     def _call_parent(self, instance: Any, *args: Any, **kwargs: Any) -> Any:
         """Look the inherited method up at each call, since the parent may be patched too."""
         return getattr(super(self._owner, instance), self._name)(*args, **kwargs)
 
     def _replace(self, old: Wrapper, new: Wrapper) -> None:
-        setattr(self._owner, self._name, new)
+        setattr(self._owner, self._name, classmethod(new) if self._is_classmethod else new)
         if isinstance(self._owner, ModuleType):
             _rebind_imports(old, new)
 

@@ -12,6 +12,19 @@ from recpatch.patches._features import (
     select_keys,
 )
 from recpatch.patches._record import BAGS, SEQUENCES, ZCH_BAGS, ZCH_SEQUENCES, Hook, Original, Patch
+from recpatch.patches._served_keys import in_first_order
+from recpatch.patches._serving import (
+    QUANT_BAGS,
+    QUANT_INPUT_DISTS,
+    QUANT_SEQUENCES,
+    QUANT_ZCH_BAGS,
+    QUANT_ZCH_BAGS_SINCE,
+    QUANT_ZCH_SEQUENCES,
+    SHARDED_QUANT_ZCH_BAGS,
+    SHARDED_QUANT_ZCH_SEQUENCES,
+    UNSHARDED_ZCH,
+    served_tables,
+)
 from recpatch.patches._tables import table_configs
 
 
@@ -58,10 +71,41 @@ def _select_inverse_keys(features: KeyedJaggedTensor, wanted: list[str]) -> Keye
     return copy_with(features, inverse_indices=(wanted, indices.index_select(0, rows)))
 
 
+def serve(original: Original, self: Any, features: KeyedJaggedTensor) -> Any:
+    # Without this setting, which `quantize_inference_model` makes, no order is kept.
+    if getattr(self, "__cache_features_order", False):
+        features = in_first_order(self, self._feature_names, features)
+    return original(self, features)
+
+
+def send_to_shards(original: Original, self: Any, features: KeyedJaggedTensor) -> Any:
+    if "_recpatch_used_keys" not in vars(self):
+        tables = served_tables(self)
+        self._recpatch_used_keys = sorted({key for table in tables for key in table.feature_names})
+    return original(self, in_first_order(self, self._recpatch_used_keys, features))
+
+
+def serve_zch(
+    original: Original, self: Any, features: KeyedJaggedTensor, *args: Any, **kwargs: Any
+) -> Any:
+    return original(self, _in_id_map_order(self, features), *args, **kwargs)
+
+
+def send_to_zch_shards(original: Original, self: Any, ctx: Any, features: KeyedJaggedTensor) -> Any:
+    return original(self, ctx, _in_id_map_order(self, features))
+
+
+def _in_id_map_order(zch: Any, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    # The id maps keep an order of their own. A hook on them would keep them from being scripted.
+    id_maps = zch._managed_collision_collection
+    return in_first_order(id_maps, id_maps._feature_names, features)
+
+
 PATCH = Patch(
     fault=(
-        "A sharded collection works out how to permute its input from the first batch, and keeps "
-        "that. When a later batch has its keys in another order, features read each other's tables."
+        "A sharded, quantized or ZCH collection works out how to permute its input from the first "
+        "batch, and keeps that. When a later batch has its keys in another order, features read "
+        "each other's tables."
     ),
     fix=(
         "Such a batch is put in the order of the first batch. Unused keys may come and go, and a "
@@ -70,8 +114,23 @@ PATCH = Patch(
     example="the sum of rows 2 and 10, after its key changed places with that of row 1",
     stock="1",
     right="12",
-    hooks=tuple(
-        Hook(f"{collection}.input_dist", input_dist, layer=-3)
-        for collection in (BAGS, SEQUENCES, ZCH_BAGS, ZCH_SEQUENCES)
+    hooks=(
+        *(
+            Hook(f"{collection}.input_dist", input_dist, layer=-3)
+            for collection in (BAGS, SEQUENCES, ZCH_BAGS, ZCH_SEQUENCES)
+        ),
+        Hook(f"{QUANT_BAGS}.forward", serve, layer=-3),
+        Hook(f"{QUANT_SEQUENCES}.forward", serve, layer=-3),
+        *(Hook(f"{module}.forward", send_to_shards, layer=-3) for module in QUANT_INPUT_DISTS),
+        Hook(f"{UNSHARDED_ZCH}.forward", serve_zch, layer=-3),
+        Hook(f"{QUANT_ZCH_BAGS}.forward", serve_zch, layer=-3, since=QUANT_ZCH_BAGS_SINCE),
+        Hook(f"{QUANT_ZCH_SEQUENCES}.forward", serve_zch, layer=-3),
+        Hook(
+            f"{SHARDED_QUANT_ZCH_BAGS}.input_dist",
+            send_to_zch_shards,
+            layer=-3,
+            since=QUANT_ZCH_BAGS_SINCE,
+        ),
+        Hook(f"{SHARDED_QUANT_ZCH_SEQUENCES}.input_dist", send_to_zch_shards, layer=-3),
     ),
 )

@@ -8,6 +8,13 @@ from torchrec import KeyedTensor
 from recpatch.patches._divisor import pooling_weights, set_divisor
 from recpatch.patches._features import as_jagged
 from recpatch.patches._record import BAGS, Hook, Original, Patch
+from recpatch.patches._served_means import is_split_by_row, with_whole_means
+from recpatch.patches._serving import (
+    QUANT_POOLED_LOOKUP,
+    QUANT_ZCH_BAGS_SINCE,
+    SHARDED_QUANT_PROCESSED_BAGS,
+    SHARDED_QUANT_ZCH_BAGS,
+)
 from recpatch.patches._tables import overridden
 
 _PROCESSED_BAGS = (
@@ -37,12 +44,36 @@ def divide(original: Original, keyed_tensor: KeyedTensor, divisor: torch.Tensor)
     return means
 
 
+def serve_shards(original: Original, self: Any, input_dist_outputs: Any) -> Any:
+    outputs = original(self, input_dist_outputs)
+    if not is_split_by_row(self):
+        return outputs
+    return with_whole_means(self, input_dist_outputs.features, outputs)
+
+
+def serve_zch_shards(original: Original, self: Any, ctx: Any, dist_input: Any) -> Any:
+    """Do what `serve_shards` does, for ZCH bags, which call each rank's lookup themselves."""
+    outputs = original(self, ctx, dist_input)
+    for index, lookup in enumerate(self._lookups):
+        if is_split_by_row(lookup):
+            outputs[index] = with_whole_means(lookup, dist_input[index], outputs[index])
+    return outputs
+
+
+def serve_processed(original: Original, self: Any, ctx: Any, dist_input: Any) -> Any:
+    """Mark the quantized lookups behind a feature processor, for `uses_weights`."""
+    for lookup in self._lookups:
+        lookup._recpatch_is_processed = True
+    return original(self, ctx, dist_input)
+
+
 PATCH = Patch(
     fault=(
         "Mean tables that are split by row are summed and then divided, and the divisor is wrong: "
         "it also divides other tables, confuses tables that share a feature, misreads variable "
         "batches, skips grid sharding, adds 1e-6, turns fp16 into fp32 and fails on an empty "
-        "batch. In 1.1 it overwrites the caller's lengths as well."
+        "batch. In 1.1 it overwrites the caller's lengths as well. Quantized, they return the sum "
+        "of their shards' means."
     ),
     fix=(
         "Each output key gets its own divisor, from its own table. A mean is "
@@ -55,5 +86,14 @@ PATCH = Patch(
         Hook(f"{BAGS}.input_dist", input_dist),
         Hook(f"{_PROCESSED_BAGS}.input_dist", processed_input_dist),
         Hook("torchrec.distributed.embeddingbag:_apply_mean_pooling", divide),
+        Hook(f"{QUANT_POOLED_LOOKUP}.forward", serve_shards),
+        Hook(f"{SHARDED_QUANT_PROCESSED_BAGS}.compute", serve_processed),
+        # This runs inside quantized_zch_routing, which leaves only some id maps to the shards.
+        Hook(
+            f"{SHARDED_QUANT_ZCH_BAGS}.compute",
+            serve_zch_shards,
+            layer=1,
+            since=QUANT_ZCH_BAGS_SINCE,
+        ),
     ),
 )

@@ -5,13 +5,38 @@ from typing import Any
 
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import PoolingMode
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed.quant_embeddingbag import (
+    ShardedQuantFeatureProcessedEmbeddingBagCollection,
+)
+from torchrec.quant.embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from recpatch.patches._divisor import mean_columns, pooling_weights
 from recpatch.patches._features import as_jagged
 from recpatch.patches._record import BAGS, Hook, Original, Patch, warn_once
+from recpatch.patches._served_means import (
+    is_mean,
+    is_split_by_row,
+    uses_weights,
+    with_weighted_means,
+    with_whole_means,
+)
+from recpatch.patches._serving import (
+    QUANT_BAGS,
+    QUANT_POOLED_LOOKUP,
+    SHARDED_QUANT_BAGS,
+    NeedsPatch,
+)
 from recpatch.patches._tables import lookups, overridden
 
 _POOLED_LOOKUP = "torchrec.distributed.embedding_lookup:GroupedPooledEmbeddingsLookup"
+_PROCESSED = (
+    FeatureProcessedEmbeddingBagCollection | ShardedQuantFeatureProcessedEmbeddingBagCollection
+)
+_CHANGED_MEANING = (
+    "a weighted mean is now sum(w * e) / sum(w) under every plan, where TorchRec divides by the "
+    "number of ids unless the table is split by row; to keep that, call "
+    "recpatch.patches.apply(skip=['weighted_mean'])"
+)
 
 
 def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
@@ -29,11 +54,7 @@ def input_dist(original: Original, self: Any, ctx: Any, features: Any) -> Any:
     if columns is None or not getattr(self, "_recpatch_divides", False):
         return awaitable
     if weights is not None:
-        warn_once(
-            "a weighted mean is now sum(w * e) / sum(w) under every plan, where TorchRec "
-            "divides by the number of ids unless the table is split by row; to keep that, "
-            "call recpatch.patches.apply(skip=['weighted_mean'])"
-        )
+        warn_once(_CHANGED_MEANING)
     divisor = columns.divisor(features, weights)
     # The tables that are split by row may have a divisor already, which is 1 in these columns.
     ctx.divisor = divisor if ctx.divisor is None else ctx.divisor * divisor
@@ -51,14 +72,40 @@ def look_up(original: Original, self: Any, sparse_features: KeyedJaggedTensor) -
         return original(self, sparse_features)
 
 
+def construct_quantized(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if _divides_by_weights(self) and any(map(is_mean, self._embedding_bag_configs)):
+        # A model that is only served here may have been trained without this patch.
+        warn_once(_CHANGED_MEANING)
+        self._recpatch_weighted_mean = NeedsPatch("weighted_mean")
+
+
+def serve(original: Original, self: Any, features: KeyedJaggedTensor) -> Any:
+    pooled = original(self, features)
+    return with_weighted_means(self, features, pooled) if _divides_by_weights(self) else pooled
+
+
+def serve_shards(original: Original, self: Any, input_dist_outputs: Any) -> Any:
+    outputs = original(self, input_dist_outputs)
+    if not uses_weights(self) or is_split_by_row(self):
+        return outputs
+    return with_whole_means(self, input_dist_outputs.features, outputs)
+
+
+def _divides_by_weights(quantized: Any) -> bool:
+    # As in training, the weights that a feature processor makes are not part of the divisor.
+    return quantized._is_weighted and not isinstance(quantized, _PROCESSED)
+
+
 PATCH = Patch(
     fault=(
         "A weighted mean divides by the sum of the weights if the table is split by row, and by "
         "the number of ids under any other plan. On a CPU, the gradient is then not divided at all."
     ),
     fix=(
-        "It divides by the sum of the weights under every plan. This changes what such a table "
-        "computes, so it warns once; skip it to keep serving a model that was trained without it."
+        "It divides by the sum of the weights under every plan, and when quantized. This changes "
+        "what such a table computes, so it warns once; skip it to keep serving a model that was "
+        "trained without it."
     ),
     example="the table-wise mean of rows 1, 4 and 7 with weights 2, 3 and 4",
     stock="14",
@@ -67,5 +114,9 @@ PATCH = Patch(
     hooks=(
         Hook(f"{BAGS}.input_dist", input_dist, layer=-1),
         Hook(f"{_POOLED_LOOKUP}.forward", look_up),
+        Hook(f"{QUANT_BAGS}.__init__", construct_quantized),
+        Hook(f"{SHARDED_QUANT_BAGS}.__init__", construct_quantized),
+        Hook(f"{QUANT_BAGS}.forward", serve),
+        Hook(f"{QUANT_POOLED_LOOKUP}.forward", serve_shards),
     ),
 )

@@ -3,20 +3,28 @@
 from contextlib import contextmanager
 
 import torch
+from torch.ao.quantization import PlaceholderObserver, QConfig
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed import global_settings, sharding_plan
 from torchrec.distributed.quant_embedding import QuantEmbeddingCollectionSharder
 from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder
 from torchrec.distributed.shard import _shard_modules
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
+from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import DEFAULT_FUSED_PARAMS, quantize_inference_model
 from torchrec.quant import embedding_modules as quant
 
 from recpatch.patches.internal.tables import table_modules
 from tests.support.oracle import assert_matches, plain_lookup
+from tests.support.proofs import wrong
 from tests.support.tables import CPU, Lookup, collection
 
 # On a CPU, TorchRec cannot split a quantized table of sequences by column.
 SERVING_PLANS = ("table_wise", "row_wise", "column_wise")
+INT8 = QConfig(
+    activation=PlaceholderObserver.with_args(dtype=torch.float32),
+    weight=PlaceholderObserver.with_args(dtype=torch.qint8),
+)
 
 
 def quantized_outputs(
@@ -38,6 +46,11 @@ def quantized_model(tables, weights, weighted=False, *, dtype=torch.int8, **opti
     """Return a quantized `Lookup` of tables that hold `weights`, by table name."""
     model = Lookup(filled(collection(tables, weighted, CPU), weights))
     return quantize(model, dtype, **options)
+
+
+def random_weights(tables, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {table.name: torch.randn(table.rows, table.dim, generator=generator) for table in tables}
 
 
 def filled(module, weights):
@@ -97,6 +110,28 @@ def _placement(sharding, index, ranks):
     if sharding == "row_wise":
         return sharding_plan.row_wise()
     return sharding_plan.column_wise(ranks=[rank, (rank + 1) % ranks])
+
+
+class _Typed(torch.nn.Module):
+    """Names the type of its input, which TorchScript needs."""
+
+    def __init__(self, tables):
+        super().__init__()
+        self.tables = tables
+
+    def forward(self, features: KeyedJaggedTensor):
+        return self.tables(features)
+
+
+def deployed(model):
+    """Return a quantized `Lookup` as traced by torch.fx, and as that trace scripted."""
+    traced = symbolic_trace(_Typed(model.tables))
+    return Lookup(traced), Lookup(torch.jit.script(traced))
+
+
+def served_wrong(key):
+    """The failure of `assert_served` when the values for `key` are the first that are wrong."""
+    return wrong(f"served output {key!r}")
 
 
 def assert_served(outputs, tables, weights, sample, *, bits=8, row_of_id=None):

@@ -1,0 +1,89 @@
+"""Keep a table's values when it is quantized with its id map, and when it is then sharded."""
+
+import copy
+from typing import Any
+
+from torchrec.quant import embedding_modules as quantized
+
+from recpatch.patches._record import Hook, Original, Patch
+from recpatch.patches._serving import (
+    QUANT_ZCH_BAGS,
+    QUANT_ZCH_BAGS_SINCE,
+    QUANT_ZCH_SEQUENCES,
+    SHARDED_QUANT_BAGS,
+    SHARDED_QUANT_SEQUENCES,
+)
+
+
+def construct(original: Original, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, module, *args, **kwargs)
+    whole_tables: dict[str, Any] = {}
+    for kernel in module._emb_modules:
+        if _holds_values(kernel):
+            names = [spec[0] for spec in kernel.embedding_specs]
+            whole_tables.update(zip(names, kernel.split_embedding_weights(), strict=True))
+
+    for kernel, group in self.tbes_configs().items():
+        if not _holds_values(kernel):
+            continue
+        shards = kernel.split_embedding_weights()
+        for table, shard in zip(group.embedding_tables, shards, strict=True):
+            if table.name in whole_tables:
+                _copy_shard(table, whole_tables[table.name], shard)
+
+
+def _holds_values(kernel: Any) -> bool:
+    is_virtual = hasattr(kernel, "kv_embedding_cache")  # Its rows are in a key-value store.
+    return kernel.weight_initialized and kernel.current_device.type != "meta" and not is_virtual
+
+
+def _copy_shard(table: Any, whole: Any, shard: Any) -> None:
+    """Fill a shard. It and the whole table are each the rows' bytes, and their scales or None."""
+    whole_bytes, whole_scales = whole
+    shard_bytes, shard_scales = shard
+    first_row, first_column = table.local_metadata.shard_offsets
+    first_byte = first_column * quantized.DATA_TYPE_NUM_BITS[table.data_type] // 8
+    rows = slice(first_row, first_row + shard_bytes.shape[0])
+    shard_bytes.copy_(whole_bytes[rows, first_byte : first_byte + shard_bytes.shape[1]])
+    if shard_scales is not None:
+        shard_scales.copy_(whole_scales[rows])
+
+
+def from_float(original: Original, cls: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Quantize the collection inside a ZCH module, since TorchRec expects that to be done."""
+    inner = module._embedding_module
+    if hasattr(inner, "_table_name_to_quantized_weights"):
+        return original(cls, module, *args, **kwargs)
+
+    inner = copy.copy(inner)
+    inner.qconfig = module.qconfig
+    is_pooled = hasattr(inner, "embedding_bags")
+    inner_class = quantized.EmbeddingBagCollection if is_pooled else quantized.EmbeddingCollection
+    # The float module may train on, so it keeps its own parts, and the served id maps stand still.
+    stand_in = copy.copy(module)
+    stand_in._modules = {
+        "_embedding_module": inner_class.from_float(inner),
+        "_managed_collision_collection": copy.deepcopy(module._managed_collision_collection).eval(),
+    }
+    return original(cls, stand_in, *args, **kwargs)
+
+
+PATCH = Patch(
+    fault=(
+        "Sharding a quantized collection throws its weights away. So does `from_float` of a "
+        "quantized ZCH collection, unless the collection inside was quantized first."
+    ),
+    fix=(
+        "Each shard takes its values from the quantized module, unless either is on the meta "
+        "device. `from_float` quantizes the tables, and copies the id maps in eval mode."
+    ),
+    example="a row that holds 7, after `shard_quant_model` on a CPU",
+    stock="0",
+    right="7",
+    hooks=(
+        Hook(f"{SHARDED_QUANT_BAGS}.__init__", construct),
+        Hook(f"{SHARDED_QUANT_SEQUENCES}.__init__", construct),
+        Hook(f"{QUANT_ZCH_BAGS}.from_float", from_float, since=QUANT_ZCH_BAGS_SINCE),
+        Hook(f"{QUANT_ZCH_SEQUENCES}.from_float", from_float),
+    ),
+)
