@@ -18,7 +18,12 @@ from recpatch.verification.report import Comparator, Differs, Verification
 
 
 def verify(
-    module: nn.Module, batches: Iterable[Any], *, tolerance: float = 1e-4, **sharding: Any
+    module: nn.Module,
+    batches: Iterable[Any],
+    *,
+    tolerance: float = 1e-4,
+    quantized: bool = False,
+    **sharding: Any,
 ) -> Verification:
     """Shard a copy of `module`, and compare its tables' outputs and updates with plain PyTorch.
 
@@ -31,6 +36,8 @@ def verify(
             The ranks may have different numbers of them.
         tolerance: The difference allowed, relative to the largest value compared. A table whose
             weights or outputs are not fp32 is allowed at least 0.02.
+        quantized: Whether also to quantize the rows that were looked up, to int8 with TorchRec's
+            `quantize_inference_model`, and to compare the outputs within the quantization error.
         **sharding: Arguments for DistributedModelParallel, such as `plan`, `sharders` or `device`.
 
     Returns:
@@ -46,7 +53,7 @@ def verify(
         group = sharding["env"].process_group if sharding.get("env") else None
         comparator = Comparator(on_cpu(group))
         module = _copy_module(module)
-        checker = TableChecker(module, comparator, tolerance)
+        checker = TableChecker(module, comparator, tolerance, keep_lookups=quantized)
         # Gradients go straight to the tables, so DDP would wait for the dense part's forever.
         options = {"device": collective_device(group), **sharding, "init_data_parallel": False}
         model = DistributedModelParallel(module, **options).train()
@@ -56,13 +63,16 @@ def verify(
             for batch in even_batches(batches, comparator.group):
                 _take_step(model, batch, checker, generator)
                 comparator.step += 1
+            steps = comparator.step - 1
+            if quantized:
+                checker.check_quantized()
         except Differs as error:
-            return Verification(comparator.step, checker.tables, error.difference)
+            return Verification(error.difference.step, checker.tables, error.difference)
 
     if not checker.tables:
         cause = "; ".join(comparator.not_compared) or "no batch reached a sharded table"
         raise ValueError(f"nothing was compared: {cause}")
-    return Verification(comparator.step - 1, checker.tables, None, tuple(comparator.not_compared))
+    return Verification(steps, checker.tables, None, tuple(comparator.not_compared))
 
 
 def _take_step(model: Any, batch: Any, checker: TableChecker, generator: torch.Generator) -> None:

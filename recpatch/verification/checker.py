@@ -13,6 +13,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from recpatch.patches.internal.kernels import as_jagged
 from recpatch.patches.internal.tables import frozen_names, table_configs
+from recpatch.verification.quantized import Lookup, check_quantized
 from recpatch.verification.reference_lookup import ReferenceBags
 from recpatch.verification.reference_table import ReferenceTable
 from recpatch.verification.report import Comparator, magnitude
@@ -26,14 +27,23 @@ class TableChecker:
     """Compares the outputs and the updates of a model's tables with plain PyTorch.
 
     Create it before sharding, which replaces the collections that it reads. Call `watch` after
-    sharding, and `check_updates` after each backward pass.
+    sharding, and `check_updates` after each backward pass. With `keep_lookups`, call
+    `check_quantized` after the last step.
 
     Attributes:
         outputs: This step's outputs that take a gradient, as pairs of sharded and reference.
     """
 
-    def __init__(self, unsharded: nn.Module, comparator: Comparator, tolerance: float) -> None:
+    def __init__(
+        self,
+        unsharded: nn.Module,
+        comparator: Comparator,
+        tolerance: float,
+        keep_lookups: bool = False,
+    ) -> None:
         self._comparator = comparator
+        self._keep_lookups = keep_lookups
+        self._lookups: dict[str, list[Lookup]] = {}
         self._tolerance = tolerance
         # A collection is known by its path in the model. Of a ZCH one, only the tables are kept.
         self._unsharded = {
@@ -84,6 +94,19 @@ class TableChecker:
         self._called_this_step = []
         self._comparator.settle()
 
+    def check_quantized(self) -> None:
+        """Compare all steps' outputs with those of quantized tables. Every rank must call this."""
+        for path, lookups in self._lookups.items():
+            collection = self._unsharded[path]
+            is_variable = any(lookup.features.variable_stride_per_key() for lookup in lookups)
+            if any(self._comparator.from_all(is_variable)):
+                self._comparator.skip(f"{path} quantized, since it gets variable batches")
+            elif any(config.embedding_dim % 4 for config in table_configs(collection)):
+                self._comparator.skip(f"{path} quantized, since int8 needs a multiple of 4 columns")
+            else:
+                check_quantized(collection, lookups, self._comparator, self._tolerance)
+        self._comparator.settle()
+
     def _forward_hook(self, path: str, module: Any, args: Any, kwargs: Any, result: Any) -> Any:
         if path in self._called_this_step:
             raise ValueError(f"verify cannot follow {path}, which is called twice in one step")
@@ -98,6 +121,8 @@ class TableChecker:
         expected = self._compare_outputs(path, features, embeddings)
         self._comparator.settle()
         self._retain_gradients(embeddings, expected)
+        if self._keep_lookups:
+            self._keep_lookup(path, features)
 
         # Waiting a second time would make new tensors, whose gradients are not retained.
         if is_tuple:
@@ -135,6 +160,15 @@ class TableChecker:
                     note=reference.output_note,
                 )
         return expected_by_key
+
+    def _keep_lookup(self, path: str, features: Any) -> None:
+        vectors = {
+            (reference.config.name, feature): id_vectors.detach()
+            for reference in self._references[path]
+            for feature, id_vectors in reference.id_vectors.items()
+        }
+        lookup = Lookup(self._comparator.step, features.to(torch.device("cpu")), vectors)
+        self._lookups.setdefault(path, []).append(lookup)
 
     def _retain_gradients(self, embeddings: Any, expected_by_key: dict[str, torch.Tensor]) -> None:
         """Keep the gradients of the sharded outputs, to send them into the reference tables too."""

@@ -35,6 +35,7 @@ class ReferenceTable:
         config: The unsharded table's config.
         tolerance: The difference allowed, relative to the largest value compared.
         output_note: A likely cause, should the table's output differ.
+        id_vectors: The vector of each id in the last lookup, by feature.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class ReferenceTable:
     ) -> None:
         self.config = config
         self.output_note = ""
+        self.id_vectors: dict[str, torch.Tensor] = {}
         self._is_frozen = is_frozen
         self._comparator = comparator
 
@@ -84,9 +86,9 @@ class ReferenceTable:
         has_no_row = self._rows == _NO_ROW
         if self._id_map is not None and has_no_row.any():
             vectors = vectors + torch.where(has_no_row[:, None], self._unknown_id_vector(), 0)
+        self.id_vectors = {name: vectors[torch.searchsorted(self._ids, ids[name])] for name in ids}
         return {
-            name: bags.pool(vectors[torch.searchsorted(self._ids, ids[name])], self.config)
-            for name, bags in features.items()
+            name: bags.pool(self.id_vectors[name], self.config) for name, bags in features.items()
         }
 
     def check_update(self) -> None:

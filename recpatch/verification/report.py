@@ -16,7 +16,7 @@ class Difference:
     Attributes:
         step: The step in which it differed, counting from 1.
         rank: The global rank that saw it.
-        what: "output", "update" or "gradient".
+        what: "output", "update", "gradient" or "quantized output".
         table: The table's name, or None for the dense part.
         feature: The feature's name, or None for the dense part. An update or a gradient names
             all of its table's features.
