@@ -1,6 +1,8 @@
 """Set up this process as a rank: its process groups, its device and its share of the cores."""
 
+import atexit
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +30,9 @@ _BACKEND_TIMEOUT_MARGIN_S = 60
 
 # In older torch, freeing a gloo group right after its last collective can deadlock on the GIL.
 _groups_kept_alive: list[object] = []
+# Gloo's threads need the GIL to let go of the last collective's tensors. If one asks for it while
+# Python shuts down, the process aborts.
+_PAUSE_AT_EXIT_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ def join_world() -> Iterator[World]:
             _init_process_group()
         control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     _groups_kept_alive[:] = [control, dist.group.WORLD]
+    atexit.unregister(_pause_for_gloo_threads)
+    atexit.register(_pause_for_gloo_threads)
     world = _create_world(control)
     try:
         yield world
@@ -107,6 +114,10 @@ def join_world() -> Iterator[World]:
         world.watchdog.close()
         if dist.is_initialized():
             dist.destroy_process_group(None if owns_process_group else control)
+
+
+def _pause_for_gloo_threads() -> None:
+    time.sleep(_PAUSE_AT_EXIT_S)
 
 
 @contextmanager
