@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recpatch.config.registry import own_types
+from recpatch.config.registry import is_own_type, own_types
 from recpatch.config.root import Config
 from recpatch.config.user_code import import_object
 from recpatch.errors import UserError
@@ -101,7 +101,8 @@ def portable(config: Config) -> Config:
             "sharding": True,
             "data": {"root", "eval", "test", "join", "cache", "columns", "format", "on_bad_row"},
             "tasks": {"__all__": {"loss"}},
-            "model": set(config.model.placement_options),
+            # A user's constructor may require all of its options.
+            "model": set(() if is_own_type(config.model.type) else config.model.placement_options),
         },
     )
     data_format = {"day_first": config.data.day_first, "decimal": config.data.format.decimal}

@@ -11,8 +11,6 @@ _KEYS_WITHOUT_EFFECT = (
     "data.root",
     "data.cache",
     "sharding",
-    "model.tensor_parallel",
-    "model.expert_parallel",
     "train.log_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
@@ -43,7 +41,8 @@ def effective_changes(old: Config, new: Config) -> dict[str, str]:
     """Return each changed key that affects the result, and how it differs."""
     changes = dict(_differences(old.model_dump(), new.model_dump(), ""))
     host_caches = (f"features.{name}.host_cache" for name in new.sparse_features)
-    return _without(changes, (*_KEYS_WITHOUT_EFFECT, *host_caches))
+    placement = (f"model.{option}" for option in new.model.placement_options)
+    return _without(changes, (*_KEYS_WITHOUT_EFFECT, *host_caches, *placement))
 
 
 def forbidden_changes(old: Config, new: Config) -> dict[str, str]:

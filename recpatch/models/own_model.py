@@ -1,7 +1,7 @@
 """The model type for a user's plain `nn.Module`, whose constructor declares its options."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ConfigDict
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class OwnModelConfig(ModelConfig):
     model_config = ConfigDict(extra="allow")
+    placement_options: ClassVar = frozenset({"tensor_parallel", "expert_parallel"})
 
     @property
     def extra_columns(self) -> int:  # type: ignore[override]

@@ -30,7 +30,6 @@ _SETTABLE_KEYS = (
     *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
     *(f"data.{key}" for key in ("columns", "format", "on_bad_row")),
     *("train.batch_size", "train.threads", "train.timeout_s", "sharding"),
-    *("model.tensor_parallel", "model.expert_parallel"),
 )
 
 
@@ -51,7 +50,7 @@ class TrainedRun:
 
     def _config_with(self, overrides: list[str]) -> Config:
         placement_keys = [f"model.{key}" for key in self.saved.config.model.placement_options]
-        settable = list(dict.fromkeys([*_SETTABLE_KEYS, *sorted(placement_keys)]))
+        settable = [*_SETTABLE_KEYS, *sorted(placement_keys)]
         for override in overrides:
             key = override.partition("=")[0]
             if not any(key == name or key.startswith(f"{name}.") for name in settable):
