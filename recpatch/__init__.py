@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recpatch.distributed.gather_metrics import gather_metrics
     from recpatch.distributed.strings import broadcast_string, gather_strings
     from recpatch.errors import UserError
+    from recpatch.model_parallel.accumulation import no_sync
     from recpatch.model_parallel.even_batches import even_batches
     from recpatch.model_parallel.wrapper import DistributedModelParallel
     from recpatch.training.api import train
@@ -33,6 +34,7 @@ __all__ = [
     "gather_strings",
     "load",
     "load_checkpoint",
+    "no_sync",
     "parallel",
     "patches",
     "save_checkpoint",
@@ -52,11 +54,12 @@ _MODULE_OF = {
     "gather_strings": "distributed.strings",
     "load": "bundle.api",
     "load_checkpoint": "checkpoint.api",
+    "no_sync": "model_parallel.accumulation",
     "save_checkpoint": "checkpoint.api",
     "train": "training.api",
     "verify": "verification.api",
 }
-_NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "verify")
+_NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "no_sync", "verify")
 
 
 def __getattr__(name: str) -> Any:

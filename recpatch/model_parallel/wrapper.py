@@ -1,10 +1,11 @@
 """TorchRec's DistributedModelParallel, with the patches applied."""
 
 from functools import wraps
-from typing import Any
+from typing import Any, Self
 
 from torchrec.distributed import DistributedModelParallel as StockDistributedModelParallel
 
+from recpatch.model_parallel.copying import deep_copy_state
 from recpatch.model_parallel.parallel_parameters import (
     average_gradients_like_ddp,
     hidden_from_ddp,
@@ -44,6 +45,12 @@ class DistributedModelParallel(StockDistributedModelParallel):
         # The import has applied the patches, but a class defined since then may hide one.
         apply_unless_reverted()
         super().__init__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Return an independent model on the same ranks, with its tables' optimizer state."""
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        copied.__setstate__(deep_copy_state(self, memo))
+        return copied
 
     def init_data_parallel(self) -> None:
         """Wrap the dense part in DDP, unless it is wrapped already. Every rank must call this.

@@ -55,6 +55,11 @@ def lookups(sharded: Any) -> Iterator[Any]:
         yield lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
+def data_parallel_lookups(sharded: Any) -> list[Any]:
+    """Return the DDP wrapper around the data-parallel tables' lookup, if there is one."""
+    return [lookup for lookup in sharded._lookups if isinstance(lookup, DistributedDataParallel)]
+
+
 def local_shards(sharded: Any) -> dict[str, list[LocalShard]]:
     """Return this rank's shards by table name. A table without a shard here is left out."""
     shards: dict[str, list[LocalShard]] = {}

@@ -1,14 +1,27 @@
 """The update rules of FBGEMM's fused optimizers, in plain PyTorch."""
 
+import inspect
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 
 _SGD = EmbOptimType.EXACT_SGD
 _ADAGRAD = EmbOptimType.EXACT_ADAGRAD
 _ROWWISE_ADAGRAD = EmbOptimType.EXACT_ROWWISE_ADAGRAD
 _ADAM = EmbOptimType.ADAM
+
+_KERNEL_OPTIONS = set(inspect.signature(SplitTableBatchedEmbeddingBagsCodegen.__init__).parameters)
+# Those of the kernel's options that change the update in a way that is not written out here.
+_OTHER_UPDATE_OPTIONS = {
+    *("gradient_clipping", "max_norm", "counter_based_regularization", "cowclip_regularization"),
+    *("ensemble_mode", "emainplace_mode", "global_weight_decay", "extra_optimizer_config"),
+}
+# Options that TorchRec reads itself, and that are not about the update.
+_TORCHREC_PREFIXES = ("__", "use_one_tbe_per_table", "res_")
 
 
 class UpdateRule:
@@ -17,7 +30,7 @@ class UpdateRule:
     Attributes:
         kind: FBGEMM's type of the optimizer.
         learning_rate: What the caller multiplies `direction` by.
-        is_supported: Whether `direction` implements this optimizer with these options.
+        unsupported: The options that `direction` does not follow, as `name=value`.
     """
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -29,11 +42,15 @@ class UpdateRule:
         self._weight_decay = options.get("weight_decay", 0.0)
         decay_mode = options.get("weight_decay_mode")
         self._decay_mode = "NONE" if decay_mode is None else decay_mode.name
-        self.is_supported = (
-            self.kind in (_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM)
-            and self._decay_mode in ("NONE", "L2", "DECOUPLE")
-            and not (options.get("gradient_clipping") or options.get("max_norm"))
-        )
+        self.unsupported = [
+            f"{name}={getattr(value, 'name', value)}"
+            for name, value in options.items()
+            if not _is_followed(name, value)
+        ]
+
+    @property
+    def is_supported(self) -> bool:
+        return not self.unsupported
 
     def new_moments(self, weight: torch.Tensor) -> list[torch.Tensor]:
         """Return the optimizer's initial state for `weight`."""
@@ -84,3 +101,14 @@ class UpdateRule:
         if self._decay_mode == "DECOUPLE":
             direction = direction + decay
         return direction
+
+
+def _is_followed(name: str, value: Any) -> bool:
+    """An option is followed, changes no update, or is switched off. One that is unknown is not."""
+    if name == "optimizer":
+        return value in (_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM)
+    if name == "weight_decay_mode":
+        return value is None or value.name in ("NONE", "L2", "DECOUPLE")
+    if name in _KERNEL_OPTIONS - _OTHER_UPDATE_OPTIONS or name.startswith(_TORCHREC_PREFIXES):
+        return True
+    return value is None or value is False or (isinstance(value, int | float) and value == 0)

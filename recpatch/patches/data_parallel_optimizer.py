@@ -1,62 +1,47 @@
 """Update a data-parallel table with the optimizer in its `fused_params`."""
 
-from functools import partial
 from typing import Any
 
-import torch
-from torch.autograd import Variable
 from torchrec.optim.keyed import CombinedOptimizer
 
 from recpatch.patches._kernel_options import asks_for_optimizer, ignored_options
 from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch
-from recpatch.patches._replica_optimizer import ReplicaOptimizer
-from recpatch.patches._tables import local_shards, table_modules
-
-_WeightsAndOptimizers = list[tuple[torch.Tensor, ReplicaOptimizer]]
+from recpatch.patches._replica_optimizer import ReplicaOptimizer, ReplicatedLookup
+from recpatch.patches._tables import (
+    data_parallel_lookups,
+    holds_values,
+    local_shards,
+    table_modules,
+)
 
 
 def construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
+    if not holds_values(self):
+        return
     keys = {id(weight): key for key, weight in self.named_parameters()}
-    tables_by_kernel: dict[Any, _WeightsAndOptimizers] = {}
+    optimizers = []
     for name, shards in local_shards(self).items():
-        shard = shards[0]  # A data-parallel table has only one.
+        table = shards[0].table  # A data-parallel table has only one shard.
         is_data_parallel = self.module_sharding_plan[name].sharding_type == "data_parallel"
-        if not is_data_parallel or not asks_for_optimizer(shard.table):
-            continue
-        weight = table_modules(self)[name].weight
-        options = _effective_options(shard.table, weight.device.type)
-        optimizer = ReplicaOptimizer(name, keys[id(weight)], weight, options)
-        # This attribute is what keeps a parameter out of the user's dense optimizer.
-        weight._in_backward_optimizers = [optimizer]
-        tables_by_kernel.setdefault(shard.kernel, []).append((weight, optimizer))
+        if is_data_parallel and asks_for_optimizer(table):
+            weight = table_modules(self)[name].weight
+            options = _effective_options(table, weight.device.type)
+            optimizers.append(ReplicaOptimizer(name, keys[id(weight)], weight, options))
+            # This attribute is what keeps a parameter out of the user's dense optimizer.
+            weight._in_backward_optimizers = [optimizers[-1]]
 
-    for kernel, tables in tables_by_kernel.items():
-        hook = partial(_queue_update, tables)
-        kernel.emb_module.weights.register_post_accumulate_grad_hook(hook)
-        added = [("", optimizer) for _, optimizer in tables]
-        self._optim = CombinedOptimizer([*self._optim.optimizers, *added])
+    if optimizers:
+        (lookup,) = data_parallel_lookups(self)
+        lookup.__class__ = ReplicatedLookup
+        lookup.optimizers = optimizers
+        self._optim = CombinedOptimizer([*self._optim.optimizers, *optimizers])
 
 
 def _effective_options(table: Any, device_type: str) -> dict[str, Any]:
     """Leave out what FBGEMM would ignore, so that the table learns as a sharded one would."""
     ignored = ignored_options(table, device_type)
     return {name: value for name, value in table.fused_params.items() if name not in ignored}
-
-
-def _queue_update(tables: _WeightsAndOptimizers, kernel_weights: torch.Tensor) -> None:
-    """Update the tables at the end of the backward pass."""
-
-    def update() -> None:
-        for weight, optimizer in tables:
-            gradient = weight.grad
-            if gradient is not None:  # A frozen table has none.
-                optimizer.update(gradient)
-                gradient.zero_()
-
-    # DDP finishes averaging in a callback of its own. Queueing twice puts this one behind it.
-    queue = Variable._execution_engine.queue_callback
-    queue(lambda: queue(update))
 
 
 PATCH = Patch(

@@ -79,3 +79,19 @@ def test_an_optimizer_that_it_cannot_follow_is_refused():
             shard(collection(tables), tables, optimizer=EmbOptimType.LAMB)
 
     on_ranks(1, build)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("initial_accumulator_value", 3.0), ("lr_decay", 0.5), ("maximize", True), ("max_norm", 1.0)],
+)
+def test_an_option_that_it_cannot_follow_is_refused_by_name_unless_it_is_off(option, value):
+    def build():
+        patches.apply(enable=["data_parallel_optimizer"])
+        tables = [Table("t", ["a"], "data_parallel")]
+        with pytest.raises(ValueError, match=f"cannot follow its optimizer's {option}={value}"):
+            shard(collection(tables), tables, **OPTIMIZERS["adagrad"], **{option: value})
+        harmless = {option: type(value)(), "stochastic_rounding": True, "cache_load_factor": 0.5}
+        shard(collection(tables), tables, **OPTIMIZERS["adagrad"], **harmless)
+
+    on_ranks(1, build)

@@ -33,6 +33,7 @@ class Table:
     rows: int = 12
     dim: int = 8
     options: dict = field(default_factory=dict)
+    shift: int = 0  # Moves its shards this many ranks on.
 
     def config(self):
         shared = {"name": self.name, "feature_names": list(self.features), **self.options}
@@ -43,6 +44,7 @@ class Table:
 
     def placement(self, index):
         """How to shard the table. Its `index` in the collection picks the ranks."""
+        index += self.shift
         rank = index % dist.get_world_size()
         next_rank = (index + 1) % dist.get_world_size()
         return {

@@ -1,0 +1,97 @@
+"""Deep-copy a sharded model so that the copy's parameters and state dict are its own tables.
+
+A kernel's buffer, its tables' parameters and the state dict's shards are views of one memory.
+Plain tensors stay so in a deep copy. Parameters and sharded tensors each get memory of their own,
+so that a copy would train one set of weights and save another.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.composable.table_batched_embedding_slice import (
+    TableBatchedEmbeddingSlice,
+)
+from torchrec.distributed.shards_wrapper import LocalShardsWrapper
+
+_Memo = dict[int, Any]
+
+
+def deep_copy_state(model: nn.Module, memo: _Memo) -> dict[str, Any]:
+    """Return a deep copy of the model's attributes."""
+    for group in dist.distributed_c10d._world.pg_map:
+        memo[id(group)] = group  # It cannot be copied, and the ranks stay the same.
+    with (
+        _copied_by(nn.Parameter, _copy_parameter),
+        _copied_by(TableBatchedEmbeddingSlice, _copy_slice),
+        _copied_by(ShardedTensor, _copy_sharded_tensor),
+        _copied_by(DTensor, _copy_dtensor),
+    ):
+        state = copy.deepcopy(vars(model), memo)
+    for copied in memo.values():
+        if isinstance(copied, DistributedDataParallel):
+            # Its reducer is new, and would otherwise not average its first step.
+            copied._static_graph_delay_allreduce_enqueued = False
+    return state
+
+
+@contextmanager
+def _copied_by(cls: Any, function: Any) -> Iterator[None]:
+    """Such objects sit in many private places, where they could not all be found beforehand."""
+    own_method = vars(cls).get("__deepcopy__")
+    fallback = cls.__deepcopy__
+    cls.__deepcopy__ = lambda value, memo: (function if type(value) is cls else fallback)(
+        value, memo
+    )
+    try:
+        yield
+    finally:
+        if own_method is None:
+            del cls.__deepcopy__
+        else:
+            cls.__deepcopy__ = own_method
+
+
+def _copy_parameter(parameter: Any, memo: _Memo) -> nn.Parameter:
+    copied = nn.Parameter(copy.deepcopy(parameter.data, memo), parameter.requires_grad)
+    return _with_optimizers(parameter, copied, memo)
+
+
+def _copy_slice(table: Any, memo: _Memo) -> nn.Parameter:
+    buffer = copy.deepcopy(table._original_tensor, memo)
+    bounds = table._start_offset, table._end_offset
+    copied = TableBatchedEmbeddingSlice(
+        buffer, *bounds, table._num_embeddings, table._embedding_dim
+    )
+    return _with_optimizers(table, copied, memo)
+
+
+def _with_optimizers(original: Any, copied: Any, memo: _Memo) -> nn.Parameter:
+    """Without this attribute, a table would also be given to the dense optimizer."""
+    memo[id(original)] = copied
+    if hasattr(original, "_in_backward_optimizers"):
+        copied._in_backward_optimizers = copy.deepcopy(original._in_backward_optimizers, memo)
+    return copied
+
+
+def _copy_sharded_tensor(tensor: Any, memo: _Memo) -> ShardedTensor:
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        copy.deepcopy(tensor.local_shards(), memo),
+        copy.deepcopy(tensor.metadata(), memo),
+        tensor._process_group,
+    )
+
+
+def _copy_dtensor(tensor: Any, memo: _Memo) -> DTensor:
+    local = tensor._local_tensor
+    if isinstance(local, LocalShardsWrapper):
+        local = LocalShardsWrapper(copy.deepcopy(local.local_shards(), memo), local.local_offsets())
+    else:
+        local = copy.deepcopy(local, memo)
+    return DTensor(local, tensor._spec, requires_grad=tensor.requires_grad)

@@ -1,0 +1,160 @@
+"""Keep the fused optimizer that the user holds in charge of tables that have moved."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torchrec.optim.keyed import CombinedOptimizer
+
+from recpatch.patches._record import warn_once
+from recpatch.patches._tables import local_shards
+
+
+class GroupPlace(NamedTuple):
+    """A parameter group: its rank, and its position among that rank's groups."""
+
+    rank: int
+    position: int
+
+
+class _KernelState(NamedTuple):
+    group: GroupPlace
+    # What the kernel uses now. The group's rate reaches it at the next `step` or `zero_grad`.
+    learning_rate: float
+    steps: int
+
+
+class ReshardedOptimizer(CombinedOptimizer):
+    """Its parameter groups stay those of the first plan, and set the rates of the new kernels.
+
+    Schedulers know groups by position or by identity, so the groups cannot follow the tables.
+    """
+
+    groups: list[dict[str, Any]]
+    # For each kernel's optimizer here, the group whose rate it takes.
+    sources: list[tuple[Any, GroupPlace]]
+    # Set if any rank needs another's rate: the process group, its device, and the most groups.
+    exchange: tuple[Any, torch.device, int] | None
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.groups
+
+    def step(self, closure: Any = None) -> None:
+        self._pass_rates_on()
+        super().step(closure)
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self._pass_rates_on()
+        super().zero_grad(set_to_none)
+
+    def _pass_rates_on(self) -> None:
+        rates = [float(group["lr"]) for group in self.groups]
+        by_rank = None
+        if self.exchange is not None:
+            group, device, width = self.exchange
+            table = torch.zeros(group.size(), width, dtype=torch.float64)
+            table[group.rank(), : len(rates)] = torch.tensor(rates, dtype=torch.float64)
+            table = table.to(device)
+            dist.all_reduce(table, group=group)
+            by_rank = table.tolist()
+        for optimizer, (rank, position) in self.sources:
+            optimizer.param_groups[0]["lr"] = (rates if by_rank is None else by_rank[rank])[
+                position
+            ]
+
+
+class OptimizerHandover:
+    """Every rank must create it before a collection is rebuilt, and call `finish` after."""
+
+    def __init__(self, sharded: Any) -> None:
+        self._optimizer = sharded._optim
+        self._process_group = sharded._env.process_group
+        self._groups = list(self._optimizer.param_groups)
+        local = self._local_states(sharded), [_signature(group) for group in self._groups]
+        by_rank: list[Any] = [None] * self._process_group.size()
+        dist.all_gather_object(by_rank, local, self._process_group)
+        self._states = {name: state for states, _ in by_rank for name, state in states.items()}
+        self._signatures = [signatures for _, signatures in by_rank]
+
+    def _local_states(self, sharded: Any) -> dict[str, _KernelState]:
+        rank = self._process_group.rank()
+        places = dict(getattr(self._optimizer, "sources", ()))
+        states = {}
+        for name, optimizer in _fused_optimizers(sharded):
+            if optimizer not in places:  # The first plan's optimizers have the groups themselves.
+                (group,) = optimizer.param_groups
+                # It stays with the group, to tell apart groups whose rates are equal for now.
+                group.setdefault("recpatch_first_lr", _configured_rate(sharded, name))
+                position = next(i for i, other in enumerate(self._groups) if other is group)
+                places[optimizer] = GroupPlace(rank, position)
+            kernel = optimizer._emb_module
+            states[name] = _KernelState(
+                places[optimizer], float(kernel.get_learning_rate()), int(kernel.iter)
+            )
+        return states
+
+    def finish(self, sharded: Any, optimizers: list[tuple[str, Any]]) -> None:
+        """Make the optimizer that the user holds step `optimizers`, those of the new kernels."""
+        sources: dict[Any, GroupPlace] = {}
+        for name, optimizer in _fused_optimizers(sharded):
+            state = self._states[name]
+            place = self._nearest_equal_group(state.group)
+            if self._signature_of(sources.setdefault(optimizer, place)) != self._signature_of(
+                place
+            ):
+                warn_once(
+                    f"after resharding, table {name!r} shares a kernel and so its learning rate "
+                    "with a table that had another; give them different rates in fused_params"
+                )
+            optimizer._emb_module.set_learning_rate(state.learning_rate)
+            if state.steps:
+                optimizer._emb_module.iter.fill_(state.steps)
+
+        rank, device = self._process_group.rank(), sharded._device or torch.device("cpu")
+        is_remote = any(place.rank != rank for place in sources.values())
+        any_is_remote = torch.tensor(int(is_remote), device=device)
+        dist.all_reduce(any_is_remote, group=self._process_group)
+        width = max(map(len, self._signatures))
+
+        held = self._optimizer
+        held.__class__ = ReshardedOptimizer
+        held._optims = optimizers
+        held.groups = self._groups
+        held.sources = list(sources.items())
+        held.exchange = (self._process_group, device, width) if any_is_remote else None
+        held.save_param_groups(held.defaults["_save_param_groups"])
+        for group in self._groups:
+            group["params"] = []  # They would keep the old shards in memory.
+        sharded._optim = held
+
+    def _nearest_equal_group(self, place: GroupPlace) -> GroupPlace:
+        """Prefer one of this rank's own groups, which needs no exchange in each step."""
+        rank = self._process_group.rank()
+        signature = self._signature_of(place)
+        if place.rank != rank and signature in self._signatures[rank]:
+            return GroupPlace(rank, self._signatures[rank].index(signature))
+        return place
+
+    def _signature_of(self, place: GroupPlace) -> Any:
+        return self._signatures[place.rank][place.position]
+
+
+def _signature(group: dict[str, Any]) -> tuple[Any, float]:
+    """Groups that had one rate at first and have one now are taken to be scheduled alike."""
+    return group.get("recpatch_first_lr"), float(group["lr"])
+
+
+def _configured_rate(sharded: Any, name: str) -> float:
+    options = local_shards(sharded)[name][0].table.fused_params or {}
+    return options.get("learning_rate", 0.01)
+
+
+def _fused_optimizers(sharded: Any) -> list[tuple[str, Any]]:
+    """Return a table's name and its kernel's optimizer, for each fused shard on this rank."""
+    return [
+        (name, shard.kernel.fused_optimizer)
+        for name, shards in local_shards(sharded).items()
+        for shard in shards
+        if hasattr(shard.kernel, "fused_optimizer")
+    ]

@@ -1,0 +1,210 @@
+"""Reshard a collection by building it anew under the new plan, and moving its state over."""
+
+from typing import Any
+
+import torch
+from torchrec import EmbeddingBagCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import ShardingEnv
+
+from recpatch.patches._accumulation import accumulation_of
+from recpatch.patches._record import BAGS, Hook, Original, Patch, warn_once
+from recpatch.patches._resharded_optimizer import OptimizerHandover
+from recpatch.patches._shard_transfer import PlacedTable, transfer
+from recpatch.patches._tables import data_parallel_lookups, holds_values, local_shards
+from recpatch.patches.frozen_tables import FreezableWeight
+
+_MOVABLE_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
+# What the user has set on the module itself, and its constructor would reset.
+_KEPT_ATTRIBUTES = (
+    *("training", "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_hooks"),
+    *("_backward_pre_hooks", "_is_full_backward_hook", "post_lookup_tracker_fn"),
+    *("post_odist_tracker_fn", "_free_features_storage_early"),
+)
+
+
+def update_shards(
+    original: Original, self: Any, changed_sharding_params: Any, env: Any, device: Any
+) -> None:
+    old_plan = dict(self.module_sharding_plan)
+    new_plan = old_plan | dict(changed_sharding_params)
+    if not _can_rebuild(self, env, [*old_plan.values(), *new_plan.values()]):
+        warn_once(
+            "recpatch cannot reshard this kind of collection, kernel or environment, and "
+            "TorchRec's own resharding loses learning rates and may swap features; save a "
+            "checkpoint and load it into a new model instead"
+        )
+        original(self, changed_sharding_params, env, device)
+        return
+    _check_change(self, old_plan, new_plan)
+
+    for lookup in self._lookups:
+        getattr(lookup, "module", lookup).flush()  # A cached kernel writes its newest rows back.
+    old_shards, old_tables = local_shards(self), self.embedding_bags
+    old_replicas = data_parallel_lookups(self)
+    handover = OptimizerHandover(self)
+    _rebuild(self, new_plan, env, device)
+
+    new_shards = local_shards(self)
+    for name, placement in new_plan.items():
+        if placement.sharding_type != "data_parallel":
+            old = PlacedTable(old_plan[name], old_shards.get(name, []))
+            new = PlacedTable(placement, new_shards.get(name, []))
+            transfer(old, new, env.process_group, device or torch.device("cpu"))
+            _hand_weight_over(name, old_tables[name], self.embedding_bags[name])
+    handover.finish(self, _keep_replicas(self, old_replicas, old_tables))
+
+
+def _can_rebuild(sharded: Any, env: Any, placements: list[Any]) -> bool:
+    is_plain = type(sharded) is ShardedEmbeddingBagCollection and type(env) is ShardingEnv
+    has_plain_kernels = all(p.compute_kernel in _MOVABLE_KERNELS for p in placements)
+    return is_plain and has_plain_kernels and holds_values(sharded)
+
+
+def _check_change(sharded: Any, old_plan: dict[str, Any], new_plan: dict[str, Any]) -> None:
+    """Raise before anything has changed. Every rank comes to the same answer."""
+    for name, new in new_plan.items():
+        if name not in old_plan:
+            raise ValueError(f"cannot reshard {name!r}: the tables are {', '.join(old_plan)}")
+        old = old_plan[name]
+        if _optimizer_kind(old) != _optimizer_kind(new):
+            raise ValueError(
+                f"cannot reshard table {name!r} from {_optimizer_kind(old)} to "
+                f"{_optimizer_kind(new)}, since another optimizer would train it; save a "
+                "checkpoint and load it into a new model instead"
+            )
+    accumulations = filter(None, map(accumulation_of, sharded._lookups))
+    is_midway = torch.tensor(int(any(a.is_active for a in accumulations)), device=sharded._device)
+    torch.distributed.all_reduce(is_midway, group=sharded._env.process_group)
+    if is_midway:
+        raise ValueError("cannot reshard while gradients accumulate; finish the step first")
+
+
+def _optimizer_kind(placement: Any) -> str:
+    if placement.sharding_type == "data_parallel":
+        return "data-parallel"
+    return "the dense kernel" if placement.compute_kernel == "dense" else "a fused kernel"
+
+
+def _rebuild(sharded: Any, plan: dict[str, Any], env: Any, device: Any) -> None:
+    """Run the constructor again, so that all other patches apply as they did at first."""
+    skeleton = EmbeddingBagCollection(
+        sharded._embedding_bag_configs, sharded._is_weighted, torch.device("meta")
+    )
+    for infos in sharded.sharding_type_to_sharding_infos.values():
+        for info in infos:
+            name = info.embedding_config.name
+            weight = skeleton.embedding_bags[name].weight
+            weight.requires_grad_(
+                not isinstance(sharded.embedding_bags[name].weight, FreezableWeight)
+            )
+            weight._optimizer_classes = [None]
+            weight._optimizer_kwargs = [dict(info.fused_params)]
+    options = {
+        "qcomm_codecs_registry": sharded.qcomm_codecs_registry,
+        "module_fqn": sharded._module_fqn,
+    }
+    if order := getattr(sharded, "_sharded_module_order_overwrite", None):
+        options["sharded_module_order_overwrite"] = order
+
+    state = vars(sharded)
+    kept = {name: state[name] for name in _KEPT_ATTRIBUTES if name in state}
+    kept["_recpatch_plan_number"] = state.get("_recpatch_plan_number", 0) + 1
+    for name in [name for name in state if name.startswith("_recpatch_")]:
+        del state[name]
+    state["reset_parameters"] = lambda: None  # Every value is about to be overwritten.
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(gpus):
+            ShardedEmbeddingBagCollection.__init__(
+                sharded, skeleton, plan, env, device=device, **options
+            )
+    finally:
+        del state["reset_parameters"]
+    state.pop("_recpatch_seed", None)
+    state.update(kept)
+    sharded.train(sharded.training)
+
+
+def _hand_weight_over(name: str, old_table: Any, new_table: Any) -> None:
+    """Look after whoever holds the table's old parameter."""
+    old, new = old_table.weight, new_table.weight
+    for optimizer in getattr(old, "_in_backward_optimizers", ()):
+        optimizer._emb_module = _MovedKernel()
+    if not hasattr(old, "_in_backward_optimizers") and old.requires_grad:
+        warn_once(
+            f"table {name!r} has the dense kernel, so resharding has replaced its parameter; "
+            "build the dense optimizer again, or use the fused kernel"
+        )
+    if isinstance(old, FreezableWeight):
+        old.data = new.data
+        vars(old).update(vars(new))
+        new_table.weight = old
+
+
+class _MovedKernel:
+    """Takes the place of the kernel in the optimizer that hangs on a table's old parameter."""
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        warn_once(
+            "an optimizer from a parameter's _in_backward_optimizers has no effect after "
+            "resharding; take it from the new parameter, or use model.fused_optimizer"
+        )
+
+
+def _keep_replicas(sharded: Any, old_replicas: list[Any], old_tables: Any) -> list[tuple[str, Any]]:
+    """Put the old data-parallel tables back, since optimizers hold their parameters.
+
+    Returns the entries of the collection's fused optimizer.
+    """
+    optimizers = sharded._optim.optimizers
+    for old, new in zip(old_replicas, data_parallel_lookups(sharded), strict=True):
+        sharded._lookups[sharded._lookups.index(new)] = old
+        discarded = getattr(new, "optimizers", [])
+        optimizers = [entry for entry in optimizers if entry[1] not in discarded]
+        optimizers += [("", optimizer) for optimizer in getattr(old, "optimizers", [])]
+    for name, placement in sharded.module_sharding_plan.items():
+        if placement.sharding_type == "data_parallel":
+            sharded.embedding_bags[name].weight = old_tables[name].weight
+    return optimizers
+
+
+def create_context(original: Original, self: Any) -> Any:
+    ctx = original(self)
+    ctx._recpatch_plan_number = getattr(self, "_recpatch_plan_number", 0)
+    return ctx
+
+
+def look_up(original: Original, self: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    plan_number = getattr(self, "_recpatch_plan_number", 0)
+    if getattr(ctx, "_recpatch_plan_number", plan_number) != plan_number:
+        raise RuntimeError(
+            "this batch's ids were sent to the ranks before the model was resharded; let a train "
+            "pipeline finish its iterator before you reshard"
+        )
+    return original(self, ctx, *args, **kwargs)
+
+
+PATCH = Patch(
+    fault=(
+        "After `reshard`, features can read each other's tables, the learning rates are back at "
+        "those of `fused_params`, and the optimizer that the user holds no longer reaches the "
+        "tables. It moves tables only by table or by column, and not beside a data-parallel one."
+    ),
+    fix=(
+        "The collection is built anew, so that every other patch holds, and its weights and "
+        "optimizer state are moved over, between any plans. The fused optimizer and its parameter "
+        "groups stay the same objects. A table cannot change to or from data-parallel."
+    ),
+    example="the SGD step after resharding, at a rate that was lowered from 1 to 0.1",
+    stock="1",
+    right="0.1",
+    since=(1, 2),
+    hooks=(
+        Hook(f"{BAGS}.update_shards", update_shards),
+        Hook(f"{BAGS}.create_context", create_context),
+        Hook(f"{BAGS}.compute", look_up),
+        Hook(f"{BAGS}.compute_and_output_dist", look_up),
+    ),
+)
