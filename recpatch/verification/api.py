@@ -83,6 +83,7 @@ def _take_step(model: Any, batch: Any, checker: TableChecker, generator: torch.G
     gradients = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     torch.autograd.backward(outputs, gradients)
     checker.check_updates()
+    model.fused_optimizer.step()  # Or the next pass would be warned of as accumulation.
 
 
 def _copy_module(module: nn.Module) -> nn.Module:
