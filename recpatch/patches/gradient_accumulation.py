@@ -10,12 +10,10 @@ from torchrec import KeyedJaggedTensor
 from recpatch.patches._accumulation import accumulation_of, is_accumulating
 from recpatch.patches._deferred_lookups import DeferredLookups
 from recpatch.patches._features import sample_weights
-from recpatch.patches._pipeline_gates import track_pipeline
+from recpatch.patches._live_pipelines import TRACK_PIPELINES
 from recpatch.patches._record import KERNELS, ZCH_BASE, Hook, Original, Patch
 from recpatch.patches._row_backups import UNDOABLE_KERNELS, undo_update
 from recpatch.patches._tables import local_shards
-
-_PIPELINES = "torchrec.distributed.train_pipeline.train_pipelines"
 
 
 def look_up(
@@ -111,11 +109,6 @@ def evict(original: Original, self: Any, evictions_per_table: dict[str, Any]) ->
             deferred.forget_rows(shard.index, rows)
 
 
-def construct_pipeline(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    track_pipeline(self)
-
-
 PATCH = Patch(
     fault=(
         "A fused table is updated in every backward pass, so gradients cannot accumulate over "
@@ -134,9 +127,6 @@ PATCH = Patch(
         Hook(f"{KERNELS}:BatchedFusedEmbedding.forward", look_up, layer=-1),
         Hook(f"{KERNELS}:EmbeddingFusedOptimizer.zero_grad", zero_grad),
         Hook(f"{ZCH_BASE}._evict", evict),
-        *(
-            Hook(f"{_PIPELINES}:{name}.__init__", construct_pipeline, torchrec_overrides=True)
-            for name in ("TrainPipelineBase", "TrainPipelinePT2", "TrainPipelineSparseDist")
-        ),
+        *TRACK_PIPELINES,
     ),
 )

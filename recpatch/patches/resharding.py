@@ -8,6 +8,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv
 
 from recpatch.patches._accumulation import accumulation_of
+from recpatch.patches._live_pipelines import TRACK_PIPELINES, detach_pipelines
 from recpatch.patches._record import BAGS, Hook, Original, Patch, warn_once
 from recpatch.patches._resharded_optimizer import OptimizerHandover
 from recpatch.patches._shard_transfer import PlacedTable, transfer
@@ -39,6 +40,7 @@ def update_shards(
         return
     _check_change(self, old_plan, new_plan)
 
+    detach_pipelines(self)
     for lookup in self._lookups:
         getattr(lookup, "module", lookup).flush()  # A cached kernel writes its newest rows back.
     old_shards, old_tables = local_shards(self), self.embedding_bags
@@ -181,7 +183,7 @@ def look_up(original: Original, self: Any, ctx: Any, *args: Any, **kwargs: Any) 
     if getattr(ctx, "_recpatch_plan_number", plan_number) != plan_number:
         raise RuntimeError(
             "this batch's ids were sent to the ranks before the model was resharded; let a train "
-            "pipeline finish its iterator before you reshard"
+            "pipeline finish its iterator before it runs another one under a new plan"
         )
     return original(self, ctx, *args, **kwargs)
 
@@ -206,5 +208,6 @@ PATCH = Patch(
         Hook(f"{BAGS}.create_context", create_context),
         Hook(f"{BAGS}.compute", look_up),
         Hook(f"{BAGS}.compute_and_output_dist", look_up),
+        *TRACK_PIPELINES,
     ),
 )

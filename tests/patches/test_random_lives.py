@@ -89,7 +89,7 @@ class Life:
 
     def copy(self):
         twins = self.twins
-        if self.case.pipelined:
+        if self.case.pipelined and twins.pipeline._model_attached:
             twins.pipeline.detach()
         original = twins.model
         before = [whole(original, f"{table.name}.weight") for table in twins.tables]

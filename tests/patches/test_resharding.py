@@ -119,6 +119,35 @@ def test_a_scheduler_reaches_a_table_on_a_rank_that_had_none(scheduler):
     on_ranks(2, run)
 
 
+def test_a_pipeline_goes_on_after_it_and_can_still_be_detached():
+    def run():
+        twins = Twins(PAIR)
+        for seed, tables in enumerate([SWAPPED, [replace(PAIR[0], sharding="row_wise")]]):
+            twins.train(*steps(twins, count=2, seed=seed), how="pipeline")
+            twins.evaluate(*steps(twins, count=4), pipelined=True)
+            twins.reshard(tables)
+        twins.train(*steps(twins), how="pipeline")
+        twins.pipeline.detach()
+        twins.train(*steps(twins))
+
+    on_ranks(2, run)
+
+
+def test_a_pipeline_goes_on_in_the_middle_of_its_iterator():
+    def run():
+        twins = Twins(PAIR)
+        epoch = steps(twins, count=5)
+        batches = iter([step[dist.get_rank()].features() for step in epoch])
+        for number, step in enumerate(epoch):
+            if number == 1:
+                twins.reshard(SWAPPED)
+            twins.pipeline.progress(batches)
+            twins._plain_step([step])
+            twins.assert_same_weights()
+
+    on_ranks(2, run)
+
+
 def test_it_leaves_hooks_the_mode_and_the_random_generator_alone():
     def run():
         twins, calls = Twins(PAIR), []
@@ -149,8 +178,11 @@ def test_what_cannot_go_on_is_refused_on_every_rank_and_nothing_is_lost():
         batches = iter([step[dist.get_rank()].features()] * 4)
         twins.pipeline.progress(batches)
         twins.reshard(SWAPPED)
+        twins.model.eval()
+        twins.pipeline.progress(iter([step[dist.get_rank()].features()]))
+        twins.model.train()
         with pytest.raises(RuntimeError, match="before the model was resharded"):
-            twins.pipeline.progress(batches)
+            list(map(twins.pipeline.progress, [batches] * 3))
 
     on_ranks(2, run)
 

@@ -161,6 +161,7 @@ class Twins:
             self.optimizer.step()
         self._plain_step(micro_batches)
         self.assert_same_weights()
+        self._adopt_rounding()
 
     def evaluate(self, *steps, pipelined=False):
         """Under a pipeline, the evaluation stops after its first batch."""
@@ -197,14 +198,26 @@ class Twins:
                 gradient = gradient / (self.square_sums[name].sqrt() + EPS)
             weight.data -= self.rate * gradient
 
+    def _adopt_rounding(self):
+        """Start the next step from equal weights, since training amplifies rounding errors."""
+        self.gain.data.copy_(self.model.module.head.gain)
+        for table in self.tables:
+            actual, rows = self._sharded_rows(table)
+            self.weights[table.name].data[rows] = actual
+
+    def _sharded_rows(self, table):
+        """Return a sharded table's rows, and which rows of the plain one they are."""
+        actual = whole(self.model, f"{table.name}.weight")
+        if not self.zch_ids:
+            return actual, slice(None)
+        rows_now, rows_then = zch_rows(self.model, table), self.row_of_id[table.name]
+        actual = actual[[rows_now[raw_id] for raw_id in self.zch_ids]]
+        return actual, [rows_then[raw_id] for raw_id in self.zch_ids]
+
     def assert_same_weights(self, when="after the step"):
         for table in self.tables:
-            actual, expected = whole(self.model, f"{table.name}.weight"), self.weights[table.name]
-            if self.zch_ids:
-                rows_now, rows_then = zch_rows(self.model, table), self.row_of_id[table.name]
-                actual = actual[[rows_now[raw_id] for raw_id in self.zch_ids]]
-                expected = expected[[rows_then[raw_id] for raw_id in self.zch_ids]]
-            assert_matches(actual, expected, f"table {when}", **TOLERANCES)
+            actual, rows = self._sharded_rows(table)
+            assert_matches(actual, self.weights[table.name][rows], f"table {when}", **TOLERANCES)
         assert_matches(self.model.module.head.gain, self.gain, f"dense weight {when}", **TOLERANCES)
 
 

@@ -1,21 +1,43 @@
-"""Keep train pipelines from stepping and zeroing their optimizer while gradients accumulate."""
+"""Reach a model's train pipelines, which the model does not know, to accumulate or to reshard."""
 
 from typing import Any
 from weakref import WeakSet
 
 from recpatch.patches._accumulation import Accumulation, accumulation_of
+from recpatch.patches._record import Hook, Original
 
-# `no_sync` is given only the model, which does not know its pipelines.
 _live_pipelines: WeakSet[Any] = WeakSet()
 
 
-def track_pipeline(pipeline: Any) -> None:
-    _live_pipelines.add(pipeline)
+def _construct(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    _live_pipelines.add(self)
     gate_pipelines()
 
 
+TRACK_PIPELINES = tuple(
+    Hook(
+        f"torchrec.distributed.train_pipeline.train_pipelines:{name}.__init__",
+        _construct,
+        torchrec_overrides=True,
+    )
+    for name in ("TrainPipelineBase", "TrainPipelinePT2", "TrainPipelineSparseDist")
+)
+
+
+def detach_pipelines(sharded: Any) -> None:
+    """Have pipelines let go of a collection's parts, until they start on their next iterator."""
+    for pipeline in _live_pipelines:
+        if sharded in getattr(pipeline, "_pipelined_modules", ()) and pipeline._model_attached:
+            pipeline.detach()
+            # Attaching at once would mix in the ids that it has sent ahead under the old plan.
+            pipeline._model_attached = True
+            pipeline._pipelined_modules = []
+            pipeline._pipelined_postprocs = []
+
+
 def gate_pipelines() -> None:
-    """Gate the optimizer of each pipeline whose model is under `no_sync`."""
+    """Keep each pipeline whose model is under `no_sync` from stepping and zeroing gradients."""
     for pipeline in _live_pipelines:
         accumulations = filter(None, map(accumulation_of, pipeline._model.modules()))
         accumulation = next((found for found in accumulations if found.depth), None)
