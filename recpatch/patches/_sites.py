@@ -33,6 +33,8 @@ class Site:
             return self._chain(*args, **kwargs)
 
         self._patched = patched
+        _keep_from_compiling_alone(patched)
+        _keep_from_compiling_alone(self._call_parent)
 
     def signature_mismatch(self, wrapper: Wrapper) -> str | None:
         """Say how the target's parameters differ from those that `wrapper` expects, if they do."""
@@ -57,6 +59,7 @@ class Site:
         self._chain = self._call_parent if self._is_inherited else self._original
         for wrapper in reversed(wrappers):
             self._chain = partial(wrapper, self._chain)
+            _keep_from_compiling_alone(wrapper)
 
         if wrappers and not self.is_installed:
             self._replace(self._original, self._patched)
@@ -108,6 +111,17 @@ class Site:
             if self._name in names and ("super" in names or self._owner.__name__ in names):
                 return True
         return False
+
+
+def _keep_from_compiling_alone(function: Wrapper) -> None:
+    """Let `torch.compile` trace `function` as a part of its caller, but never start a graph there.
+
+    After a graph break it starts anew in each function on the way to the cause, and breaks again.
+    So every wrapper would repeat each break of its target. The target itself is still compiled.
+    """
+    from torch._dynamo.eval_frame import skip_code  # Importing the patches must not load torch.
+
+    skip_code(function.__code__)
 
 
 def _all_subclasses(parent: type) -> Iterator[type]:
