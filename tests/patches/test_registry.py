@@ -178,8 +178,9 @@ def test_a_newer_torchrec_is_patched_with_a_warning():
     torchrec.__version__ = "1.99.0"
     with pytest.warns(patches.PatchWarning, match="1.99.0 is newer"):
         report = patches.apply()
-    assert report[MEAN].state == "applied"
-    assert "newer" in report[MEAN].reason
+    # This patch has no target that an older TorchRec, under that number, would lack.
+    assert report["pretrained_weights"].state == "applied"
+    assert "newer" in report["pretrained_weights"].reason
 
 
 @forked
