@@ -92,7 +92,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
 
 
 def portable(config: Config) -> Config:
-    """Return the config without paths, losses, or anything about ranks and training."""
+    """Return the config without paths, losses, metrics, or anything about ranks and training."""
     features = config.features | {name: f.portable() for name, f in config.sparse_features.items()}
     values = config.model_copy(update={"features": features}).model_dump(
         exclude_none=True,
@@ -100,7 +100,7 @@ def portable(config: Config) -> Config:
             "train": True,
             "sharding": True,
             "data": {"root", "eval", "test", "join", "cache", "columns", "format", "on_bad_row"},
-            "tasks": {"__all__": {"loss"}},
+            "tasks": {"__all__": {"loss", "metrics"}},
             # A user's constructor may require all of its options.
             "model": set(() if is_own_type(config.model.type) else config.model.placement_options),
         },

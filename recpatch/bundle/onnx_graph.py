@@ -7,7 +7,7 @@ from torch import nn
 from recpatch.bundle.scorer import Scorer
 from recpatch.config.root import Config
 from recpatch.data.batch import NO_ID, Batch
-from recpatch.models.inputs import pool
+from recpatch.models.inputs import pool, raw_inputs
 from recpatch.models.interface import ModelInputs, Sequence
 
 
@@ -30,6 +30,8 @@ def onnx_feeds(scorer: Scorer, batch: Batch) -> dict[str, np.ndarray]:
             feeds[f"weights/{name}"] = torch.zeros(ids.shape).masked_scatter(ids != NO_ID, weights)
     if spec.numbers:
         feeds["numbers"] = batch.numbers
+    for name, values in raw_inputs(spec, batch).items():
+        feeds[f"raw/{name}"] = values
     return {name: values.numpy() for name, values in feeds.items()}
 
 
@@ -46,6 +48,7 @@ class OnnxGraph(nn.Module):
         self.model = scorer.objective.model
         self.tables = nn.ModuleList(scorer.tables.values())
         self._config = scorer.config
+        self._tasks = scorer.encoder.tasks
         self._spec = scorer.objective.spec
         self._input_names = input_names
         self._table_indices = {
@@ -68,8 +71,9 @@ class OnnxGraph(nn.Module):
                 sequences[name] = Sequence(vectors * weights[:, :, None], is_present)
         # Without dense features, slice an input to [rows, 0], which keeps the rows dynamic.
         numbers = feeds["numbers"] if "numbers" in feeds else values[0][:, :0].float()
-        outputs = self.model(ModelInputs(embeddings, numbers, sequences))
+        raw = {name: feeds[f"raw/{name}"] for name in self._spec.raw_columns}
+        outputs = self.model(ModelInputs(embeddings, numbers, sequences, raw=raw))
         return tuple(
             task.predict(outputs[name].reshape(-1, *task.output_shape))
-            for name, task in self._config.pointwise_tasks.items()
+            for name, task in self._tasks.items()
         )

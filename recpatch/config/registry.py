@@ -94,6 +94,7 @@ FEATURE_TYPES = Registry(
 TASK_TYPES = Registry(
     {
         "binary": "recpatch.tasks.binary:BinaryTask",
+        "multiclass": "recpatch.tasks.multiclass:MulticlassTask",
         "regression": "recpatch.tasks.regression:RegressionTask",
         "retrieval": "recpatch.config.schema.tasks:RetrievalTask",
     },

@@ -18,7 +18,7 @@ from recpatch.config.schema.features import (
     SparseFeature,
 )
 from recpatch.config.schema.models import ModelConfig
-from recpatch.config.schema.tasks import Direction, PointwiseTask, RetrievalTask, Task
+from recpatch.config.schema.tasks import ClassTask, Direction, PointwiseTask, RetrievalTask, Task
 from recpatch.config.schema.training import TrainConfig
 from recpatch.config.source_locations import SourceLocations
 from recpatch.errors import UserError
@@ -135,6 +135,15 @@ class Config(Section):
         return {name: t for name, t in self.tasks.items() if isinstance(t, PointwiseTask)}
 
     @property
+    def class_tasks(self) -> dict[str, ClassTask]:
+        return {name: t for name, t in self.tasks.items() if isinstance(t, ClassTask)}
+
+    @property
+    def tasks_without_classes(self) -> list[str]:
+        """The tasks whose classes must be found: the columns of the matrix `class_codes`."""
+        return [name for name, task in self.class_tasks.items() if task.classes is None]
+
+    @property
     def retrieval(self) -> RetrievalTask | None:
         return next((t for t in self.tasks.values() if isinstance(t, RetrievalTask)), None)
 
@@ -150,17 +159,32 @@ class Config(Section):
         return [name for name, t in self.pointwise_tasks.items() for _ in range(t.label_width)]
 
     @property
-    def group_columns(self) -> dict[str, str]:
-        """By task, the data's column for each column of the matrix `groups`."""
-        return {name: t.group_column for name, t in self.pointwise_tasks.items() if t.group_column}
+    def group_columns(self) -> dict[KeyPath, str]:
+        """By the key that names it, the data's column for each column of the matrix `groups`."""
+        columns: dict[KeyPath, str] = {}
+        for name, task in self.pointwise_tasks.items():
+            if task.group_column:
+                columns["tasks", name, "group_by"] = task.group_column
+        # These come last, so that the others keep their place in a bundle, which has none of them.
+        return columns | self.own_metric_group_columns
+
+    @property
+    def own_metric_group_columns(self) -> dict[KeyPath, str]:
+        columns: dict[KeyPath, str] = {}
+        for name, task in self.pointwise_tasks.items():
+            for metric_name, metric in (task.metrics or {}).items():
+                if metric.group_by:
+                    columns["tasks", name, "metrics", metric_name, "group_by"] = metric.group_by
+        return columns
 
     def stopping_metrics(self) -> dict[str, tuple[tuple[str, ...], Direction]]:
         """For each name that early stopping takes, its keys in a record and its direction."""
         metrics: dict[str, tuple[tuple[str, ...], Direction]] = {"loss": (("loss",), "min")}
         for task_name, task in self.tasks.items():
-            for metric, direction in task.metric_directions().items():
+            directions = task.metric_directions() | task.own_metric_directions()
+            for metric, direction in directions.items():
                 metrics[f"{task_name}.{metric}"] = (task_name, metric), direction
-                if len(self.tasks) == 1:
+                if len(self.tasks) == 1 and metric != "loss":
                     metrics[metric] = (task_name, metric), direction
         return metrics
 

@@ -35,6 +35,8 @@ class Batch:
     # One for each id, if any feature has weights.
     id_weights: torch.Tensor | None = None
     sample_weights: torch.Tensor | None = None
+    # [rows, the model's raw columns] as int64, which for times and numbers are a float64's bits.
+    raw: torch.Tensor | None = None
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a feature's ids, and each row's number of them."""
@@ -143,6 +145,7 @@ def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, traini
         seen_pairs=None if training else _seen_pairs(config, rows, real_rows),
         id_weights=_weights_or_ones(ids, weights),
         sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
+        raw=torch.from_numpy(rows.matrices["raw"]) if "raw" in rows.matrices else None,
     )
 
 

@@ -70,8 +70,9 @@ class Rows:
     """Parsed or encoded rows.
 
     `matrices` has "ids", "numbers", "labels" and "groups", and where they are needed
-    "sample_weights" and "spans". These names are a stored format. Each matrix is row-major, so
-    that a shuffled row costs one read, and not one for each column.
+    "sample_weights", "spans", "raw" and, until they are encoded, "class_codes". These names are a
+    stored format. Each matrix is row-major, so that a shuffled row costs one read, and not one for
+    each column.
     """
 
     matrices: dict[str, np.ndarray]

@@ -12,6 +12,7 @@ from torchrec.distributed.types import ShardingPlan
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.pretrained import read_pretrained
 from recpatch.data.io.source import DataSource
+from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.parse_files import Heartbeat, parse_files
 from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.summary import describe_data
@@ -44,7 +45,7 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
         config.cache_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=config.data.cache) as folder:
         parsed = ParsedData(config, parse_files(source, Path(folder), heartbeat), heartbeat)
-        encoder = Encoder.fit(config, parsed.rows("train"))
+        encoder = fit_encoder(source, parsed)
         yield "\n".join([*parsed.report.lines(), describe_data(parsed, encoder)])
     for name in config.pretrained_files:
         yield f"{name}: {len(read_pretrained(encoder, name)):,} rows are pretrained"

@@ -1,6 +1,7 @@
 """The checks of a config that need torch, but neither the data nor TorchRec."""
 
 from recpatch.config.root import Config
+from recpatch.tasks.own_metric import import_metrics
 from recpatch.tasks.pointwise import import_loss
 
 
@@ -10,6 +11,7 @@ def check_setup(config: Config, device_type: str) -> None:
         config.model.check_buildable()
     for name in config.pointwise_tasks:
         import_loss(config, name)
+        import_metrics(config, name)
     if device_type != "cuda":
         _reject_gpu_options(config)
 

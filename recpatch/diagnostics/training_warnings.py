@@ -21,6 +21,9 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
         mean, _ = encoder.label_moments(name)
         if task.has_constant_labels(mean):
             yield f"every training label of {name!r} is the same, so there is nothing to learn"
+        absent = [label for label, count in encoder.class_counts(name).items() if not count]
+        if absent:
+            yield f"no training row has {len(absent)} of the classes of {name!r}: {absent!s:.80}"
         if config.data.negatives:
             continue  # The labels come from the sampling, and not from a column.
         label_columns = {use.name for use in task.used_columns()}

@@ -27,7 +27,7 @@ from recpatch.bundle.tables import BLOCK_ROWS, quantize
 from recpatch.checkpoint.reader import TensorReader
 from recpatch.checkpoint.shards import Shard
 from recpatch.checkpoint.zch import IDS, ROWS, id_map_prefix
-from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.encoder import RAW_SAMPLE, Encoder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.mmap_arrays import create_arrays, save_arrays
 from recpatch.data.rows import Rows
@@ -75,7 +75,9 @@ def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) 
             quantized = _metrics(Scorer(folder, manifest), sets[held_out], world)
             measurements["int8"] = {"set": held_out, "fp32": exact, "int8": quantized}
         if onnx:
-            measurements["onnx_error"] = write_onnx(Scorer(folder, manifest), folder / ONNX_FILE)
+            scorer = Scorer(folder, manifest)
+            raw_sample = run.encoder.fitted.get(RAW_SAMPLE)
+            measurements["onnx_error"] = write_onnx(scorer, folder / ONNX_FILE, raw_sample)
         manifest.save(folder, **measurements)
         _replace_folder(target, folder, backup=scratch / "old")
     return measurements
@@ -107,7 +109,8 @@ def write_bundle(run: TrainedRun, folder: Path) -> Manifest:
     """Write all files but the manifest, and return that."""
     side_tables = [(Path(side.name).name, side.key) for side in run.side_tables()]
     manifest = Manifest(portable(run.config), run.step, side_tables)
-    run.encoder.save(folder / FITTED_FILE)
+    fitted = {key: array for key, array in run.encoder.fitted.items() if key != RAW_SAMPLE}
+    save_arrays(folder / FITTED_FILE, fitted)
     _write_context(run, folder / CONTEXT_FILE)
     table_keys = write_tables(run, folder, run.config.sparse_features)
     _write_dense_weights(run, folder, skipped_keys=table_keys)

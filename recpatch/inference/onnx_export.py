@@ -34,17 +34,22 @@ def check_exportable(config: Config) -> None:
             raise UserError(f"--onnx needs {package}: pip install onnx onnxscript onnxruntime")
 
 
-def write_onnx(scorer: Scorer, path: Path) -> float:
-    """Return the largest difference from the bundle, relative to the value where that is over 1."""
+def write_onnx(scorer: Scorer, path: Path, raw_sample: np.ndarray | None = None) -> float:
+    """Return the largest difference from the bundle, relative to the value where that is over 1.
+
+    `raw_sample` has real values of the model's raw columns. Made-up ones might be outside what the
+    model takes, or too small to show a loss of digits.
+    """
     import onnxruntime
 
-    _export(scorer).save(path)
+    _export(scorer, _random_rows(scorer, _EXPORT_BATCH_SIZE, raw_sample)).save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return max(_checked_difference(scorer, session, size) for size in _CHECKED_BATCH_SIZES)
+    batches = [_random_rows(scorer, size, raw_sample) for size in _CHECKED_BATCH_SIZES]
+    return max(_checked_difference(scorer, session, rows) for rows in batches)
 
 
-def _export(scorer: Scorer) -> Any:
-    ((batch, _),) = scorer.score(_random_rows(scorer, _EXPORT_BATCH_SIZE))
+def _export(scorer: Scorer, rows: Rows) -> Any:
+    ((batch, _),) = scorer.score(rows)
     feeds = onnx_feeds(scorer, batch)
     batch_size = torch.export.Dim("batch")
     dynamic_axes = {name: {0: batch_size} for name in feeds}
@@ -67,8 +72,9 @@ def _export(scorer: Scorer) -> Any:
         raise UserError(f"torch cannot turn this model into ONNX: {cause:.400}") from None
 
 
-def _checked_difference(scorer: Scorer, session: Any, batch_size: int) -> float:
-    ((batch, outputs),) = scorer.score(_random_rows(scorer, batch_size))
+def _checked_difference(scorer: Scorer, session: Any, rows: Rows) -> float:
+    batch_size = len(rows)
+    ((batch, outputs),) = scorer.score(rows)
     expected = scorer.objective.predict(outputs, batch, k=0).numpy()
     try:
         by_task = session.run(None, onnx_feeds(scorer, batch))
@@ -78,11 +84,14 @@ def _checked_difference(scorer: Scorer, session: Any, batch_size: int) -> float:
         raise UserError(f"{problem}. In a model, use x.shape[0] and not len(x)") from None
     difference = float((np.abs(actual - expected) / np.maximum(np.abs(expected), 1)).max())
     if not difference <= _TOLERANCE:  # NaN fails too.
-        raise UserError(f"onnxruntime's results differ from the bundle's by {difference:.2g}")
+        problem = f"onnxruntime's results differ from the bundle's by {difference:.2g}"
+        if scorer.objective.spec.raw_columns:
+            problem += ". torch exports a Python number as a float32; use a float64 tensor"
+        raise UserError(problem)
     return difference
 
 
-def _random_rows(scorer: Scorer, count: int) -> Rows:
+def _random_rows(scorer: Scorer, count: int, raw_sample: np.ndarray | None) -> Rows:
     """Make encoded rows with missing and unknown ids, and with empty and full lists."""
     config = scorer.config
     random = np.random.default_rng(count)
@@ -107,7 +116,10 @@ def _random_rows(scorer: Scorer, count: int) -> Rows:
             weights = random.random(lengths.sum(), np.float32) + 0.5
         bags[name] = Bags.from_lengths(lengths, random_ids(name, lengths.sum()), weights)
     numbers = random.standard_normal((count, len(config.number_columns)), np.float32)
-    return Rows({"ids": ids, "numbers": numbers, **blank_labels(config, count)}, bags)
+    matrices: dict[str, Any] = {"ids": ids, "numbers": numbers, **blank_labels(config, count)}
+    if raw_sample is not None:
+        matrices["raw"] = random.choice(raw_sample, count)
+    return Rows(matrices, bags)
 
 
 @contextmanager

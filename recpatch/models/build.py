@@ -27,6 +27,7 @@ def make_spec(encoder: Encoder, group: RankGroup) -> ModelSpec:
         item=item,
         item_count=encoder.table_rows(item) if item else 0,
         usual_dim=config.model.embedding_dim + extra,
+        raw_columns=dict(config.model.raw_columns),
     )
 
 
@@ -46,7 +47,20 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
 
 
 def _task_spec(encoder: Encoder, name: str) -> TaskSpec:
-    task = encoder.config.pointwise_tasks[name]
+    task = encoder.tasks[name]
     mean, std = encoder.label_moments(name)
     shift, scale = task.output_scaling(mean, std)
-    return TaskSpec(task.type, mean, std, tuple(task.output_shape), float(shift), float(scale))
+    class_counts = encoder.class_counts(name)
+    # A class without training rows counts as half a row, so that its logit is finite.
+    counts = [max(count, 0.5) for count in class_counts.values()]
+    total = sum(counts)
+    return TaskSpec(
+        task.type,
+        mean,
+        std,
+        tuple(task.output_shape),
+        float(shift),
+        float(scale),
+        classes=tuple(class_counts),
+        frequencies=tuple(count / total for count in counts),
+    )

@@ -51,8 +51,9 @@ def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor
     the others are pooled. A model with its own table has no entries, and gets sequences of ids.
     """
     is_filler = not batch.real_rows
+    raw = raw_inputs(spec, batch)
     if isinstance(looked_up, PackedEmbeddings):
-        return ModelInputs(looked_up, batch.numbers, is_filler=is_filler)
+        return ModelInputs(looked_up, batch.numbers, is_filler=is_filler, raw=raw)
     max_lengths = {name: sequence.max_length for name, sequence in spec.sequences.items()}
     max_lengths |= dict.fromkeys(spec.unpooled, 1)
     embeddings, sequences = {}, {}
@@ -68,7 +69,18 @@ def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor
             embeddings[name] = pool(values, mask.to(values.dtype), mean=True)
         if name in spec.sequences:
             sequences[name] = Sequence(values, mask)
-    return ModelInputs(embeddings, batch.numbers, sequences, is_filler)
+    return ModelInputs(embeddings, batch.numbers, sequences, is_filler, raw)
+
+
+def raw_inputs(spec: ModelSpec, batch: Batch) -> dict[str, torch.Tensor]:
+    """Return each of the model's raw columns in its own type."""
+    if batch.raw is None:
+        return {}
+    columns = zip(spec.raw_columns.items(), batch.raw.T.contiguous(), strict=True)
+    return {
+        name: values if kind == "id" else values.view(torch.float64)
+        for (name, kind), values in columns
+    }
 
 
 def can_pack(spec: ModelSpec) -> bool:

@@ -19,6 +19,8 @@ class TaskSpec:
         shape: The shape of the output for one row. () is one number.
         shift: With `scale`, makes a raw output of 0 predict the labels' mean.
         scale: The output is meant to be `shift + scale * raw`.
+        classes: A multiclass task's labels, in the order of its outputs.
+        frequencies: Each class's share of the training rows, which is never 0.
     """
 
     type: str
@@ -27,11 +29,20 @@ class TaskSpec:
     shape: tuple[int, ...] = ()
     shift: float = 0.0
     scale: float = 1.0
+    classes: tuple[str | int | float, ...] = ()
+    frequencies: tuple[float, ...] = ()
 
     @property
     def width(self) -> int:
         """The number of values in the output for one row."""
         return math.prod(self.shape)
+
+    @property
+    def shifts(self) -> list[float]:
+        """A shift for each of those values. For classes it is the log of their frequency."""
+        if self.classes:
+            return [math.log(frequency) for frequency in self.frequencies]
+        return [self.shift] * self.width
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class ModelSpec:
         item: A retrieval task's id feature.
         item_count: The number of its items.
         usual_dim: The width of a feature that has no `dim` of its own.
+        raw_columns: The kind of each column in `ModelInputs.raw`.
     """
 
     embedding_dims: dict[str, int]
@@ -72,6 +84,7 @@ class ModelSpec:
     item: str = ""
     item_count: int = 0
     usual_dim: int = 0
+    raw_columns: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,9 +110,12 @@ class ModelInputs:
         numbers: [rows, columns of the dense features].
         sequences: The sequence features, by name.
         is_filler: True if this rank has no rows, and the one here must stay out of any statistics.
+        raw: [rows] for each of the model's `raw_columns`. An id is its int64 code, and the least
+            int64 if it is missing. A number, or a time in seconds since 1970, is a float64 or NaN.
     """
 
     embeddings: dict[str, torch.Tensor]
     numbers: torch.Tensor
     sequences: dict[str, Sequence] = field(default_factory=dict)
     is_filler: bool = False
+    raw: dict[str, torch.Tensor] = field(default_factory=dict)

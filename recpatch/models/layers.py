@@ -107,7 +107,8 @@ class TaskOutputs(nn.Module):
         self.labels = output_labels(tasks)
         self.width = len(self.labels)
         column_tasks = [task for task in tasks.values() for _ in range(task.width)]
-        self.shift = nn.Buffer(torch.tensor([task.shift for task in column_tasks]))
+        shifts = [shift for task in tasks.values() for shift in task.shifts]
+        self.shift = nn.Buffer(torch.tensor(shifts))
         self.scale = nn.Buffer(torch.tensor([task.scale for task in column_tasks]))
         label_tensors(self, shift={0: self.labels}, scale={0: self.labels})
 

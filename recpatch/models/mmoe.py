@@ -10,7 +10,7 @@ from recpatch.distributed.rank_group import RankGroup
 from recpatch.errors import UserError
 from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs, concatenate_features
-from recpatch.models.weight_labels import feature_labels, label_linear, vector_labels
+from recpatch.models.weight_labels import feature_labels, label_linear, output_labels, vector_labels
 from recpatch.parallel import Experts
 
 
@@ -99,3 +99,5 @@ class MMoE(nn.Module):
             for layer in tower.modules():
                 if isinstance(layer, nn.Linear):
                     label_linear(layer, None, vector_labels(task, layer.out_features))
+        for (name, task_spec), tower in zip(spec.tasks.items(), self.towers, strict=True):
+            label_linear(cast(nn.Sequential, tower)[-1], None, output_labels({name: task_spec}))

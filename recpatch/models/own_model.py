@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import ConfigDict
 
 from recpatch.config.schema.base import ConfigKeyError
-from recpatch.config.schema.models import ModelConfig
+from recpatch.config.schema.models import ModelConfig, RawKind
 from recpatch.config.user_code import import_object
 from recpatch.errors import suggest
 
@@ -23,6 +23,10 @@ class OwnModelConfig(ModelConfig):
     @property
     def extra_columns(self) -> int:  # type: ignore[override]
         return getattr(self._module_class, "extra_columns", 0)
+
+    @property
+    def raw_columns(self) -> dict[str, RawKind]:  # type: ignore[override]
+        return getattr(self._module_class, "raw_columns", {})
 
     @property
     def has_own_table(self) -> bool:  # type: ignore[override]

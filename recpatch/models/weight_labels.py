@@ -61,7 +61,10 @@ def feature_labels(spec: ModelSpec, among: Collection[str] | None = None) -> lis
 
 def output_labels(tasks: dict[str, TaskSpec]) -> list[Hashable]:
     """Label the concatenated outputs of all tasks."""
-    labels = []
+    labels: list[Hashable] = []
     for name, task in tasks.items():
-        labels += vector_labels((name, task.type), task.width)
+        if task.classes:
+            labels += [(name, task.type, label) for label in task.classes]
+        else:
+            labels += vector_labels((name, task.type), task.width)
     return labels

@@ -40,6 +40,21 @@ class TaskHead(nn.Module, ABC):
         """Return [real rows, columns], which `PredictionColumns` lays out as a table."""
 
 
+def auxiliary_loss_sum(outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+    """Return the sum of the model's own `loss` over the real rows.
+
+    A scalar counts once for each. The mean over all ranks' rows is then a penalty on weights
+    itself, and for each rank's mean over its rows it is the global batch's mean.
+    """
+    rows = len(batch.numbers)
+    loss = outputs["loss"]
+    if torch.is_tensor(loss) and loss.numel() == 1:
+        row_losses = loss.float().reshape(1).expand(rows)
+    else:
+        row_losses = checked_output(outputs, "loss", rows)
+    return row_losses[: batch.real_rows].sum()
+
+
 def checked_output(
     outputs: Any, key: str, rows: int, row_shape: tuple[int, ...] = ()
 ) -> torch.Tensor:

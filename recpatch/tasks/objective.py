@@ -14,7 +14,7 @@ from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.build import build_model, make_spec
 from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings
 from recpatch.models.interface import ModelInputs, ModelSpec
-from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
+from recpatch.tasks.head import ModelOutputs, TaskHead, auxiliary_loss_sum
 from recpatch.tasks.metrics import Metric
 from recpatch.tasks.pointwise import PointwiseHead
 from recpatch.tasks.retrieval import InBatchHead, NextItemHead
@@ -118,7 +118,7 @@ class Objective(nn.Module):
 def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
     config = encoder.config
     if not config.retrieval:
-        return [PointwiseHead(config, name, task) for name, task in spec.tasks.items()]
+        return [PointwiseHead(encoder, name, task) for name, task in spec.tasks.items()]
     (name,) = config.tasks
     if config.model.trains_on_windows:
         (history,) = config.history_features
@@ -130,6 +130,5 @@ def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
 def _total_loss(losses: list[torch.Tensor], outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
     """Add up the tasks' losses and the model's own auxiliary loss, if it has one."""
     if "loss" in outputs:
-        auxiliary = checked_output(outputs, "loss", len(batch.numbers))
-        losses = [*losses, auxiliary[: batch.real_rows].sum()]
+        losses = [*losses, auxiliary_loss_sum(outputs, batch)]
     return torch.stack(losses).sum()

@@ -9,24 +9,27 @@ import torch
 from recpatch.config.root import Config, columns_of
 from recpatch.config.user_code import import_object
 from recpatch.data.batch import Batch
+from recpatch.data.features.encoder import Encoder
 from recpatch.errors import UserError
 from recpatch.models.interface import TaskSpec
 from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
-from recpatch.tasks.metrics import MeanMetrics, PointwiseMetric
+from recpatch.tasks.metrics import MeanMetrics
+from recpatch.tasks.own_metric import TaskMetrics, import_metrics
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class PointwiseHead(TaskHead):
-    def __init__(self, config: Config, name: str, spec: TaskSpec) -> None:
+    def __init__(self, encoder: Encoder, name: str, spec: TaskSpec) -> None:
         super().__init__(name)
-        self.task = config.pointwise_tasks[name]
+        config = encoder.config
+        self.task = encoder.tasks[name]
         self.spec = spec
         # Checkpoints store the parameters of a loss under this attribute's name.
         self.own_loss = import_loss(config, name)
         self._label_columns = columns_of(name, config.label_columns)
-        grouped_tasks = list(config.group_columns)
-        self._group_column = grouped_tasks.index(name) if name in grouped_tasks else None
+        self._own_metrics = import_metrics(config, name)
+        self._group_columns = {key: index for index, key in enumerate(config.group_columns)}
 
     def forward(self, outputs: ModelOutputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         output = self._output(outputs, batch)
@@ -41,16 +44,23 @@ class PointwiseHead(TaskHead):
         loss_sum = self.task.weight * losses[: batch.real_rows].sum()
         return loss_sum, output.detach()[: batch.real_rows]
 
-    def new_metric(self) -> PointwiseMetric:
-        return self.task.new_metric() or MeanMetrics(self.task.row_metrics)
+    def new_metric(self) -> TaskMetrics:
+        of_type = self.task.new_metric() or MeanMetrics(self.task.row_metrics)
+        return TaskMetrics(self.name, of_type, self._own_metrics)
 
-    def evaluate(
-        self, outputs: ModelOutputs, batch: Batch, metric: PointwiseMetric
-    ) -> torch.Tensor:
+    def evaluate(self, outputs: ModelOutputs, batch: Batch, metric: TaskMetrics) -> torch.Tensor:
         loss_sum, output = self(outputs, batch)
         (rows,) = torch.where(~self._lacks_label(batch)[: batch.real_rows])
-        groups = None if self._group_column is None else batch.groups[rows, self._group_column]
-        metric.update(output[rows], self._labels(batch)[rows], groups)
+        output = output[rows]
+        labels = self._labels(batch)[rows]
+
+        def groups(*key: str) -> torch.Tensor | None:
+            column = self._group_columns.get(("tasks", self.name, *key, "group_by"))
+            return None if column is None else batch.groups[rows, column]
+
+        metric.of_type.update(output, labels, groups())
+        for name, own_metric in metric.own.items():
+            own_metric.update(self.task.predict(output), labels, groups("metrics", name))
         return loss_sum
 
     def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
@@ -65,7 +75,8 @@ class PointwiseHead(TaskHead):
         return checked_output(outputs, self.name, len(batch.labels), self.spec.shape)
 
     def _labels(self, batch: Batch) -> torch.Tensor:
-        return batch.labels[:, self._label_columns].reshape(-1, *self.task.label_shape)
+        labels = batch.labels[:, self._label_columns].reshape(-1, *self.task.label_shape)
+        return labels.nan_to_num().long() if self.spec.classes else labels
 
     def _lacks_label(self, batch: Batch) -> torch.Tensor:
         return batch.labels[:, self._label_columns].isnan().any(dim=1)

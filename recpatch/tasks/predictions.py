@@ -1,11 +1,13 @@
 """Lay the result of `Objective.predict` out as Arrow columns."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
+from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.vocabulary import raw_ids
 from recpatch.errors import UserError
@@ -15,7 +17,7 @@ class PredictionColumns:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._retrieval = encoder.config.retrieval
-        self._tasks = encoder.config.pointwise_tasks
+        self._tasks = encoder.tasks
 
     def resolve_k(self, k: int | None) -> int:
         """Check the user's `k`, and return the number of items to find: 0 without retrieval."""
@@ -43,7 +45,7 @@ class PredictionColumns:
         for name, task in self._tasks.items():
             last = first + math.prod(task.output_shape)
             values = predictions[:, first:last].astype(np.float32).reshape(-1, *task.output_shape)
-            for column, array in task.prediction_columns(name, values).items():
+            for column, array in _checked_columns(name, task, values).items():
                 if column in columns:
                     raise UserError(f"two tasks predict a column {column!r}; rename one of them")
                 columns[column] = array
@@ -68,3 +70,29 @@ class PredictionColumns:
     def _items(self) -> pa.Array:
         assert self._retrieval is not None
         return raw_ids(self._encoder, self._retrieval.item)
+
+
+def _checked_columns(name: str, task: PointwiseTask, values: np.ndarray) -> dict[str, pa.Array]:
+    """Call `prediction_columns`. Rows would be lost or shifted by a column of another length."""
+    expected = f"tasks.{name}: prediction_columns must give columns of one value a row"
+    try:
+        columns = task.prediction_columns(name, values)
+    except pa.ArrowInvalid as error:
+        raise UserError(f"{expected}, but Arrow says: {error}") from None
+    if not (isinstance(columns, Mapping) and columns and all(isinstance(c, str) for c in columns)):
+        raise UserError(f"{expected}, in a dict by name, not {' '.join(repr(columns).split()):.60}")
+    arrays = {}
+    for column, array in columns.items():
+        if not isinstance(array, pa.Array | pa.ChunkedArray):
+            try:
+                array = pa.array(array)
+            except (pa.ArrowException, TypeError):
+                actual = type(array).__name__
+                if hasattr(array, "shape"):
+                    actual += f" of shape {list(array.shape)}"
+                raise UserError(f"{expected}, but {column!r} is {actual}") from None
+        if len(array) != len(values):
+            lengths = f"{len(array):,} values for {len(values):,} rows"
+            raise UserError(f"{expected}, but {column!r} has {lengths}")
+        arrays[column] = array
+    return arrays

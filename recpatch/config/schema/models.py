@@ -1,17 +1,19 @@
 """The interface of a model type. The shipped types are in `recpatch.models.configs`."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field
 
-from recpatch.config.schema.base import PositiveInt
+from recpatch.config.schema.base import ConfigKeyError, PositiveInt
 from recpatch.config.schema.typed import TypedSection
 
 if TYPE_CHECKING:
     from torch import nn
 
     from recpatch.models.interface import ModelSpec
+
+RawKind = Literal["id", "time", "number"]
 
 
 class ModelConfig(TypedSection):
@@ -22,6 +24,8 @@ class ModelConfig(TypedSection):
     Attributes:
         extra_columns: Widens every table by this many columns.
         needs_sequence: The config must have a feature of type `history` or `sequence`.
+        raw_columns: The data's columns that the model gets exactly, in `ModelInputs.raw`, each
+            with its kind: "id", "time" or "number".
         has_own_table: The model holds the item table itself, and gets its sequences as ids.
         trains_on_windows: A retrieval model that learns the next item at every position of a
             history. It needs `has_own_table`.
@@ -32,6 +36,7 @@ class ModelConfig(TypedSection):
 
     extra_columns: ClassVar[int] = 0
     needs_sequence: ClassVar[bool] = False
+    raw_columns: ClassVar[dict[str, RawKind]] = {}
     has_own_table: ClassVar[bool] = False
     trains_on_windows: ClassVar[bool] = False
     has_item_tower: ClassVar[bool] = False
@@ -49,6 +54,17 @@ class ModelConfig(TypedSection):
         Returns:
             A module that maps `ModelInputs` to a dict with a tensor for each task.
         """
+
+    def check_raw_columns(self) -> None:
+        """Raise `ConfigKeyError` for a mistake in `raw_columns`."""
+        columns, kinds = self.raw_columns, get_args(RawKind)
+        if not (isinstance(columns, dict) and all(isinstance(n, str) and n for n in columns)):
+            expected = "a dict such as {'user': 'id'}"
+            raise ConfigKeyError(("type",), f"raw_columns must be {expected}, not {columns!r:.60}")
+        for column, kind in columns.items():
+            if kind not in kinds:
+                problem = f"raw_columns cannot give {column!r} the kind {kind!r}"
+                raise ConfigKeyError(("type",), f"{problem}; choose from {', '.join(kinds)}")
 
     def check_buildable(self) -> None:
         """Raise `ConfigKeyError` for what `build` would fail on, before any data is read."""

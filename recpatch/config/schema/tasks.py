@@ -6,13 +6,20 @@ catalogue (`RetrievalTask`).
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from recpatch.config.schema.base import ConfigKeyError, ImportPath, PositiveFloat, PositiveInt, Text
+from recpatch.config.schema.base import (
+    ConfigKeyError,
+    ImportPath,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+    Text,
+)
 from recpatch.config.schema.typed import ColumnKind, ColumnReader
 
 if TYPE_CHECKING:
@@ -23,6 +30,20 @@ if TYPE_CHECKING:
     from recpatch.tasks.metrics import PointwiseMetric
 
 Direction = Literal["max", "min"]
+ClassLabel = str | int | float
+MAX_CLASSES = 10_000
+
+
+class MetricOptions(Section):
+    function: ImportPath = Field(
+        description="a function `(labels, predictions)`, as `package.module:name`"
+    )
+    direction: Direction | None = Field(
+        default=None, description="whether more or less is better, for early stopping"
+    )
+    group_by: Text | None = Field(
+        default=None, description="a column; the function gets each group, and the mean is reported"
+    )
 
 
 class Task(ColumnReader):
@@ -31,6 +52,10 @@ class Task(ColumnReader):
     @abstractmethod
     def metric_directions(self) -> dict[str, Direction]:
         """Return "max" or "min" for each metric that early stopping may follow."""
+
+    def own_metric_directions(self) -> dict[str, Direction]:
+        """The same for the metrics that the config adds."""
+        return {}
 
 
 class PointwiseTask(Task):
@@ -48,7 +73,7 @@ class PointwiseTask(Task):
 
     label_shape: ClassVar[tuple[int, ...]] = ()
     output_shape: ClassVar[tuple[int, ...]] = ()
-    options_outside_cache: ClassVar = frozenset({"weight", "loss"})
+    options_outside_cache: ClassVar = frozenset({"weight", "loss", "metrics"})
     # Whether labels of 1 for the log's rows and 0 for sampled ones suit it.
     takes_negatives: ClassVar[bool] = False
 
@@ -61,6 +86,22 @@ class PointwiseTask(Task):
         default="error",
         description="with `skip`, a row may lack this label, and then counts for nothing",
     )
+    metrics: dict[Text, MetricOptions] | None = Field(
+        default=None, description="your own metrics, by name"
+    )
+
+    @model_validator(mode="after")
+    def _check_metric_names(self) -> Self:
+        for name in self.metrics or {}:
+            if name in self.metric_directions():
+                raise ConfigKeyError(
+                    ("metrics", name), "the task has a metric of this name already"
+                )
+        return self
+
+    def own_metric_directions(self) -> dict[str, Direction]:
+        metrics = self.metrics or {}
+        return {name: metric.direction for name, metric in metrics.items() if metric.direction}
 
     def check_declarations(self) -> None:
         super().check_declarations()
@@ -144,6 +185,45 @@ class PointwiseTask(Task):
             return {name: values}
         lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self.output_shape))
         return {name: lists.cast(pa.list_(values.type))}
+
+
+class ClassTask(PointwiseTask):
+    """A task whose label is one of some classes, and whose output has a value for each.
+
+    `Encoder.tasks` has a copy of it with the classes listed, even if the config leaves them to be
+    found. Its loss and its metrics get each label as an int64 position among the classes.
+    """
+
+    classes: int | list[str | bool | int | float] | None = Field(
+        default=None,
+        description="the labels, or N for 0 to N - 1; by default those of the training rows",
+    )
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _check_classes(cls, classes: Any) -> Any:
+        if classes is None:
+            return None
+        count = classes
+        if isinstance(classes, list) and all(isinstance(label, ClassLabel) for label in classes):
+            count = len(classes)
+        if not (isinstance(count, int) and 2 <= count <= MAX_CLASSES):
+            expected = f"a list of 2 to {MAX_CLASSES:,} labels, or their number"
+            raise ValueError(f"must be {expected}, not {classes!r:.60}")
+        return classes
+
+    @property
+    def class_labels(self) -> list[ClassLabel]:
+        if isinstance(self.classes, int):
+            return list(range(self.classes))
+        return list(self.classes or [])
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (len(self.class_labels),)
+
+    def column_keys(self) -> dict[str, ColumnKind]:
+        return {"column": "id"}
 
 
 class RetrievalTask(Task):

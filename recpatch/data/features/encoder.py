@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from xxhash import xxh3_64
 
 from recpatch.config.root import Config, columns_of
 from recpatch.config.schema.features import Fitted, FittedFeature
+from recpatch.config.schema.tasks import ClassLabel, PointwiseTask
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.statistics import Moments
 from recpatch.data.mmap_arrays import map_arrays, save_arrays
@@ -21,6 +23,8 @@ from recpatch.data.rows import Rows
 _STORABLE_TYPES = ("float32", "float64", "int8", "uint8", "int64")
 # The encoder stores arrays of its own under these, so no feature type may.
 _RESERVED_NAMES = ("mean", "std", "spellings", "spelling_ends")
+# The key of some training rows' raw columns, which an ONNX export is checked on. No bundle has it.
+RAW_SAMPLE = "raw_sample"
 
 
 class _ColumnGroup(NamedTuple):
@@ -36,7 +40,8 @@ class Encoder:
     """A config with what its features have fitted. Training, prediction and bundles all use it.
 
     The keys of `fitted` are a stored format. A feature's arrays are under `ARRAY/FEATURE`, and the
-    moments of the matrices `numbers` and `labels` under `mean/MATRIX` and `std/MATRIX`.
+    moments of the matrices `numbers` and `labels` under `mean/MATRIX` and `std/MATRIX`. `classes`
+    is JSON with each multiclass task's `labels`, and their `counts` in the training rows.
     """
 
     def __init__(self, config: Config, fitted: dict[str, np.ndarray]) -> None:
@@ -52,9 +57,18 @@ class Encoder:
 
     @classmethod
     def fit(
-        cls, config: Config, training_rows: Iterable[Rows], older: "Encoder | None" = None
+        cls,
+        config: Config,
+        training_rows: Iterable[Rows],
+        older: "Encoder | None" = None,
+        classes: Mapping[str, list[ClassLabel]] | None = None,
     ) -> "Encoder":
-        """Fit all features in one pass. `older` is the encoder of a warm start's run."""
+        """Fit all features in one pass.
+
+        `older` is the encoder of a warm start's run. `classes` are those of each task that has any.
+        """
+        classes = classes or {}
+        class_counts = {name: np.zeros(len(labels), np.int64) for name, labels in classes.items()}
         features = _fitted_features(config)
         summaries: dict[str, Any] = dict.fromkeys(features)
         moments = {
@@ -73,6 +87,9 @@ class Encoder:
                 summaries[name] = features[name].observe(summaries[name], values)
             for matrix, of_matrix in moments.items():
                 of_matrix.add(rows.matrices[matrix])
+            for name, counts in class_counts.items():
+                positions = rows.matrices["labels"][:, config.label_columns.index(name)]
+                np.add.at(counts, positions[~np.isnan(positions)].astype(np.int64), 1)
 
         fitted: dict[str, np.ndarray] = {}
         for name, feature in features.items():
@@ -83,6 +100,12 @@ class Encoder:
             fitted |= {f"{array_name}/{name}": array for array_name, array in arrays.items()}
         for matrix, of_matrix in moments.items():
             fitted |= {f"mean/{matrix}": of_matrix.mean, f"std/{matrix}": of_matrix.std}
+        if classes:
+            by_task = {
+                name: {"labels": labels, "counts": class_counts[name].tolist()}
+                for name, labels in classes.items()
+            }
+            fitted["classes"] = np.frombuffer(json.dumps(by_task).encode(), np.uint8)
         if older:
             _keep_number_scaling(config, fitted, older)
         return cls(config, fitted)
@@ -102,6 +125,24 @@ class Encoder:
     @missing_words.setter
     def missing_words(self, words: dict[str, list[str]]) -> None:
         self.fitted["missing_words"] = np.frombuffer(json.dumps(words).encode(), np.uint8)
+
+    @cached_property
+    def tasks(self) -> dict[str, PointwiseTask]:
+        """The config's pointwise tasks, with their classes listed."""
+        tasks = self.config.pointwise_tasks
+        for name in self.config.class_tasks:
+            tasks[name] = tasks[name].model_copy(update={"classes": self._classes[name]["labels"]})
+        return tasks
+
+    def class_counts(self, task: str) -> dict[ClassLabel, int]:
+        """Return each class's number of training rows, in order. Other tasks have none."""
+        if task not in self.config.class_tasks:
+            return {}
+        return dict(zip(self._classes[task]["labels"], self._classes[task]["counts"], strict=True))
+
+    @cached_property
+    def _classes(self) -> dict[str, dict[str, list[Any]]]:
+        return json.loads(self.fitted["classes"].tobytes())
 
     def fitted_of(self, name: str) -> Fitted:
         """Return the arrays that one feature has fitted."""
@@ -128,6 +169,7 @@ class Encoder:
         ids = self._encode_matrix(parsed.matrices["ids"], self._id_groups, np.int64)
         numbers = self._encode_matrix(parsed.matrices["numbers"], self._number_groups, np.float32)
         matrices = {**parsed.matrices, "ids": ids, "numbers": np.nan_to_num(numbers, copy=False)}
+        matrices.pop("class_codes", None)
         bags = {
             name: replace(bags, values=self.look_up(name, bags.values))
             for name, bags in parsed.bags.items()

@@ -37,7 +37,7 @@ class InferenceEncoder:
         config = encoder.config
         self._config = config
         self._encoder = encoder
-        self._parser = RowParser(config)
+        self._parser = RowParser(config.model_copy(update={"tasks": config.tasks | encoder.tasks}))
         self._side_tables = side_tables
         self._histories = histories
         self._history_features = config.history_features
@@ -49,11 +49,12 @@ class InferenceEncoder:
         self._parsed_columns: list[str] = []
         self._needed_columns: list[str] = []
         for column, key, _ in column_uses(config):
+            is_for_evaluation = key[0] == "tasks" or key == ("data", "sample_weight")
             if key[0] == "features":
                 self._parsed_columns.append(column)
                 if key[1] not in self.unused_features:
                     self._needed_columns.append(column)
-            elif labelled and (key[0] == "tasks" or key == ("data", "sample_weight")):
+            elif key[0] == "model" or (labelled and is_for_evaluation):
                 self._parsed_columns.append(column)
                 self._needed_columns.append(column)
 
@@ -115,7 +116,10 @@ class InferenceEncoder:
     def filler_row(self) -> Rows:
         """Return one row in which everything is missing."""
         table = pa.table({self._parsed_columns[0]: pa.nulls(1)})
-        return self._encode(Chunk.in_memory("", table), labelled=False)
+        row = self._encode(Chunk.in_memory("", table), labelled=False)
+        if "raw" in row.matrices:
+            row.matrices["raw"][:] = 0  # A model whose data lacks no id may use it as an index.
+        return row
 
     def _encode(self, chunk: Chunk, labelled: bool) -> Rows:
         chunk = chunk.copy()

@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from recpatch.config.root import Config
+from recpatch.config.schema.models import RawKind
 from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.features.input_columns import InputColumns
+from recpatch.data.features.vocabulary import label_table
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.rows import Bags, Rows
 
@@ -32,6 +34,7 @@ class RowParser:
             for name in config.features
             if name not in self._dense_widths and name not in self._single_ids
         ]
+        self._raw_columns = config.model.raw_columns
         uses = [use for feature in config.features.values() for use in feature.used_columns()]
         self._id_columns = [use.name for use in uses if use.kind == "id"]
         self._number_columns = [use.name for use in uses if use.kind == "number"]
@@ -41,6 +44,8 @@ class RowParser:
         data = self._config.data
         rows = self.parse_features(chunk, listener)
         rows.matrices.update(self.parse_labels(chunk))
+        if self._config.tasks_without_classes:
+            rows.matrices["class_codes"] = self._parse_class_codes(chunk, listener)
         if data.history:
             rows.matrices["users"] = chunk.read(data.history.user, id_codes)[:, None]
             rows.matrices["times"] = self._parse_times(chunk, data.history.time)
@@ -74,6 +79,9 @@ class RowParser:
             "ids": _stack(count, ids, np.int64),
             "numbers": _stack(count, numbers, np.float64),
         }
+        if self._raw_columns:
+            raw = [self._parse_raw(chunk, name, kind) for name, kind in self._raw_columns.items()]
+            matrices["raw"] = _stack(count, raw, np.int64)
         return Rows(matrices, bags)
 
     def parse_labels(self, chunk: Chunk) -> dict[str, np.ndarray]:
@@ -107,6 +115,27 @@ class RowParser:
             problem = "is no label; to allow that, give the task missing: skip"
             columns.reject(column, lacks_label, problem)
         return labels
+
+    def _parse_class_codes(self, chunk: Chunk, listener: IdListener | None) -> np.ndarray:
+        columns = []
+        for name in self._config.tasks_without_classes:
+            column = self._config.class_tasks[name].column
+            codes = chunk.read(column, id_codes)
+            if listener:
+                chunk.read(column, partial(listener, label_table(name), codes))
+            columns.append(codes)
+        return _stack(len(chunk), columns, np.int64)
+
+    def _parse_raw(self, chunk: Chunk, name: str, kind: RawKind) -> np.ndarray:
+        """Return ids' codes, or the bits of float64 values, so that one matrix holds them all."""
+        if kind == "id":
+            return chunk.read(name, id_codes)
+        if kind == "time":
+            values = chunk.read(name, partial(read_times, day_first=self._config.data.day_first))
+        else:
+            values = chunk.read(name, read_numbers)
+        # NaN has many patterns of bits, and the data's fingerprint must not depend on which.
+        return np.where(np.isnan(values), np.nan, values.astype(np.float64)).view(np.int64)
 
     def _parse_times(self, chunk: Chunk, name: str | None) -> np.ndarray:
         def convert(column: pa.Array) -> np.ndarray:

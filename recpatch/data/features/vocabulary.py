@@ -23,6 +23,7 @@ class RawIdCollector:
 
     def __init__(self, config: Config) -> None:
         self._tables = {n for n, f in config.sparse_features.items() if f.lookup == "vocabulary"}
+        self._tables.update(map(label_table, config.tasks_without_classes))
         self._batches: list[pa.RecordBatch] = []
 
     def add(self, table: str, codes: np.ndarray, column: pa.Array) -> None:
@@ -37,6 +38,23 @@ class RawIdCollector:
         with open(folder / _FILE, "ab") as file:
             file.writelines(batch.serialize() for batch in self._batches)
         self._batches = []
+
+
+def label_table(task: str) -> str:
+    """Return the name that a task's labels are collected under, which no feature has."""
+    return f"\0{task}"
+
+
+def collected_label_texts(task: str, codes: np.ndarray, folders: Iterable[Path]) -> dict[int, str]:
+    """Return the first text that was collected for each of these codes of a task's labels."""
+    texts: dict[int, str] = {}
+    for batch in _collected_batches(None, folders):
+        if len(texts) == len(codes):
+            break
+        if batch["table"][0].as_py() == label_table(task):
+            for row in batch.filter(np.isin(batch["code"].to_numpy(), codes)).to_pylist():
+                texts.setdefault(row["code"], row["text"])
+    return texts
 
 
 def id_texts(column: pa.Array) -> pa.Array:

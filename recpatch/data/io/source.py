@@ -29,8 +29,10 @@ def column_uses(config: Config) -> list[tuple[str, KeyPath, ColumnKind]]:
     for name, task in config.tasks.items():
         if not data.negatives:  # A log of clicks alone has no labels.
             add("tasks", name, task)
-    for name, column in config.group_columns.items():
-        uses.append((column, ("tasks", name, "group_by"), "id"))
+    for key, column in config.group_columns.items():
+        uses.append((column, key, "id"))
+    for column, kind in config.model.raw_columns.items():
+        uses.append((column, ("model", "type"), "other" if kind == "time" else kind))
     if data.history:
         uses.append((data.history.user, ("data", "history", "user"), "id"))
         uses.append((data.history.time, ("data", "history", "time"), "other"))

@@ -13,13 +13,14 @@ from xxhash import xxh3_64_hexdigest
 from recpatch.config.registry import is_own_type
 from recpatch.config.root import Config
 from recpatch.data.features import serving_context
-from recpatch.data.features.encoder import Encoder, EncoderWarmStart
+from recpatch.data.features.encoder import RAW_SAMPLE, Encoder, EncoderWarmStart
 from recpatch.data.features.pretrained import read_pretrained
 from recpatch.data.features.serving_context import Histories, ServingContext
 from recpatch.data.features.vocabulary import store_raw_ids
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import save_arrays
 from recpatch.data.prepare.file_lock_jobs import run_once_across_processes
+from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.item_catalogue import join_items_without_rows, make_catalogue
 from recpatch.data.prepare.negative_sampling import with_negatives
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport, parse_files
@@ -32,6 +33,7 @@ from recpatch.utils.filesystem import find_files
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
 _CACHE_VERSION = 4
+_RAW_SAMPLE_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,11 @@ def data_key(source: DataSource) -> str:
         "pretrained_dims": [config.dim_of(name) for name in config.pretrained_files],
         "has_item_tower": config.model.has_item_tower,
     }
+    # Only where there are any, so that other configs keep their caches.
+    if config.model.raw_columns:
+        inputs["raw_columns"] = config.model.raw_columns
+    if config.own_metric_group_columns:
+        inputs["metric_groups"] = list(config.own_metric_group_columns.values())
     return xxh3_64_hexdigest(json.dumps(inputs).encode())
 
 
@@ -158,7 +165,7 @@ def _encode(
     """Fit the encoder on the parsed parts, and write all that `Dataset.open` reads."""
     config = source.config
     parsed = ParsedData(config, parts, heartbeat)
-    encoder = Encoder.fit(config, parsed.rows("train"), older)
+    encoder = fit_encoder(source, parsed, older)
     encoder.missing_words = source.missing_words()
     store_raw_ids(encoder, parts["train"], older)
     for name, task in config.pointwise_tasks.items():
@@ -170,6 +177,10 @@ def _encode(
     for name in parsed.set_names:
         write_rows(folder / name, map(encoder.encode, fingerprint.track(name, parsed.rows(name))))
     (folder / "fingerprint").write_text(fingerprint.hexdigest())
+
+    if config.model.raw_columns:
+        raw = map_rows(folder / "train").matrices["raw"]
+        encoder.fitted[RAW_SAMPLE] = raw[:: max(1, len(raw) // _RAW_SAMPLE_ROWS)].copy()
 
     histories = _write_timelines(encoder, parsed, folder)
     catalogue = _write_catalogue(source, encoder, parsed.report, folder)

@@ -31,6 +31,10 @@ def with_negatives(
     for matrix, owners in column_owners.items():
         is_replaced = is_negative[:, None] & np.isin(owners, negatives.features)
         np.copyto(rows.matrices[matrix], items.matrices[matrix], where=is_replaced)
+    features = [config.features[name] for name in negatives.features]
+    for index, column in enumerate(config.model.raw_columns):
+        if any(column in feature.value_columns for feature in features):
+            rows.matrices["raw"][is_negative, index] = items.matrices["raw"][is_negative, index]
     for name in set(rows.bags) & set(negatives.features):
         rows.bags[name] = rows.bags[name].replace_rows(is_negative, items.bags[name])
     rows.matrices["labels"][is_negative] = 0

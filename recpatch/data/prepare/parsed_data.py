@@ -9,6 +9,8 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from recpatch.config.root import Config
+from recpatch.config.schema.tasks import ClassLabel
+from recpatch.data.columns.classes import class_positions
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport
 from recpatch.data.prepare.split import SETS, sets_by_row, time_limits
 from recpatch.data.prepare.user_timeline import Timeline
@@ -27,6 +29,8 @@ class ParsedData:
         self._parts = parts
         self._heartbeat = heartbeat
         self.set_names = [name for name in SETS if name in parts or config.data.split.makes(name)]
+        # By task, the classes of the training rows, once they have been found.
+        self.classes: dict[str, list[ClassLabel]] = {}
 
         self.report = ReadingReport()
         for folders in parts.values():
@@ -59,11 +63,16 @@ class ParsedData:
                 is_in_set = self._set_indices(row_numbers, rows) == SETS.index(set_name)
                 if not is_in_set.all():
                     rows = rows.take(np.flatnonzero(is_in_set))
+            if self.classes:
+                rows = self._with_class_positions(rows)
             count += len(rows)
             matrices = {k: m for k, m in rows.matrices.items() if k not in _ORDERING_MATRICES}
             yield replace(rows, matrices=matrices)
         if not count:
             raise self._empty_set_error(set_name, file_set)
+
+    def folders(self, file_set: str) -> list[Path]:
+        return self._parts[file_set]
 
     def timeline_of(self, feature: str) -> np.ndarray:
         """Return an id feature's codes in the order that the rows' spans point into."""
@@ -75,6 +84,19 @@ class ParsedData:
         assert self._timeline is not None
         order = self._timeline.order
         return self._column("users")[order], self._column("times")[order]
+
+    def _with_class_positions(self, rows: Rows) -> Rows:
+        """Fill the labels in, and drop the rows whose label is no class and must be one."""
+        config = self._config
+        labels = rows.matrices["labels"].copy()
+        is_bad = np.zeros(len(rows), bool)
+        for name, codes in zip(self.classes, rows.matrices["class_codes"].T, strict=True):
+            positions = class_positions(codes, self.classes[name])
+            labels[:, config.label_columns.index(name)] = positions
+            if config.class_tasks[name].missing == "error":
+                is_bad |= np.isnan(positions)
+        rows = replace(rows, matrices={**rows.matrices, "labels": labels})
+        return rows.take(np.flatnonzero(~is_bad)) if is_bad.any() else rows
 
     def _mapped(self) -> Iterator[tuple[str, Rows]]:
         """Map the parts that have rows one at a time, since each holds some files open."""

@@ -7,6 +7,8 @@ from recpatch.data.io.source import DataSource
 
 def open_source(config: Config) -> DataSource:
     """Open a config's files and check their columns. The source's `config` is the complete one."""
+    with config.locating_errors("model"):
+        config.model.check_raw_columns()
     source = DataSource(config)
     list_columns = source.list_columns()
     features = {name: f.with_list_columns(list_columns) for name, f in config.features.items()}
@@ -14,6 +16,7 @@ def open_source(config: Config) -> DataSource:
     data = config.data
     if data.negatives:
         names = _item_features(source, data.negatives.item, data.negatives.features)
+        _check_raw_item_columns(source, data.negatives.item, names)
         negatives = data.negatives.model_copy(update={"features": names})
         data = data.model_copy(update={"negatives": negatives})
 
@@ -26,6 +29,17 @@ def open_source(config: Config) -> DataSource:
     resolved = config.model_copy(update={"features": features, "data": data, "model": model})
     check_across_sections(resolved)
     return source.with_config(resolved)
+
+
+def _check_raw_item_columns(source: DataSource, item: str, item_features: list[str]) -> None:
+    """A negative gets its own item's raw columns only where an item's feature reads them too."""
+    config = source.config
+    replaced = {column for name in item_features for column in config.features[name].value_columns}
+    item_columns = source.columns_joined_on(config.sparse_features[item].column)
+    for column in config.model.raw_columns:
+        if column in item_columns - replaced:
+            problem = f"the model's raw column {column!r} is the item's, so a feature must read it"
+            raise config.error(("data", "negatives"), problem)
 
 
 def _item_features(source: DataSource, item: str, named: list[str]) -> list[str]:

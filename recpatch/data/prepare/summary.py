@@ -36,11 +36,18 @@ def describe_data(parsed: ParsedData, encoder: Encoder) -> str:
     ]
     if config.pointwise_tasks and not config.data.negatives:
         task_rows = [
-            [name, task.type, encoder.label_moments(name)[0]]
+            [name, task.type, _describe_labels(encoder, name)]
             for name, task in config.pointwise_tasks.items()
         ]
         paragraphs.append(format_table(["task", "type", "label rate or mean"], task_rows))
     return "\n\n".join(paragraphs)
+
+
+def _describe_labels(encoder: Encoder, task: str) -> float | str:
+    if classes := encoder.class_counts(task):
+        return f"{len(classes):,} classes"
+    mean, _ = encoder.label_moments(task)
+    return mean
 
 
 def _training_statistics(
