@@ -1,5 +1,7 @@
 """Keep the fused optimizer that the user holds in charge of tables that have moved."""
 
+from collections import ChainMap
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,16 @@ class _KernelState(NamedTuple):
     steps: int
 
 
+class _LinkedGroup(ChainMap[str, Any]):
+    """A new kernel's parameter group, which reads and writes the rate of a group that is held."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.maps[0], "lr"])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.maps[name == "lr"][name] = value
+
+
 class ReshardedOptimizer(CombinedOptimizer):
     """Its parameter groups stay those of the first plan, and set the rates of the new kernels.
 
@@ -33,35 +45,62 @@ class ReshardedOptimizer(CombinedOptimizer):
     groups: list[dict[str, Any]]
     # For each kernel's optimizer here, the group whose rate it takes.
     sources: list[tuple[Any, GroupPlace]]
+    # For those whose group is on another rank, the rate that they last got from it.
+    received_rates: dict[Any, float]
     # Set if any rank needs another's rate: the process group, its device, and the most groups.
     exchange: tuple[Any, torch.device, int] | None
+    # The groups' rates when a checkpoint was loaded, until the next exchange.
+    _rates_at_load: list[float] | None = None
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return self.groups
 
     def step(self, closure: Any = None) -> None:
-        self._pass_rates_on()
+        self._exchange_rates()
         super().step(closure)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        self._pass_rates_on()
+        self._exchange_rates()
         super().zero_grad(set_to_none)
 
-    def _pass_rates_on(self) -> None:
-        rates = [float(group["lr"]) for group in self.groups]
-        by_rank = None
-        if self.exchange is not None:
-            group, device, width = self.exchange
-            table = torch.zeros(group.size(), width, dtype=torch.float64)
-            table[group.rank(), : len(rates)] = torch.tensor(rates, dtype=torch.float64)
-            table = table.to(device)
-            dist.all_reduce(table, group=group)
-            by_rank = table.tolist()
+    def post_load_state_dict(self) -> None:
+        """Nothing is exchanged yet, since loading may have failed on another rank."""
+        super().post_load_state_dict()
+        self._rates_at_load = [float(own["lr"]) for own in self.groups]
+
+    def _return_loaded_rates(self, group: Any, rates_at_load: list[float]) -> None:
+        """A checkpoint sets the rates of the kernels' optimizers. Send those to their groups."""
+        loaded = {
+            place: optimizer.param_groups[0]["lr"]
+            for optimizer, place in self.sources
+            if optimizer in self.received_rates
+            and optimizer.param_groups[0]["lr"] != self.received_rates[optimizer]
+        }
+        by_rank: list[Any] = [None] * group.size()
+        dist.all_gather_object(by_rank, loaded, group)
+        loaded = {place: rate for rates in by_rank for place, rate in rates.items()}
+        for position, own in enumerate(self.groups):
+            if own["lr"] == rates_at_load[position]:  # A rate that was set since then wins.
+                own["lr"] = loaded.get(GroupPlace(group.rank(), position), own["lr"])
+
+    def _exchange_rates(self) -> None:
+        if self.exchange is None:
+            return
+        group, device, width = self.exchange
+        if self._rates_at_load is not None:
+            self._return_loaded_rates(group, self._rates_at_load)
+            self._rates_at_load = None
+        rates = [float(own["lr"]) for own in self.groups]
+        table = torch.zeros(group.size(), width, dtype=torch.float64)
+        table[group.rank(), : len(rates)] = torch.tensor(rates, dtype=torch.float64)
+        table = table.to(device)
+        dist.all_reduce(table, group=group)
+        by_rank = table.tolist()
         for optimizer, (rank, position) in self.sources:
-            optimizer.param_groups[0]["lr"] = (rates if by_rank is None else by_rank[rank])[
-                position
-            ]
+            if optimizer in self.received_rates:
+                rate = by_rank[rank][position]
+                optimizer.param_groups[0]["lr"] = self.received_rates[optimizer] = rate
 
 
 class OptimizerHandover:
@@ -119,14 +158,30 @@ class OptimizerHandover:
 
         held = self._optimizer
         held.__class__ = ReshardedOptimizer
-        held._optims = optimizers
+        # Without children, loading a checkpoint would take it for a kernel's optimizer and step it,
+        # on this rank alone.
+        held._optims = optimizers or [("", CombinedOptimizer([]))]
         held.groups = self._groups
         held.sources = list(sources.items())
+        held.received_rates = self._link_rates(sources)
         held.exchange = (self._process_group, device, width) if any_is_remote else None
         held.save_param_groups(held.defaults["_save_param_groups"])
         for group in self._groups:
             group["params"] = []  # They would keep the old shards in memory.
         sharded._optim = held
+
+    def _link_rates(self, sources: dict[Any, GroupPlace]) -> dict[Any, float]:
+        """Give each optimizer its group's rate, and return the rates that came from other ranks."""
+        received = {}
+        for optimizer, place in sources.items():
+            (group,) = optimizer.param_groups
+            if place.rank == self._process_group.rank():
+                del group["lr"]
+                optimizer.param_groups = [_LinkedGroup(group, self._groups[place.position])]
+            else:
+                _, group["lr"] = self._signature_of(place)
+                received[optimizer] = group["lr"]
+        return received
 
     def _nearest_equal_group(self, place: GroupPlace) -> GroupPlace:
         """Prefer one of this rank's own groups, which needs no exchange in each step."""

@@ -196,3 +196,22 @@ def test_an_optimizer_that_hangs_on_an_old_parameter_says_that_it_is_cut_off():
             optimizer.step()
 
     on_ranks(1, run)
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+def test_a_checkpoint_keeps_the_rate_of_a_resharded_model(sharding, tmp_path):
+    """The table-wise table moves to a rank that has no parameter group."""
+
+    def run():
+        twins = Twins([Table("s", ["a", "b"], sharding)], "adagrad")
+        twins.set_rate(0.05)
+        twins.train(*steps(twins))
+        twins.reshard([replace(twins.tables[0], sharding="table_wise", shift=1)])
+        recpatch.save_checkpoint(tmp_path / "saved", twins.model, twins.optimizer)
+        for group in twins.optimizer.param_groups:
+            group["lr"] = 1.0
+        twins.optimizer.zero_grad()
+        recpatch.load_checkpoint(tmp_path / "saved", twins.model, twins.optimizer)
+        twins.train(*steps(twins, seed=1))
+
+    on_ranks(2, run)
