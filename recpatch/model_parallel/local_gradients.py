@@ -16,6 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 @contextmanager
 def keeping_gradients_local(ddp: DistributedDataParallel) -> Iterator[None]:
     """A communication hook has a group of its own and still averages, which changes no result."""
+    if ddp.find_unused_parameters and not ddp.gradient_as_bucket_view:
+        # It would never average the gradient of a parameter that the last micro-batch leaves out.
+        yield
+        return
     reducer: Any = ddp.reducer
     local_group = _LocalGroup(ddp.process_group)
     reducer._update_process_group(local_group)

@@ -219,3 +219,24 @@ def test_it_refuses_to_run_without_its_patch():
             recpatch.no_sync(torch.nn.Linear(1, 1)).__enter__()
 
     on_ranks(0, run)
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_parameter_that_the_last_micro_batch_leaves_out_is_averaged(as_view):
+    class Heads(torch.nn.Module):
+        def forward(self, index):
+            return self.gains[index] * (dist.get_rank() + 1)
+
+    def run():
+        patches.apply()
+        heads = Heads()
+        heads.gains = torch.nn.ParameterList([torch.ones(()), torch.ones(())])
+        model = torch.nn.parallel.DistributedDataParallel(
+            heads, find_unused_parameters=True, gradient_as_bucket_view=as_view
+        )
+        with recpatch.no_sync(model):
+            model(0).backward()
+        model(1).backward()
+        return [gain.grad.item() for gain in heads.gains]
+
+    assert on_ranks(2, run) == [[1.5, 1.5]] * 2
