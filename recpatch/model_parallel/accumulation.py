@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torchrec.optim.keyed import KeyedOptimizer
 
 from recpatch.errors import UserError
 from recpatch.model_parallel.local_gradients import keeping_gradients_local
@@ -41,6 +45,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         )
     modules = list(_all_modules(model))
     accumulation = _attach_accumulation(modules)
+    _watched_models().add(model)
     with ExitStack() as stack:
         if not accumulation.depth:
             for module in modules:
@@ -90,3 +95,26 @@ def _finish_with_backward_pass(lookup: nn.Module, inputs: Any, output: torch.Ten
     output = output.view_as(output)  # A rank without tables returns the same tensor each time.
     output.register_hook(accumulation.finish_with_this_pass)
     return output
+
+
+@cache
+def _watched_models() -> WeakSet[nn.Module]:
+    """Return the models that have entered `no_sync`. The first call starts to watch optimizers."""
+    register_optimizer_step_pre_hook(_warn_of_early_step)
+    return WeakSet()
+
+
+def _warn_of_early_step(optimizer: Any, *_: Any) -> None:
+    if isinstance(optimizer, KeyedOptimizer):  # It only sets rates, or steps one of torch's.
+        return
+    for model in _watched_models():
+        accumulation = accumulation_of(next(model.modules()))
+        if accumulation is None or not accumulation.waiting:
+            continue
+        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if any(id(weight) in stepped for weight in model.parameters()):
+            warn_once(
+                "an optimizer steps while gradients accumulate, so it uses this rank's gradients "
+                "alone, and fused tables are not updated; run each step's last micro-batch outside "
+                "recpatch.no_sync, also at the end of an epoch"
+            )

@@ -19,6 +19,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import recpatch
 from recpatch import patches
 from tests.support.oracle import probe_loss
+from tests.support.proofs import warning_or_silence
 from tests.support.random_models import SHARDINGS, draw_step
 from tests.support.ranks import on_ranks
 from tests.support.tables import (
@@ -240,3 +241,17 @@ def test_a_parameter_that_the_last_micro_batch_leaves_out_is_averaged(as_view):
         return [gain.grad.item() for gain in heads.gains]
 
     assert on_ranks(2, run) == [[1.5, 1.5]] * 2
+
+
+def test_a_step_before_the_last_micro_batch_is_warned_of():
+    def run():
+        twins = Twins([Table("t", ["a"])])
+        unrelated = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+        with recpatch.no_sync(twins.model):
+            twins.model(jagged({"a": [[1]]}))[0].backward()
+        for harmless in (unrelated, twins.model.fused_optimizer):
+            assert warning_or_silence(harmless.step) == "silence"
+        with pytest.warns(patches.PatchWarning, match="last micro-batch outside"):
+            twins.optimizer.step()
+
+    on_ranks(2, run)
