@@ -105,8 +105,21 @@ def test_accumulating_without_no_sync_is_warned_of(pooling):
         loss_of(model).backward()
 
 
-def test_sound_loops_get_no_warning():
+def test_accumulating_without_no_sync_is_warned_of_under_the_data_parallel_optimizer():
     def run():
+        patches.apply(enable=["data_parallel_optimizer"])
+        model = zero_model("data_parallel")
+        loss_of(model).backward()
+        with pytest.warns(patches.PatchWarning, match=r"recpatch\.no_sync"):
+            loss_of(model).backward()
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize("enable", [[], ["data_parallel_optimizer"]])
+def test_sound_loops_get_no_warning(enable):
+    def run():
+        patches.apply(enable=enable)
         models = [zero_model(sharding) for sharding in ("table_wise", "data_parallel")]
         dense = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
 
