@@ -28,6 +28,7 @@ def deep_copy_state(model: nn.Module, memo: _Memo) -> dict[str, Any]:
     for group in dist.distributed_c10d._world.pg_map:
         memo[id(group)] = group  # It cannot be copied, and the ranks stay the same.
     with (
+        _without_pipelines(model),
         _copied_by(nn.Parameter, _copy_parameter),
         _copied_by(TableBatchedEmbeddingSlice, _copy_slice),
         _copied_by(ShardedTensor, _copy_sharded_tensor),
@@ -39,6 +40,24 @@ def deep_copy_state(model: nn.Module, memo: _Memo) -> dict[str, Any]:
             # Its reducer is new, and would otherwise not average its first step.
             copied._static_graph_delay_allreduce_enqueued = False
     return state
+
+
+@contextmanager
+def _without_pipelines(model: nn.Module) -> Iterator[None]:
+    """A train pipeline replaces `forward` with objects that hold its batches' collectives."""
+    modules: list[Any] = list(model.modules())
+    input_dists = [part for module in modules for part in vars(module).get("_input_dists", ())]
+    owners = {*modules, *(part._dist for part in input_dists if hasattr(part, "_dist"))}
+    forwards = {
+        owner: vars(owner).pop("forward")
+        for owner in owners
+        if type(vars(owner).get("forward")).__module__.startswith("torchrec.")
+    }
+    try:
+        yield
+    finally:
+        for owner, forward in forwards.items():
+            owner.forward = forward
 
 
 @contextmanager

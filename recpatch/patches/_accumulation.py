@@ -26,6 +26,9 @@ class Accumulation:
         self.depth = 0
         self.waiting: list[Deferred] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "depth": 0}  # No block would ever close for a copy.
+
     @property
     def is_active(self) -> bool:
         return bool(self.depth or self.waiting)

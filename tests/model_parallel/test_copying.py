@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torchrec.distributed.types import ShardingEnv
 
+import recpatch
 from recpatch import patches
 from recpatch.patches._registry import catalogue
 from tests.support.random_models import SHARDINGS, draw_step
@@ -127,3 +128,19 @@ def test_every_patch_lets_a_model_shard_under_the_fake_process_group(pooling):
         assert len(build()(jagged(FEATURES))) == 2 * len(shardings)
 
     on_ranks(1, run)
+
+
+def test_a_deep_copy_is_free_of_the_originals_pipeline_and_no_sync_block():
+    def run():
+        twins = Twins([Table("s", ["a"]), Table("t", ["b"], "table_wise")], "adagrad")
+        rng = random.Random(0)
+        steps = [draw_step(rng, 2, twins.tables, False, False, False) for _ in range(3)]
+        pipeline, batches = twins.pipeline, (step[dist.get_rank()].features() for step in steps)
+        pipeline.progress(batches)
+        twins._plain_step(steps[:1])
+        with recpatch.no_sync(twins.model):
+            twins.use(copy.deepcopy(twins.model))
+        pipeline.progress(batches)
+        twins.train(steps[2])
+
+    on_ranks(2, run)
