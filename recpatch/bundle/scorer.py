@@ -18,7 +18,7 @@ from recpatch.data.io.side_table import SideTable
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.rows import Rows
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings, pool
+from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings, pool_jagged
 from recpatch.models.interface import ModelInputs
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
@@ -101,7 +101,8 @@ class Scorer:
             is_pooled_already = has_one_id_a_row[index] and weights is None
             if not (spec.has_sequences or is_pooled_already):
                 mean = spec.config.pooling_mode == "mean"
-                vectors = _pool_jagged(vectors, lengths[index], weights, mean)
+                tensors = torch.from_numpy(vectors), torch.from_numpy(lengths[index])
+                vectors = pool_jagged(*tensors, weights, mean).numpy()
             looked_up[name] = vectors
         return looked_up
 
@@ -113,19 +114,6 @@ def _split_into_batches(rows: Rows) -> Iterator[Rows]:
         return
     for start in range(0, len(rows), _BATCH_ROWS):
         yield rows.take(np.arange(start, min(start + _BATCH_ROWS, len(rows))))
-
-
-def _pool_jagged(
-    vectors: np.ndarray, lengths: np.ndarray, weights: torch.Tensor | None, mean: bool
-) -> np.ndarray:
-    row_of_each_id = torch.from_numpy(np.arange(len(lengths)).repeat(lengths))
-
-    def sum_by_row(values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(len(lengths), values.shape[1]).index_add_(0, row_of_each_id, values)
-
-    if weights is None:
-        weights = torch.from_numpy(np.ones(len(vectors), np.float32))
-    return pool(torch.from_numpy(vectors), weights, mean, sum_by_row).numpy()
 
 
 def serialize_table(table: pa.Table) -> np.ndarray:

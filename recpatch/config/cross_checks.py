@@ -23,6 +23,7 @@ def check_across_sections(config: Config) -> None:
     _check_model_needs(config)
     _check_negatives(config)
     _check_evaluation(config)
+    _check_training_options(config)
 
 
 def _check_sequences(config: Config) -> None:
@@ -160,10 +161,29 @@ def _check_evaluation(config: Config) -> None:
             raise config.error(("train", "eval_every"), problem)
         if train.early_stopping:
             raise config.error(("train", "early_stopping"), problem)
+        if train.plateau_metric:
+            raise config.error(("train", "schedule", "decay"), problem)
     metrics = config.stopping_metrics()
     if train.early_stopping and train.early_stopping.metric not in metrics:
         problem = f"unknown metric; {suggest(train.early_stopping.metric, metrics)}"
         raise config.error(("train", "early_stopping", "metric"), problem)
+    if train.plateau_metric and train.plateau_metric not in metrics:
+        problem = f"unknown metric; {suggest(train.plateau_metric, metrics)}"
+        raise config.error(("train", "schedule", "metric"), problem)
+
+
+def _check_training_options(config: Config) -> None:
+    if config.train.micro_batch_size and (reason := config.model.whole_batch_reason):
+        raise config.error(
+            ("train", "micro_batch_size"), f"this model needs whole batches: {reason}"
+        )
+    for name in config.penalized_bag_tables:
+        if config.sharding.get(name) == "table_row_wise":
+            problem = "with embedding_l2, a table of bags cannot be table_row_wise; use row_wise"
+            raise config.error(("sharding", name), problem)
+    if config.model.has_own_table and any(map(config.embedding_l2_of, config.sparse_features)):
+        problem = "the dense optimizer trains this model's table; use its weight_decay instead"
+        raise config.error(("train", "embedding_l2"), problem)
 
 
 def _require_sparse_feature(config: Config, path: KeyPath, name: str) -> None:

@@ -107,6 +107,7 @@ MODEL_TYPES = Registry(
         "dlrm": "recpatch.models.configs:DLRMConfig",
         "dcnv2": "recpatch.models.configs:DCNv2Config",
         "din": "recpatch.models.configs:DINConfig",
+        "finalmlp": "recpatch.models.configs:FinalMLPConfig",
         "mmoe": "recpatch.models.configs:MMoEConfig",
         "sasrec": "recpatch.models.configs:SASRecConfig",
         "two_tower": "recpatch.models.configs:TwoTowerConfig",

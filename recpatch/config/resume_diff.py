@@ -23,6 +23,7 @@ _ADJUSTABLE_KEYS = (
     "train.epochs",
     "train.max_steps",
     "train.schedule",
+    "train.micro_batch_size",
     "train.clip_grad_norm",
     "train.precision",
     "train.all_to_all",

@@ -123,6 +123,19 @@ class Config(Section):
     def dim_of(self, name: str) -> int:
         return self.table_owner(name).dim or self.model.embedding_dim
 
+    def embedding_l2_of(self, name: str) -> float:
+        """Return the weight of the L2 penalty on the table that a feature reads."""
+        owner = self.table_owner(name)
+        if owner.frozen:
+            return 0.0
+        return self.train.embedding_l2 if owner.embedding_l2 is None else owner.embedding_l2
+
+    @property
+    def penalized_bag_tables(self) -> set[str]:
+        """Their rows are looked up one by one and pooled later, since each has its own penalty."""
+        bags = [name for name, feature in self.sparse_features.items() if feature.has_bags]
+        return {self.table_of(name) for name in bags if self.embedding_l2_of(name)}
+
     @property
     def sequence_tables(self) -> set[str]:
         """The features whose table a sequence reads."""

@@ -1,8 +1,9 @@
 """One rank's part of a step, as tensors."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from recpatch.data.rows import Bags, Rows
 from recpatch.data.sampler import GlobalBatchSampler
 
 NO_ID = int(MISSING)
+# The fields of a `Batch` that have an entry for each id, and not for each row.
+_ONE_FOR_EACH_ID = "ids", "id_weights", "penalty_weights"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Batch:
     sample_weights: torch.Tensor | None = None
     # [rows, the model's raw columns] as int64, which for times and numbers are a float64's bits.
     raw: torch.Tensor | None = None
+    # For training: the step, this rank, and each rank's rows of the global batch.
+    step: int = 0
+    rank: int = 0
+    rows_by_rank: tuple[range, ...] = ()
+    # One for each id, under `embedding_l2`.
+    penalty_weights: torch.Tensor | None = None
+    # Of a micro-batch: the batch that it is a part of.
+    whole: "Batch | None" = None
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a feature's ids, and each row's number of them."""
@@ -48,6 +59,30 @@ class Batch:
         ids, lengths = self.feature(name)
         mask = torch.arange(length, device=ids.device) < lengths[:, None]
         return ids.new_full(mask.shape, NO_ID).masked_scatter_(mask, ids)
+
+    def micro_batch(self, index: int, count: int) -> Self:
+        """Return one of `count` nearly equal parts. An empty one has the first row as filler."""
+        rows_by_rank = tuple(split_rows(rows, count)[index] for rows in self.rows_by_rank)
+        own = rows_by_rank[self.rank]
+        first = own.start - self.rows_by_rank[self.rank].start if own else 0
+        rows = slice(first, first + max(1, len(own)))
+        lengths = self.lengths.view(len(self.keys), -1)
+        is_in_part = torch.zeros_like(lengths, dtype=torch.bool)
+        is_in_part[:, rows] = True
+        is_kept = is_in_part.flatten().repeat_interleave(self.lengths)
+        parts: dict[str, Any] = {
+            name: tensor[is_kept] if name in _ONE_FOR_EACH_ID else tensor[rows]
+            for name, tensor in self.tensors().items()
+        }
+        parts["lengths"] = lengths[:, rows].flatten()
+        return replace(
+            self,
+            **parts,
+            ids_per_key=lengths[:, rows].sum(dim=1).tolist(),
+            real_rows=len(own),
+            rows_by_rank=rows_by_rank,
+            whole=self,
+        )
 
     def seen(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         return None if self.seen_pairs is None else (self.seen_pairs[0], self.seen_pairs[1])
@@ -75,6 +110,8 @@ class BatchLoader:
     rank: int
     world_size: int
     training: bool
+    # Is applied to each batch.
+    transform: Callable[[Batch], Batch] = lambda batch: batch
     _seconds: float = 0.0
 
     def __len__(self) -> int:
@@ -87,6 +124,7 @@ class BatchLoader:
             batch = rank_batch(
                 self.config, self.rows, global_rows, self.rank, self.world_size, self.training
             )
+            batch = self.transform(replace(batch, step=step))
             self._seconds += time.perf_counter() - started
             yield batch
 
@@ -105,9 +143,18 @@ def rank_batch(
     training: bool = True,
 ) -> Batch:
     """Make one rank's part of the global batch, which is given by its row numbers."""
-    local_batch = np.array_split(global_batch, world_size)[rank]
+    rows_by_rank = split_rows(range(len(global_batch)), world_size)
+    local_batch = global_batch[rows_by_rank[rank].start : rows_by_rank[rank].stop]
     local_rows = rows.take(local_batch if len(local_batch) else global_batch[:1])
-    return collate(config, local_rows, len(local_batch), len(global_batch), training)
+    batch = collate(config, local_rows, len(local_batch), len(global_batch), training)
+    return replace(batch, rank=rank, rows_by_rank=rows_by_rank)
+
+
+def split_rows(rows: range, count: int) -> tuple[range, ...]:
+    """Cut rows into consecutive parts, of which the first may have one row more than the last."""
+    size, longer_parts = divmod(len(rows), count)
+    starts = [index * size + min(index, longer_parts) for index in range(count + 1)]
+    return tuple(rows[start:stop] for start, stop in pairwise(starts))
 
 
 def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:

@@ -12,10 +12,10 @@ from recpatch.config.schema.training import FULL_PRECISION
 from recpatch.data.batch import Batch, rank_batch
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.prepare.dataset import Dataset
+from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
-from recpatch.models.inputs import make_inputs
 from recpatch.parallel import full_state_dict
 from recpatch.sharding.network import Network
 from recpatch.sharding.sharded_model import ShardedModel
@@ -35,10 +35,12 @@ def verify_config(dataset: Dataset, world: World, steps: int) -> Verification:
     comparator = Comparator(world.control)
     rows = dataset.training_rows()
     sampler = GlobalBatchSampler(len(rows), config.train.batch_size, config.seed)
+    penalties = PenaltyWeights(config, rows)
     checkers: list[Any] = []
 
     def global_batch() -> Batch:
-        return rank_batch(config, rows, sampler.rows(comparator.step - 1), rank=0, world_size=1)
+        step = comparator.step - 1
+        return replace(rank_batch(config, rows, sampler.rows(step), 0, world_size=1), step=step)
 
     def create_checkers(network: Network) -> None:
         reference = Objective(encoder, RankGroup(alone=True))
@@ -51,7 +53,9 @@ def verify_config(dataset: Dataset, world: World, steps: int) -> Verification:
     table_checker.watch(model.network)
     difference = None
     try:
-        for _ in model.train(model.loader(rows, sampler, range(steps), training=True)):
+        for _ in model.train(
+            model.loader(rows, sampler, range(steps), training=True, transform=penalties.add_to)
+        ):
             dense_checker.check_gradients()
             table_checker.check_updates()
             comparator.step += 1
@@ -86,9 +90,6 @@ class _DenseChecker:
         self._reference = reference
         self._global_batch = global_batch
         self._comparator = comparator
-        for module in (*objective.modules(), *reference.modules()):
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
         # Loading the reference's gradients into this copy splits them like the parameters.
         self._expected_gradients = copy.deepcopy(objective)
         objective.register_forward_hook(self._check_outputs)
@@ -104,8 +105,7 @@ class _DenseChecker:
         reference, batch = self._reference, self._global_batch()
         reference.load_state_dict(full_state_dict(objective))
         reference.zero_grad()
-        model_outputs = reference.run_model(make_inputs(reference.spec, batch, looked_up))
-        loss_sum, expected = reference.training_loss(model_outputs, batch)
+        loss_sum, expected = reference.training_step(looked_up, batch)
         (loss_sum / batch.global_rows).backward()
 
         first_row = sum(rows for rows, _ in by_rank[: torch.distributed.get_rank()])

@@ -148,7 +148,8 @@ def write_tables(run: TrainedRun, folder: Path, features: Collection[str]) -> li
     config = portable(run.config)
     encoder = Encoder(config, run.encoder.fitted)
     objective = Objective.on_meta_device(encoder)
-    keys = {t.feature: f"model.{t.key}" for t in describe_tables(encoder, objective.spec)}
+    # A table's key depends on options of training, which the bundle's config lacks.
+    keys = {t.feature: f"model.{t.key}" for t in describe_tables(run.encoder, objective.spec)}
     keys |= {feature: _DENSE_PREFIX + key for key, feature in own_tables(objective.model).items()}
     for feature in keys.keys() & set(features):
         is_zch = config.sparse_features[feature].lookup == "zch"

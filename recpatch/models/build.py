@@ -1,11 +1,14 @@
 """Build a config's dense model."""
 
+from typing import Any
+
 from torch import nn
 
 from recpatch.config.root import Config
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.interface import ModelSpec, SequenceSpec, TaskSpec
+from recpatch.parallel import BatchNorm1d, Dropout
 from recpatch.parallel.base import ParallelModule
 
 
@@ -43,7 +46,24 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
         remedy = "per_rank_batch=True or mode='per_rank'"
         problem = f"each rank has its own rows, so parallel layers need {remedy}"
         raise config.error(("model", "type"), problem)
+    _use_global_batch_layers(model, spec.group)
+    if config.train.micro_batch_size and any(isinstance(m, BatchNorm1d) for m in model.modules()):
+        problem = "batch norm needs the whole batch at once; remove one of them"
+        raise config.error(("train", "micro_batch_size"), problem)
     return model
+
+
+def _use_global_batch_layers(model: nn.Module, group: RankGroup) -> None:
+    """Turn torch's dropout and batch norm into ours, in place, so that all references follow."""
+    for layer in model.modules():
+        if type(layer) is nn.Dropout:
+            ours: Any = Dropout(group=group)
+        elif type(layer) is nn.BatchNorm1d:
+            ours = BatchNorm1d(0, group=group)
+        else:
+            continue
+        layer.__class__ = type(ours)
+        layer.__dict__ = vars(ours) | vars(layer)
 
 
 def _task_spec(encoder: Encoder, name: str) -> TaskSpec:

@@ -42,6 +42,9 @@ class _RankingModelConfig(_ShippedModelConfig):
     dropout: Fraction = Field(
         default=0.0, description="the dropout rate after each of those layers"
     )
+    batch_norm: bool = Field(
+        default=False, description="normalize each of those layers over the global batch"
+    )
     tensor_parallel: bool = Field(default=False, description="split those layers over the ranks")
 
 
@@ -77,6 +80,34 @@ class DINConfig(_RankingModelConfig):
     )
 
 
+class FinalMLPConfig(_RankingModelConfig):
+    module = "recpatch.models.finalmlp:FinalMLP"
+
+    second_hidden: list[PositiveInt] = Field(
+        default=[256, 128], description="the widths of the second stream's layers"
+    )
+    gate_hidden: list[PositiveInt] = Field(
+        default=[64], description="the widths of the layers of each stream's feature gate"
+    )
+    gate_features: list[Text] = Field(
+        default=[], description="the features that the first stream's gate sees; by default none"
+    )
+    second_gate_features: list[Text] = Field(
+        default=[], description="the features that the second stream's gate sees"
+    )
+    heads: PositiveInt = Field(
+        default=1, description="the streams' outputs are multiplied in this many groups"
+    )
+
+    @model_validator(mode="after")
+    def _check_streams(self) -> Self:
+        for key, widths in (("hidden", self.hidden), ("second_hidden", self.second_hidden)):
+            if not widths or widths[-1] % self.heads:
+                problem = f"must end in a width that is a multiple of heads ({self.heads})"
+                raise ConfigKeyError((key,), problem)
+        return self
+
+
 class MMoEConfig(_ShippedModelConfig):
     module = "recpatch.models.mmoe:MMoE"
     placement_options: ClassVar = frozenset({"expert_parallel"})
@@ -86,6 +117,9 @@ class MMoEConfig(_ShippedModelConfig):
     )
     dropout: Fraction = Field(
         default=0.0, description="the dropout rate in the experts and the towers"
+    )
+    batch_norm: bool = Field(
+        default=False, description="normalize their layers over the global batch"
     )
     experts: PositiveInt = Field(default=4, description="the number of experts")
     top_k: PositiveInt = Field(
@@ -111,6 +145,12 @@ class MMoEConfig(_ShippedModelConfig):
     @property
     def splits_parallel_layers(self) -> bool:
         return self.expert_parallel
+
+    @property
+    def whole_batch_reason(self) -> str | None:
+        if self.balance_weight:
+            return "the experts' load is taken over the whole batch; set model.balance_weight to 0"
+        return None
 
 
 class SASRecConfig(_ShippedModelConfig):
@@ -146,6 +186,9 @@ class TwoTowerConfig(_ShippedModelConfig):
     )
     dropout: Fraction = Field(
         default=0.0, description="the dropout rate after each of those layers"
+    )
+    batch_norm: bool = Field(
+        default=False, description="normalize each of those layers over the global batch"
     )
     item_features: list[Text] = Field(
         default=[],

@@ -21,12 +21,14 @@ class DCNv2(nn.Module):
         cross_layers: int,
         cross_rank: int | None,
         tensor_parallel: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         outputs = TaskOutputs(spec.tasks)
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         self.cross = nn.ModuleList(_projection(width, cross_rank) for _ in range(cross_layers))
-        self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
+        group = spec.group if tensor_parallel else None
+        self.deep = MLP(width, hidden, dropout, group, batch_norm=batch_norm)
         self.head = nn.Linear(width + self.deep.width, outputs.width)
         self.outputs = outputs
 

@@ -16,14 +16,20 @@ class DeepFM(nn.Module):
     """The last column of each embedding is that id's weight in the linear model."""
 
     def __init__(
-        self, spec: ModelSpec, hidden: list[int], dropout: float, tensor_parallel: bool = False
+        self,
+        spec: ModelSpec,
+        hidden: list[int],
+        dropout: float,
+        tensor_parallel: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         outputs = TaskOutputs(spec.tasks)
         self.stacked = StackEmbeddings(spec)
         self.dim = self.stacked.width - 1
         deep_width = self.dim * len(spec.embedding_dims) + len(spec.numbers)
-        self.deep = MLP(deep_width, hidden, dropout, spec.group if tensor_parallel else None)
+        group = spec.group if tensor_parallel else None
+        self.deep = MLP(deep_width, hidden, dropout, group, batch_norm=batch_norm)
         self.head = nn.Linear(self.deep.width, outputs.width)
         self.number_weights = nn.Parameter(torch.zeros(len(spec.numbers), outputs.width))
         # All outputs share the shallow score, and may disagree on its size or its sign.

@@ -21,6 +21,7 @@ class DIN(nn.Module):
         dropout: float,
         attention_hidden: list[int],
         tensor_parallel: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         outputs = TaskOutputs(spec.tasks)
@@ -29,7 +30,8 @@ class DIN(nn.Module):
         dims = [spec.embedding_dims[name] for name in self.candidates]
         self.attentions = nn.ModuleList(_Attention(dim, attention_hidden) for dim in dims)
         width = sum(spec.embedding_dims.values()) + sum(dims) + len(spec.numbers)
-        self.deep = MLP(width, hidden, dropout, spec.group if tensor_parallel else None)
+        group = spec.group if tensor_parallel else None
+        self.deep = MLP(width, hidden, dropout, group, batch_norm=batch_norm)
         self.head = nn.Linear(self.deep.width, outputs.width)
         self.outputs = outputs
 

@@ -22,6 +22,7 @@ class DLRM(nn.Module):
         dropout: float,
         bottom_hidden: list[int],
         tensor_parallel: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         outputs = TaskOutputs(spec.tasks)
@@ -39,7 +40,7 @@ class DLRM(nn.Module):
             raise UserError("dlrm works on pairs of features, so it needs at least two")
         first, second = torch.triu_indices(vectors, vectors, offset=1)
         self.pairs = nn.Buffer(first * vectors + second, persistent=False)
-        self.top = MLP(len(self.pairs) + dense_width, hidden, dropout, group)
+        self.top = MLP(len(self.pairs) + dense_width, hidden, dropout, group, batch_norm=batch_norm)
         self.head = nn.Linear(self.top.width, outputs.width)
         self.outputs = outputs
 

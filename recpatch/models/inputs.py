@@ -44,6 +44,20 @@ def pool(
     return sums / total_weights.masked_fill(total_weights == 0, torch.inf)
 
 
+def pool_jagged(
+    vectors: torch.Tensor, lengths: torch.Tensor, weights: torch.Tensor | None, mean: bool
+) -> torch.Tensor:
+    """Like `pool`, for the vectors of all rows one after another. `lengths` counts each row's."""
+    row_of_each_id = torch.repeat_interleave(lengths, output_size=len(vectors))
+
+    def sum_by_row(values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(len(lengths), values.shape[1]).index_add(0, row_of_each_id, values)
+
+    return pool(
+        vectors, vectors.new_ones(len(vectors)) if weights is None else weights, mean, sum_by_row
+    )
+
+
 def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor]) -> ModelInputs:
     """Pad the sequences, and cut the tables' padding off.
 

@@ -21,7 +21,7 @@ from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
 
 
 class MLP(nn.Sequential):
-    """Linear, ReLU and dropout for each width. With a `group`, it is tensor-parallel."""
+    """Linear, batch norm if asked, ReLU and dropout for each width. A `group` splits it."""
 
     def __init__(
         self,
@@ -30,21 +30,25 @@ class MLP(nn.Sequential):
         dropout: float = 0.0,
         group: RankGroup | None = None,
         linear: type[nn.Linear] = Linear,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         widths = [input_width, *hidden]
         self.width = widths[-1]
-        parallel: dict[str, Any] = {"group": group, "per_rank_batch": True}
+        # Batch norm would cancel a bias, whose gradient would be rounding alone.
+        bias = not batch_norm
+        parallel: dict[str, Any] = {"bias": bias, "group": group, "per_rank_batch": True}
         for index, sizes in enumerate(pairwise(widths)):
             layer: nn.Module
             if group is None:
-                layer = linear(*sizes)
+                layer = linear(*sizes, bias=bias)
             elif index % 2 == 0:
                 is_last = index == len(hidden) - 1
                 layer = ColumnParallelLinear(*sizes, gather_output=is_last, **parallel)
             else:
                 layer = RowParallelLinear(*sizes, input_is_parallel=True, **parallel)
-            self.extend([layer, nn.ReLU(), nn.Dropout(dropout)])
+            norm = [nn.BatchNorm1d(sizes[1])] if batch_norm else []
+            self.extend([layer, *norm, nn.ReLU(), nn.Dropout(dropout)])
 
     def label_inputs(self, labels: Labels) -> Labels:
         """Label the input's columns, and return the labels of the output's."""

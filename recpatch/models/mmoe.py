@@ -25,6 +25,7 @@ class MMoE(nn.Module):
         tower_hidden: list[int],
         balance_weight: float,
         expert_parallel: bool,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         if expert_parallel and experts < spec.group.size:
@@ -34,12 +35,14 @@ class MMoE(nn.Module):
         self.balance_weight = balance_weight
         width = sum(spec.embedding_dims.values()) + len(spec.numbers)
         # oneDNN would set up a kernel for each number of rows that an expert happens to get.
-        make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear)
+        make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear, batch_norm=batch_norm)
         expert_group = spec.group if expert_parallel else RankGroup(alone=True)
         self.experts = Experts(make_expert, experts, group=expert_group)
         self.gates = nn.Linear(width, len(spec.tasks) * experts)
         expert_width = hidden[-1] if hidden else width
-        bodies = [MLP(expert_width, tower_hidden, dropout) for _ in spec.tasks]
+        bodies = [
+            MLP(expert_width, tower_hidden, dropout, batch_norm=batch_norm) for _ in spec.tasks
+        ]
         self.towers = nn.ModuleList(
             nn.Sequential(body, nn.Linear(body.width, task.width))
             for body, task in zip(bodies, spec.tasks.values(), strict=True)

@@ -18,8 +18,9 @@ class TableSpec:
     rows: int
     # The columns that the model sees.
     width: int
-    # Every feature that looks it up, and whether any of them is a sequence or has weights.
+    # Every feature that looks it up.
     readers: list[str]
+    # Whether TorchRec returns a vector for each id, and does not pool.
     has_sequences: bool
     has_weights: bool
 
@@ -62,6 +63,7 @@ def describe_tables(encoder: Encoder, spec: ModelSpec) -> list[TableSpec]:
     readers_by_table: dict[str, list[str]] = {name: [] for name in config.sparse_features}
     for name in spec.embedding_dims:
         readers_by_table[config.table_of(name)].append(name)
+    unpooled = config.sequence_tables | config.penalized_bag_tables
     return [
         TableSpec(
             feature=name,
@@ -69,7 +71,7 @@ def describe_tables(encoder: Encoder, spec: ModelSpec) -> list[TableSpec]:
             rows=encoder.table_rows(name),
             width=spec.embedding_dims[name],
             readers=readers,
-            has_sequences=any(reader in spec.sequences for reader in readers),
+            has_sequences=name in unpooled,
             has_weights=any(config.features[reader].has_weights for reader in readers),
         )
         for name, readers in readers_by_table.items()

@@ -19,12 +19,13 @@ class TwoTower(nn.Module):
         hidden: list[int],
         dropout: float,
         temperature: float,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         item_side = {spec.item, *item_features}
         query_side = {*spec.embedding_dims, *spec.numbers} - item_side
-        self.query_tower = _Tower(spec, query_side, hidden, dropout)
-        self.item_tower = _Tower(spec, item_side, hidden, dropout)
+        self.query_tower = _Tower(spec, query_side, hidden, dropout, batch_norm)
+        self.item_tower = _Tower(spec, item_side, hidden, dropout, batch_norm)
         self.temperature = temperature
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
@@ -35,13 +36,18 @@ class TwoTower(nn.Module):
 
 class _Tower(nn.Module):
     def __init__(
-        self, spec: ModelSpec, features: set[str], hidden: list[int], dropout: float
+        self,
+        spec: ModelSpec,
+        features: set[str],
+        hidden: list[int],
+        dropout: float,
+        batch_norm: bool,
     ) -> None:
         super().__init__()
         self.ids = [name for name in spec.embedding_dims if name in features]
         self.numbers = [index for index, name in enumerate(spec.numbers) if name in features]
         width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
-        self.body = MLP(width, hidden, dropout)
+        self.body = MLP(width, hidden, dropout, batch_norm=batch_norm)
         self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
         label_linear(self.head, self.body.label_inputs(feature_labels(spec, features)))
 

@@ -1,6 +1,8 @@
 """Vocabulary-, tensor- and expert-parallel layers. They need torch, but not TorchRec."""
 
+from recpatch.parallel.batch_norm import BatchNorm1d
 from recpatch.parallel.cross_entropy import vocab_parallel_cross_entropy
+from recpatch.parallel.dropout import Dropout
 from recpatch.parallel.embedding import VocabParallelEmbedding
 from recpatch.parallel.expert_combine import combine
 from recpatch.parallel.expert_dispatch import Dispatched, dispatch
@@ -12,8 +14,10 @@ from recpatch.parallel.splitting import split_sizes
 from recpatch.parallel.topk import vocab_parallel_topk
 
 __all__ = [
+    "BatchNorm1d",
     "ColumnParallelLinear",
     "Dispatched",
+    "Dropout",
     "Experts",
     "QKVParallelLinear",
     "RowParallelLinear",

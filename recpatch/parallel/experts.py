@@ -1,6 +1,8 @@
 """The experts of a mixture-of-experts layer, distributed over the ranks."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +11,18 @@ from torch import nn
 from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.base import ParallelModule
+from recpatch.parallel.batch_norm import BatchNorm1d
+from recpatch.parallel.dropout import Dropout
 from recpatch.parallel.expert_combine import combine
 from recpatch.parallel.expert_dispatch import Dispatched, dispatch
+from recpatch.parallel.global_rows import (
+    RowScope,
+    current_scope,
+    derive_key,
+    draw_key,
+    key_and_row_ids,
+    row_scope,
+)
 from recpatch.parallel.quantized_comms import Payload
 from recpatch.parallel.splitting import consecutive_spans, split_sizes
 
@@ -96,7 +108,8 @@ class Experts(ParallelModule):
             group=self.team,
             payload=self.payload,
         )
-        rows_and_results = self._run_local_experts(dispatched, num_gates, k=experts.shape[-1])
+        scope = self._scope_of_received(tokens, dispatched)
+        rows_and_results = self._run_local_experts(dispatched, scope, num_gates, experts.shape[-1])
 
         _, first_result = rows_and_results[0]
         sum_dtype = torch.promote_types(first_result.dtype, torch.float32)
@@ -108,8 +121,21 @@ class Experts(ParallelModule):
         output = combine(sums, dispatched, payload=self.payload).to(first_result.dtype)
         return output.view(*experts.shape[:-1], output.shape[1] // num_gates)
 
+    def _scope_of_received(self, tokens: torch.Tensor, dispatched: Dispatched) -> RowScope | None:
+        """Number the received tokens within the global batch, if a layer of the experts asks."""
+        if not any(map(_needs_global_rows, self.modules())):
+            return None
+        outer = current_scope()
+        key, ids = key_and_row_ids(tokens, self.team, True, draw_key())
+        route, _ = dispatched.way_back
+        # An expert that is on one rank sees all of its tokens there. A replicated one does not.
+        is_replicated = outer is not None and self.team.size == 1
+        group = outer.group if outer and is_replicated else RankGroup(alone=True)
+        has_filler = outer is not None and not all(outer.rows_by_rank or ())
+        return RowScope(key, route.send_to_experts(ids[:, None])[:, 0], group, has_filler)
+
     def _run_local_experts(
-        self, dispatched: Dispatched, num_gates: int, k: int
+        self, dispatched: Dispatched, scope: RowScope | None, num_gates: int, k: int
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Run each of this rank's experts on the received tokens that chose it.
 
@@ -120,12 +146,16 @@ class Experts(ParallelModule):
         assert dispatched.weights is not None
         rows_and_results = []
         # Idle experts run too, because DDP's static graph needs a gradient for every parameter.
-        for local_index, expert in enumerate(self.children()):
+        for local_index, (name, expert) in enumerate(self.named_children()):
             is_chosen = dispatched.experts == local_index
             (rows,) = torch.where(is_chosen.any(dim=1))
             choice_weights = (dispatched.weights * is_chosen)[rows]
             gate_weights = choice_weights.unflatten(1, (num_gates, k)).sum(dim=2)
-            weighted = gate_weights[:, :, None] * expert(dispatched.tokens[rows])[:, None]
+            with ExitStack() as stack:
+                if scope is not None:
+                    key = derive_key(scope.key, int(name))
+                    stack.enter_context(row_scope(replace(scope, key=key, ids=scope.ids[rows])))
+                weighted = gate_weights[:, :, None] * expert(dispatched.tokens[rows])[:, None]
             rows_and_results.append((rows, weighted.flatten(1)))
         return rows_and_results
 
@@ -142,3 +172,8 @@ class Experts(ParallelModule):
             key: value for key, value in state_dict.items() if not key.startswith(remote_prefixes)
         }
         super()._load_from_state_dict(local_state, prefix, *args, **kwargs)
+
+
+def _needs_global_rows(layer: nn.Module) -> bool:
+    drops = isinstance(layer, Dropout) and layer.p > 0
+    return layer.training and (drops or isinstance(layer, BatchNorm1d))

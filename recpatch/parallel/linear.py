@@ -17,6 +17,7 @@ from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import collectives
 from recpatch.parallel.base import Layout, ParallelModule
+from recpatch.parallel.global_rows import ColumnShard, set_column_shard
 from recpatch.parallel.initialization import init_shard
 from recpatch.parallel.splitting import Span, consecutive_spans, split_sizes
 
@@ -113,7 +114,7 @@ class ColumnParallelLinear(_ParallelLinear):
             ValueError: If with `per_rank_batch` the ranks' rows differ in shape, or `input` has
                 no batch dimension.
         """
-        group = self.team
+        group, batch_sizes = self.team, None
         if self.sums_losses:
             input, batch_sizes = collectives.exchange_batch_sizes(input, group)
             input = collectives.gather_rows(input, group, batch_sizes)
@@ -121,10 +122,14 @@ class ColumnParallelLinear(_ParallelLinear):
             input = collectives.copy_to_ranks(input, group)
 
         output = linear(input, self.weight, self.bias)
-        if not self.gather_output or group.size == 1:
+        if group.size == 1:
+            return output
+        if not self.gather_output:
+            spans = self.layouts["weight"].spans[group.rank]
+            set_column_shard(ColumnShard(group, spans, self.out_features, batch_sizes))
             return output
         output = self._gather_features(output)
-        if self.sums_losses:
+        if batch_sizes is not None:
             output = collectives.take_shard(output, group, batch_sizes)
         return output
 
@@ -195,6 +200,7 @@ class RowParallelLinear(_ParallelLinear):
             ValueError: If `own_rows` is needed and missing. Also if with `per_rank_batch` the
                 ranks' rows differ in shape, or `input` has no batch dimension.
         """
+        set_column_shard(None)
         self._sync_bias_once()
         if self.sums_losses:
             return self._forward_per_rank_batch(input, own_rows)

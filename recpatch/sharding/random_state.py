@@ -1,4 +1,4 @@
-"""Seed, save and restore each rank's random generators, which dropout draws from."""
+"""Seed, save and restore each rank's random generators, for what a user's model draws."""
 
 import torch
 
@@ -7,7 +7,7 @@ from recpatch.distributed.world import World
 
 
 def seed_ranks_apart(seed: int, step: int, world: World) -> None:
-    """With one seed, all ranks would drop the same units."""
+    """With one seed, all ranks would draw the same noise for their rows."""
     torch.manual_seed((seed + 1 + world.rank + (step << 24)) % 2**63)
 
 

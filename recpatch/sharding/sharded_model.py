@@ -107,10 +107,16 @@ class ShardedModel:
     # Running batches.
 
     def loader(
-        self, rows: Rows, sampler: GlobalBatchSampler, steps: range, *, training: bool
+        self,
+        rows: Rows,
+        sampler: GlobalBatchSampler,
+        steps: range,
+        *,
+        training: bool,
+        transform: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> BatchLoader:
-        world = self.world
-        return BatchLoader(self.config, rows, sampler, steps, world.rank, world.size, training)
+        rank, size = self.world.rank, self.world.size
+        return BatchLoader(self.config, rows, sampler, steps, rank, size, training, transform)
 
     def train(self, batches: Batches) -> Iterator[StepResult]:
         """Each `next` on the result takes one training step."""

@@ -14,8 +14,11 @@ from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.build import build_model, make_spec
 from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings
 from recpatch.models.interface import ModelInputs, ModelSpec
+from recpatch.parallel.global_rows import RowScope, derive_key, row_scope
+from recpatch.tasks.embedding_l2 import EmbeddingL2
 from recpatch.tasks.head import ModelOutputs, TaskHead, auxiliary_loss_sum
 from recpatch.tasks.metrics import Metric
+from recpatch.tasks.micro_batches import run_in_micro_batches
 from recpatch.tasks.pointwise import PointwiseHead
 from recpatch.tasks.retrieval import InBatchHead, NextItemHead
 
@@ -41,6 +44,9 @@ class Objective(nn.Module):
         self.spec = make_spec(encoder, group)
         self.model = build_model(config, self.spec)
         self.tasks: Any = nn.ModuleList(_make_heads(encoder, self.spec))
+        self._embedding_l2 = EmbeddingL2(config)
+        self._micro_batch_size = config.train.micro_batch_size
+        self._seed = config.seed
         self._uses_bf16 = config.train.precision == "bf16"
         self._is_own_model = is_own_type(config.model.type)
 
@@ -57,13 +63,33 @@ class Objective(nn.Module):
         the batch with the model's outputs, for `evaluate` or `predict`.
         """
         looked_up = self._embeddings_by_feature([lookup.wait() for lookup in lookups])
-        outputs = self.run_model(make_inputs(self.spec, batch, looked_up))
         if not self.training:
-            return None, (batch, outputs)
-        loss_sum, task_outputs = self.training_loss(outputs, batch)
+            return None, (batch, self.run_model(self._model_inputs(looked_up, batch)))
+        loss_sum, task_outputs = self.training_step(looked_up, batch)
         # TorchRec and DDP average gradients over the ranks, which the group's size undoes.
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
         return loss, StepResult(batch, loss_sum.detach(), task_outputs, lambda: looked_up)
+
+    def training_step(
+        self, looked_up: dict[str, torch.Tensor], batch: Batch
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """Return the sum of this rank's losses and penalties, and each task's detached output."""
+        inputs, size = self._model_inputs(looked_up, batch), self._micro_batch_size
+        if size and size < batch.global_rows:
+            loss_sum, outputs = run_in_micro_batches(self, self._dense_step, inputs, batch, size)
+        else:
+            loss_sum, outputs = self._dense_step(inputs, batch)
+        return loss_sum + self._embedding_l2.penalty(looked_up, batch), outputs
+
+    def _model_inputs(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> ModelInputs:
+        return make_inputs(self.spec, batch, self._embedding_l2.pooled(looked_up, batch))
+
+    def _dense_step(
+        self, inputs: ModelInputs, batch: Batch
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        key, device = derive_key(self._seed, batch.step), inputs.numbers.device
+        with row_scope(RowScope.of(key, list(batch.rows_by_rank), self.spec.group, device)):
+            return self._training_loss(self.run_model(inputs), batch)
 
     def run_model(self, inputs: ModelInputs) -> ModelOutputs:
         if self._is_own_model:
@@ -74,10 +100,9 @@ class Objective(nn.Module):
         with torch.autocast(inputs.numbers.device.type, torch.bfloat16):
             return self.model(inputs)
 
-    def training_loss(
+    def _training_loss(
         self, outputs: ModelOutputs, batch: Batch
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """Return the sum of this rank's losses, and each task's detached output."""
         losses, task_outputs = [], {}
         for head in self.tasks:
             loss, task_outputs[head.name] = head(outputs, batch)
@@ -104,7 +129,7 @@ class Objective(nn.Module):
 
     def _embeddings_by_feature(self, results: list[Any]) -> dict[str, torch.Tensor]:
         """Each result is a KeyedTensor of pooled features, or a dict of JaggedTensors."""
-        if len(results) == 1 and can_pack(self.spec):
+        if len(results) == 1 and not isinstance(results[0], dict) and can_pack(self.spec):
             return pack_embeddings(self.spec, results[0].keys(), results[0].values())
         looked_up: dict[str, torch.Tensor] = {}
         for result in results:

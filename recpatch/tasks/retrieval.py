@@ -82,8 +82,11 @@ class RetrievalHead(TaskHead):
 
     def _rescale(self, loss_sum: torch.Tensor, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Make the step's loss the mean over all ranks' known targets, and not over their rows."""
-        known_targets = self.group.reduce((targets != NO_ID).sum())
+        known_targets = self.group.reduce(self._count_targets(targets, batch))
         return loss_sum * batch.global_rows / known_targets.clamp(min=1)
+
+    def _count_targets(self, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return (targets != NO_ID).sum()
 
 
 class NextItemHead(RetrievalHead):
@@ -109,6 +112,13 @@ class NextItemHead(RetrievalHead):
 
     def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
         return outputs["items"]
+
+    def _count_targets(self, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
+        if batch.whole is None:
+            return super()._count_targets(targets, batch)
+        # A micro-batch's loss is a part of the whole batch's mean.
+        lengths, is_known = self._lengths(batch.whole), self._targets(batch.whole) != NO_ID
+        return ((lengths - 1 + is_known.long()) * (lengths > 0)).sum()
 
     def _lengths(self, batch: Batch) -> torch.Tensor:
         _, lengths = batch.feature(self._history)

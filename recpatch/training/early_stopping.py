@@ -1,5 +1,6 @@
 """Find the best evaluation, and say when better ones have stopped coming."""
 
+import math
 from typing import Any
 
 from recpatch.config.root import Config
@@ -27,17 +28,34 @@ def should_stop(config: Config, evaluations: list[Record]) -> bool:
     return evaluations_since >= config.train.early_stopping.patience
 
 
+def plateau_cuts(config: Config, evaluations: list[Record]) -> int:
+    """Count how often `patience` evaluations in a row have brought no new best."""
+    metric = config.train.plateau_metric
+    if metric is None:
+        return 0
+    cuts, stalled, best = 0, 0, -math.inf
+    for record in evaluations:
+        score = _score(config, metric, record)
+        stalled = 0 if score > best else stalled + 1
+        best = max(best, score)
+        if stalled == (config.train.schedule.patience or 1):
+            cuts += 1
+            stalled = 0
+    return cuts
+
+
 def _score(config: Config, metric: str, record: Record) -> float:
     """Return the metric's value, negated if lower is better."""
+    is_for_schedule = metric == config.train.schedule.metric
+    config_key = f"train.{'schedule' if is_for_schedule else 'early_stopping'}.metric"
     keys, direction = config.stopping_metrics()[metric]
     value: Any = record
     for key in keys:
         if key not in value:
-            raise UserError(f"train.early_stopping.metric: the task reports no {key!r}")
+            raise UserError(f"{config_key}: the task reports no {key!r}")
         value = value[key]
     if value is None:
         raise UserError(
-            f"train.early_stopping.metric: {metric} is undefined, "
-            "since the eval set lacks positives or negatives"
+            f"{config_key}: {metric} is undefined, since the eval set lacks positives or negatives"
         )
     return value if direction == "max" else -value

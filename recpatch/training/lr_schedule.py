@@ -16,9 +16,10 @@ class LearningRateSchedule:
         self._total_steps = total_steps
         self._base_rates = [(group, group["lr"]) for group in param_groups]
 
-    def apply(self, step: int) -> None:
+    def apply(self, step: int, plateau_cuts: int) -> None:
         """Set the rates for a step, which counts from 0."""
         factor = schedule_factor(self._schedule, step, self._total_steps)
+        factor *= max((self._schedule.factor or 0.1) ** plateau_cuts, self._schedule.final_factor)
         for group, base_rate in self._base_rates:
             group["lr"] = base_rate * factor
 
@@ -28,5 +29,5 @@ def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
     if step < schedule.warmup_steps:
         return (step + 1) / schedule.warmup_steps
     progress = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
-    decays = {"none": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return schedule.final_factor + (1 - schedule.final_factor) * decays[schedule.decay]
+    decays = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return schedule.final_factor + (1 - schedule.final_factor) * decays.get(schedule.decay, 1)

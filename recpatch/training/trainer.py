@@ -10,6 +10,7 @@ from typing import Any
 from recpatch.checkpoint.folder import DamagedCheckpoint
 from recpatch.data.batch import Batch
 from recpatch.data.prepare.dataset import Dataset
+from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.diagnostics.training_warnings import config_warnings, overfitting_warning
 from recpatch.distributed.stop_signal import StopSignal, stopped_by
@@ -23,11 +24,12 @@ from recpatch.runs.trainer_state import Progress, TrainerCheckpoint, trainer_sta
 from recpatch.sharding.sharded_model import ShardedModel
 from recpatch.tasks.evaluation import CURVES, evaluate
 from recpatch.tasks.head import ModelOutputs
-from recpatch.training.early_stopping import improvements, should_stop
+from recpatch.training.early_stopping import improvements, plateau_cuts, should_stop
 from recpatch.training.lr_schedule import LearningRateSchedule
 from recpatch.training.meters import TrainingMeter
 from recpatch.training.profiler import profiled
 from recpatch.training.warm_start import WarmStart
+from recpatch.training.weight_average import WeightAverage
 from recpatch.utils.formatting import format_table
 
 # Without `train.checkpoint_every`, a run also saves after this long.
@@ -64,6 +66,8 @@ class Trainer:
         self.schedule = LearningRateSchedule(
             config.train.schedule, self.total_steps, self.model.optimizers.param_groups
         )
+        self.penalties = PenaltyWeights(config, self.rows)
+        self.average = WeightAverage(self.model.optimizers.dense, config.train.average_weights)
         self.meter = TrainingMeter(world)
         self.stop_signal = StopSignal(world.control)
         self.checkpoints = CheckpointManager(Path(config.output_dir), world)
@@ -74,6 +78,7 @@ class Trainer:
             self._start_notes = self._resume(start)
         elif start:
             self._start_notes = start.load_into(self.model, dataset)
+            self.average.discard()
         self._mark_as_saved()
         self.checkpoints.clear_after(self.step)
         self.reporter = Reporter(config, dataset, world, self.progress, self.total_steps, on_log)
@@ -109,15 +114,19 @@ class Trainer:
 
     def _train_until(self, stop: int, profiler_step: Callable[[], None]) -> None:
         steps = range(self.step, stop)
-        loader = self.model.loader(self.rows, self.sampler, steps, training=True)
+        loader = self.model.loader(
+            self.rows, self.sampler, steps, training=True, transform=self.penalties.add_to
+        )
         pipeline = self.model.train(loader)
+        cuts = plateau_cuts(self.config, self.progress.evaluations)
         self.meter.restart_clock()
         for step in steps:
-            self.schedule.apply(step)
+            self.schedule.apply(step, cuts)
             # TorchRec's pipeline zeroes the gradients, looks the ids up, runs `Objective.forward`
             # and the backward pass, which updates the tables, and calls `Optimizers.step`.
             result = next(pipeline)
             self.progress.step += 1
+            self.average.update(self.step)
             self.meter.add(result, data_wait_s=loader.take_seconds())
             self.reporter.advance()
             if self.step % self.config.train.log_every == 0 or self.step == self.total_steps:
@@ -148,8 +157,9 @@ class Trainer:
                 yield scored
                 self._save_if_stopped_or_due()
 
-        self.model.update_item_vectors(self.dataset.catalogue)
-        values = evaluate(self.model.objective, scored_batches(), self.world.control)
+        with self.average.in_model():
+            self.model.update_item_vectors(self.dataset.catalogue)
+            values = evaluate(self.model.objective, scored_batches(), self.world.control)
         curves = values.pop(CURVES)
         return {**self._log(step, set_name, values), CURVES: curves}
 
@@ -157,10 +167,15 @@ class Trainer:
 
     def _resume(self, saved: TrainerCheckpoint) -> list[str]:
         self.progress = saved.progress
-        notes = self.model.load(saved.checkpoint)
+        notes = self._load(saved)
         self.model.load_state_dict(saved.parts["model"], self.step)
         self.meter.load_state_dict(saved.parts["meter"])
         return [f"Resuming from step {self.step:,}", *(f"Note: {note}." for note in notes)]
+
+    def _load(self, saved: TrainerCheckpoint) -> list[str]:
+        notes = self.model.load(saved.checkpoint)
+        self.average.swap()  # It was saved with the average in the model.
+        return notes
 
     def _save_if_stopped_or_due(self) -> None:
         """Save and exit after a signal to any rank, and save if any rank's timer has run out."""
@@ -192,7 +207,8 @@ class Trainer:
         self.progress.elapsed_s = self.reporter.elapsed_s
         parts = {"model": self.model.state_dict(), "meter": self.meter.state_dict()}
         extra = trainer_state(self.dataset, self.progress, parts)
-        self.model.save(self.checkpoints.path(self.step), extra)
+        with self.average.in_model():
+            self.model.save(self.checkpoints.path(self.step), extra)
         self.checkpoints.prune(self.config.train.keep_checkpoints, self._improved_at())
         self._mark_as_saved()
 
@@ -215,7 +231,7 @@ class Trainer:
         best = improved[-1]
         if best["step"] != self.step:
             try:
-                self.model.load(self.checkpoints.open(best["step"]).checkpoint)
+                self._load(self.checkpoints.open(best["step"]))
             except DamagedCheckpoint as damage:
                 consequence = "the result is that of the last model, not the best"
                 self.checkpoints.warn(f"{damage}; {consequence}")

@@ -35,6 +35,11 @@ MODELS = {
         "features.user.pooling=mean",
     ],
     "din": ["model={type: din, hidden: [8]}", *HISTORY, "features.item.zch=30"],
+    "finalmlp": [
+        "model={type: finalmlp, hidden: [8], second_hidden: [6], heads: 2, gate_features: [tags]}",
+        *("model.batch_norm=true", "model.dropout=0.2", "model.tensor_parallel=true"),
+        *("train.embedding_l2=0.001", "train.average_weights=0.5"),
+    ],
     "mmoe": ["model={type: mmoe, hidden: [8], expert_parallel: true}", "train.precision=bf16"],
     "sasrec": [
         *RETRIEVAL,

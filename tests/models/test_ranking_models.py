@@ -12,6 +12,7 @@ from recpatch.models import ModelInputs, ModelSpec, TaskSpec
 from recpatch.models.dcnv2 import DCNv2
 from recpatch.models.deepfm import DeepFM
 from recpatch.models.dlrm import DLRM
+from recpatch.models.finalmlp import FinalMLP
 from recpatch.tasks.head import checked_output
 
 
@@ -54,6 +55,19 @@ def test_dcnv2_with_a_low_rank():
     for down, up in model.cross:
         crossed = start * (crossed @ down.weight.T @ up.weight.T + up.bias) + crossed
     assert_close(found, model.head(torch.cat([crossed, model.deep(start)], dim=1))[:, 0])
+
+
+def test_finalmlp():
+    options = {"gate_hidden": [3], "gate_features": ["b"], "second_gate_features": []}
+    model, inputs, found = built(FinalMLP, 5, second_hidden=[14], heads=7, **options)
+    features = torch.cat([*inputs.embeddings.values(), inputs.numbers], dim=1)
+    contexts = inputs.embeddings["b"], model.gates[1].context
+    first, second = (
+        stream(features * 2 * gate.weights(gate.body(context)).sigmoid())
+        for gate, stream, context in zip(model.gates, model.streams, contexts)
+    )
+    products = (first @ torch.block_diag(*model.bilinear[:, :, 0]) * second).sum(dim=1)
+    assert_close(found, model.head(torch.cat([first, second], dim=1))[:, 0] + products)
 
 
 def spec_of(task_type, mean, std):

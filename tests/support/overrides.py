@@ -31,6 +31,11 @@ MODELS = {
         _HISTORY_FEATURE,
         "model={type: din, embedding_dim: 6, hidden: [7, 5], tensor_parallel: true}",
     ],
+    "finalmlp": [
+        "model={type: finalmlp, hidden: [7, 4], second_hidden: [6], heads: 2, gate_hidden: [3]}",
+        "model.gate_features=[user]",
+        "model.tensor_parallel=true",
+    ],
     "mmoe": [
         "model={type: mmoe, hidden: [8], experts: 5, balance_weight: 0.5, expert_parallel: true}"
     ],

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from recpatch.config.schema.base import ConfigKeyError, PositiveInt, Text
+from recpatch.config.schema.base import ConfigKeyError, NonNegativeFloat, PositiveInt, Text
 from recpatch.config.schema.data import Files
 from recpatch.config.schema.typed import ColumnReader
 
@@ -178,7 +178,9 @@ class SparseFeature(FittedFeature):
 
     # Stands for a missing value, before and after encoding. It reads an embedding of zeros.
     MISSING: ClassVar[int] = -(2**63)
-    options_outside_cache: ClassVar = frozenset({"dim", "init", "frozen", "dtype", "host_cache"})
+    options_outside_cache: ClassVar = frozenset(
+        {"dim", "init", "frozen", "dtype", "host_cache", "embedding_l2"}
+    )
 
     dim: PositiveInt | None = Field(
         default=None, le=4096, description="the table's width; by default `model.embedding_dim`"
@@ -188,6 +190,9 @@ class SparseFeature(FittedFeature):
         description="the initial values; by default uniform within ±0.05. `normal` has std 0.05",
     )
     frozen: bool = Field(default=False, description="never train the table")
+    embedding_l2: NonNegativeFloat | None = Field(
+        default=None, description="the table's own L2 penalty, in place of `train.embedding_l2`"
+    )
     dtype: Literal["fp32", "fp16"] | None = Field(
         default=None, description="the type of the table's weights; by default `fp32`"
     )
@@ -226,7 +231,7 @@ class SparseFeature(FittedFeature):
 
     def portable(self) -> Self:
         """Return the feature without the options that only training needs."""
-        return self.model_copy(update={"dtype": None, "host_cache": None})
+        return self.model_copy(update={"dtype": None, "host_cache": None, "embedding_l2": None})
 
 
 class IdSequence(Feature):

@@ -83,6 +83,11 @@ class ModelConfig(TypedSection):
         return True
 
     @property
+    def whole_batch_reason(self) -> str | None:
+        """Why the model cannot train in micro-batches, if it cannot."""
+        return "the batch's items are each other's negatives" if self.has_item_tower else None
+
+    @property
     def item_tower_features(self) -> list[str]:
         return dict(self)["item_features"] if self.has_item_tower else []
 

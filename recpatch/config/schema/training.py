@@ -100,17 +100,31 @@ class Schedule(Section):
     warmup_steps: NonNegativeInt = Field(
         default=0, description="the learning rates rise linearly over this many steps"
     )
-    decay: Literal["none", "linear", "cosine"] = Field(
-        default="none", description="how they fall after the warm-up"
+    decay: Literal["none", "linear", "cosine", "plateau"] = Field(
+        default="none",
+        description="how they fall after the warm-up; `plateau` cuts them when evaluations stall",
+    )
+    factor: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        default=None, description="for `plateau`: each cut multiplies them by this; by default 0.1"
+    )
+    patience: PositiveInt | None = Field(
+        default=None,
+        description="for `plateau`: evaluations without a new best before a cut; by default 1",
+    )
+    metric: Text | None = Field(
+        default=None, description="for `plateau`: by default that of `early_stopping`, or `loss`"
     )
     final_factor: Annotated[float, Field(ge=0, le=1)] = Field(
         default=0.0, description="the fraction of their value that they fall to"
     )
 
     @model_validator(mode="after")
-    def _check_final_factor_has_decay(self) -> Self:
+    def _check_options_fit_decay(self) -> Self:
         if self.final_factor and self.decay == "none":
-            raise ConfigKeyError(("final_factor",), "needs a decay, linear or cosine")
+            raise ConfigKeyError(("final_factor",), "needs a decay, linear, cosine or plateau")
+        for key in ("factor", "patience", "metric"):
+            if dict(self)[key] and self.decay != "plateau":
+                raise ConfigKeyError((key,), "only decay: plateau takes this")
         return self
 
 
@@ -128,6 +142,10 @@ class TrainConfig(Section):
     batch_size: PositiveInt = Field(
         default=1024, description="the rows of a step, over all ranks together"
     )
+    micro_batch_size: PositiveInt | None = Field(
+        default=None,
+        description="run the dense model on this many of a step's rows at a time, to save memory",
+    )
     epochs: PositiveInt = Field(
         default=2, description="the number of passes over the training rows"
     )
@@ -143,6 +161,13 @@ class TrainConfig(Section):
     )
     schedule: Schedule = Field(
         default=Schedule(), description="warm-up and decay of both learning rates"
+    )
+    embedding_l2: NonNegativeFloat = Field(
+        default=0.0, description="the weight of an L2 penalty on the rows that a batch looks up"
+    )
+    average_weights: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        default=None,
+        description="evaluate and serve a moving average of the dense weights, with this decay",
     )
     clip_grad_norm: PositiveFloat | None = Field(
         default=None, description="clip the dense model's gradient to this norm"
@@ -182,7 +207,13 @@ class TrainConfig(Section):
 
     @property
     def eval_batch_size(self) -> int:
-        return max(self.batch_size, 256)
+        return max(min(self.batch_size, self.micro_batch_size or self.batch_size), 256)
+
+    @property
+    def plateau_metric(self) -> str | None:
+        if self.schedule.decay != "plateau":
+            return None
+        return self.schedule.metric or (self.early_stopping or EarlyStopping()).metric
 
     def total_steps(self, training_rows: int) -> int:
         steps_per_epoch = -(-training_rows // self.batch_size)

@@ -32,9 +32,10 @@ _CONFLICTS = {
     "zch": ("size", "min_count", "pretrained", "frozen"),
     "size": ("min_count", "cross"),
     "host_cache": ("frozen", "zch"),
+    "frozen": ("embedding_l2",),
     "table": (
         *("hash", "zch", "size", "min_count", "dim", "init"),
-        *("frozen", "pretrained", "dtype", "host_cache"),
+        *("frozen", "pretrained", "dtype", "host_cache", "embedding_l2"),
     ),
     "cross": ("separator", "is_list", "pretrained"),
 }

@@ -1,0 +1,13 @@
+# The same question as frappe_deepfm.yaml, with two gated MLPs.
+extends: frappe_deepfm.yaml
+output_dir: runs/frappe_finalmlp
+model:
+  type: finalmlp
+  embedding_dim: 10
+  hidden: [400]
+  second_hidden: [400]
+  gate_features: [user]
+  second_gate_features: [item]
+  heads: 5
+  batch_norm: true
+  dropout: 0.3

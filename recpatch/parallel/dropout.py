@@ -1,0 +1,97 @@
+"""Dropout whose mask does not depend on how the batch or the features are split over the ranks."""
+
+import torch
+from torch import nn
+
+from recpatch.distributed.groups import Group
+from recpatch.distributed.rank_group import RankGroup
+from recpatch.parallel.global_rows import (
+    column_shard_of,
+    derive_key,
+    draw_key,
+    key_and_row_ids,
+)
+
+# Odd numbers with well mixed bits, below 2^63.
+_MULTIPLIERS = 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85
+# How many calls' masks a layer can repeat for activation checkpointing.
+_REMEMBERED_CALLS = 64
+
+
+class Dropout(nn.Dropout):
+    """An `nn.Dropout` that drops the same values on any number of ranks.
+
+    The first dimension of its input is the batch. The mask follows from each value's place in the
+    global batch, and from the first rank's random generator; in the trainer, from the seed, the
+    step and the layer. It also works between a `ColumnParallelLinear` and a `RowParallelLinear`,
+    and inside `Experts`.
+
+    Args:
+        p: The probability of dropping a value.
+        inplace: Whether to overwrite the input.
+        group: The ranks that hold the batch. The default is all ranks.
+        per_rank_batch: Whether each rank passes its own rows. Otherwise all pass the same batch.
+
+    Raises:
+        ValueError: If `p` is not between 0 and 1.
+    """
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        inplace: bool = False,
+        *,
+        group: Group | RankGroup = None,
+        per_rank_batch: bool = True,
+    ) -> None:
+        super().__init__(p, inplace)
+        self._group = RankGroup.of(group)
+        self._per_rank_batch = per_rank_batch
+        self._calls: dict[int, tuple[int, torch.Tensor, torch.Tensor | None]] = {}
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Drop values in training mode. Every rank must then call this."""
+        if not self.training or self.p in (0, 1) or input.dim() == 0:
+            return super().forward(input)
+        key, rows, columns = self._locate(input)
+        mask = _random_bits(key, rows, columns, input.shape).ge_(round((self.p - 0.5) * 2**32))
+        scale = mask.to(input.dtype).mul_(1 / (1 - self.p))
+        return input.mul_(scale) if self.inplace else input * scale
+
+    def _locate(self, input: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tensor | None]:
+        # Activation checkpointing calls the layer again with the generator as it was, so the same
+        # draw means the same call.
+        draw = draw_key()
+        if torch._C._current_graph_task_id() != -1 and draw in self._calls:  # noqa: SLF001
+            return self._calls[draw]
+        shard = column_shard_of(input)
+        key, rows = key_and_row_ids(input, self._group, self._per_rank_batch, draw, shard)
+        self._calls[draw] = key, rows, shard.columns(input.device) if shard else None
+        if len(self._calls) > _REMEMBERED_CALLS:
+            del self._calls[next(iter(self._calls))]
+        return self._calls[draw]
+
+
+def _random_bits(
+    key: int, rows: torch.Tensor, columns: torch.Tensor | None, shape: torch.Size
+) -> torch.Tensor:
+    """Return a uniform int32 for each value: the product of its row's hash and its place's.
+
+    Only that product has the size of the input, which makes it as cheap as drawing from torch.
+    """
+    places = rows.new_zeros(())
+    for axis in range(1, len(shape)):
+        is_last = axis == len(shape) - 1
+        indices = columns if is_last and columns is not None else None
+        if indices is None:
+            indices = torch.arange(shape[axis], device=rows.device)
+        # A place does not depend on the other axes' sizes, such as how far a rank pads its rows.
+        places = places[..., None] * _MULTIPLIERS[0] + indices
+    row_hashes = _odd_hash(rows, key).view(-1, *[1] * places.dim())
+    return row_hashes * _odd_hash(places, derive_key(key))
+
+
+def _odd_hash(numbers: torch.Tensor, key: int) -> torch.Tensor:
+    mixed = (numbers + key).mul_(_MULTIPLIERS[0])
+    mixed = mixed.bitwise_xor_(mixed >> 32).mul_(_MULTIPLIERS[1])
+    return (mixed >> 32).int().bitwise_or_(1)

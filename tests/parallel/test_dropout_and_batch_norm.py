@@ -1,0 +1,141 @@
+"""Both layers give, on any split of the batch, what they give on one rank."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from recpatch.distributed.rank_group import RankGroup
+from recpatch.parallel import (
+    BatchNorm1d,
+    ColumnParallelLinear,
+    Dropout,
+    Experts,
+    RowParallelLinear,
+)
+from recpatch.parallel.global_rows import RowScope, row_scope
+from tests.support.ranks import on_ranks
+
+SPLITS = [[9], [2, 7], [4, 0, 5]]
+
+
+def own_part(values, sizes):
+    return values.split(sizes)[dist.get_rank()]
+
+
+def joined(sizes, function):
+    """Run `function` on ranks with these numbers of rows, and join their results."""
+    parts = on_ranks(len(sizes), function, sizes)
+    return [torch.cat(column) for column in zip(*parts)]
+
+
+@pytest.mark.parametrize("p", [0.05, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_of_neighbours_and_of_the_last_call(p):
+    def run():
+        torch.manual_seed(0)
+        layer = Dropout(p)
+        first, second = (layer(torch.ones(2000, 10, 50)) for _ in range(2))
+        assert first.unique().tolist() == pytest.approx([0, 1 / (1 - p)])
+        assert layer.eval()(first) is first
+        return [((mask == 0).float() - p) / (p * (1 - p)) ** 0.5 for mask in (first, second)]
+
+    ((first, second),) = on_ranks(0, run)
+    # Each of these is a mean of values with mean 0 and variance 1, held to 5 standard errors.
+    products = [first, first * second, *(first * first.roll(1, axis) for axis in range(3))]
+    products.append(first * first.roll(1, 0) * first.roll(1, 2) * first.roll((1, 1), (0, 2)))
+    for values in products:
+        assert abs(values.mean()) < 5 / values.numel() ** 0.5
+    assert first.mean(dim=0).std() == pytest.approx(2000**-0.5, rel=0.15)
+    assert first.mean(dim=(1, 2)).std() == pytest.approx(500**-0.5, rel=0.15)
+
+
+def test_dropout_is_the_same_on_any_split_and_however_far_a_rank_pads():
+    def run(sizes):
+        torch.manual_seed(dist.get_rank())  # The first rank's decides.
+        values = own_part(torch.ones(9, 4 + dist.get_rank(), 6), sizes).clone().requires_grad_()
+        output = Dropout(0.5)(values)
+        output.sum().backward()
+        return output.detach()[:, :4], values.grad[:, :4]
+
+    expected = joined(SPLITS[0], run)
+    assert expected[0].equal(expected[1])
+    for sizes in SPLITS[1:]:
+        assert_close(joined(sizes, run), expected)
+
+
+def test_activation_checkpointing_repeats_the_mask():
+    def run():
+        layer, values = Dropout(0.5), torch.ones(4, 50, requires_grad=True)
+        with row_scope(RowScope.of(7, [range(3, 7)], RankGroup(), torch.device("cpu"))):
+            output = checkpoint(lambda x: layer(layer(x)), values, use_reentrant=False)
+        output.sum().backward()
+        assert values.grad.equal(output)
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize("sizes", SPLITS)
+@pytest.mark.parametrize(
+    ("shape", "options"), [((9, 5), {}), ((9, 5, 3), {"momentum": None, "affine": False})]
+)
+def test_batch_norm_equals_torchs_on_the_whole_batch(sizes, shape, options):
+    def run():
+        torch.manual_seed(0)
+        ours, theirs = BatchNorm1d(5, **options), nn.BatchNorm1d(5, **options)
+        for parameter in theirs.parameters():
+            nn.init.normal_(parameter)
+        ours.load_state_dict(theirs.state_dict())
+        for _ in range(2):
+            whole, gradient = (3 * torch.randn(shape) + 50).requires_grad_(), torch.randn(shape)
+            own = own_part(whole.detach(), sizes).requires_grad_()
+            output, expected = ours(own), theirs(whole)
+            output.backward(own_part(gradient, sizes))
+            expected.backward(gradient)
+            assert_close(output, own_part(expected, sizes))
+            assert_close(own.grad, own_part(whole.grad, sizes))
+        assert_close(ours.state_dict(), theirs.state_dict())
+        for parameter, expected in zip(ours.parameters(), theirs.parameters()):
+            dist.all_reduce(parameter.grad)
+            assert_close(parameter.grad, expected.grad, rtol=1e-4, atol=1e-4)
+        assert_close(ours.eval()(whole), theirs.eval()(whole))
+
+    on_ranks(len(sizes), run)
+
+
+@pytest.mark.parametrize("per_rank_batch", [True, False])
+def test_both_work_between_tensor_parallel_layers(per_rank_batch):
+    def run(sizes):
+        torch.manual_seed(0)
+        first = ColumnParallelLinear(4, 7, gather_output=False, per_rank_batch=per_rank_batch)
+        last = RowParallelLinear(7, 3, input_is_parallel=True, per_rank_batch=per_rank_batch)
+        norm, dropout = BatchNorm1d(7), Dropout(0.4, per_rank_batch=per_rank_batch)
+        values = torch.randn(9, 4)
+        values = (own_part(values, sizes) if per_rank_batch else values).requires_grad_()
+        output = dropout(last(dropout(norm(first(values))), len(values)))
+        output.square().sum().backward()
+        if per_rank_batch:
+            dist.all_reduce(norm.weight.grad)
+        evaluated = last(norm.eval()(first(values)), len(values))
+        results = [output.detach(), values.grad, evaluated.detach()]
+        if not per_rank_batch:
+            results = [own_part(result, sizes) for result in results]
+        is_last = dist.get_rank() == len(sizes) - 1
+        return *results, *(vector[: 7 * is_last] for vector in (norm.weight.grad, norm.running_var))
+
+    assert_close(joined(SPLITS[2], run), joined(SPLITS[0], run), rtol=1e-4, atol=1e-5)
+
+
+def test_both_work_inside_experts():
+    def run(sizes):
+        torch.manual_seed(0)
+        layer = Experts(lambda: nn.Sequential(nn.Linear(4, 6), BatchNorm1d(6), Dropout(0.5)), 4)
+        tokens, weights = torch.randn(9, 4), torch.rand(9, 2)
+        chosen = torch.stack([torch.randperm(3)[:2] for _ in range(9)])  # The last expert is idle.
+        tokens = own_part(tokens, sizes).requires_grad_()
+        output = layer(tokens, own_part(chosen, sizes), own_part(weights, sizes))
+        output.square().sum().backward()
+        return output.detach(), tokens.grad
+
+    assert_close(joined(SPLITS[2], run), joined(SPLITS[0], run), rtol=1e-4, atol=1e-5)
