@@ -14,6 +14,7 @@ from torch import nn
 
 from recpatch.checkpoint import folder as files
 from recpatch.checkpoint.dcp import SavedCheckpoint, write_tensors
+from recpatch.checkpoint.fqn import is_sharded_collection
 from recpatch.checkpoint.model_state import LoadReport, Match, ModelState
 from recpatch.checkpoint.serialization import pack, unpack
 from recpatch.checkpoint.zch import IDS, id_map_prefix
@@ -78,6 +79,10 @@ def save_checkpoint(
     rank = _group_rank(group)
     action = f"write the checkpoint {folder}"
 
+    for module in filter(is_sharded_collection, model.modules()):
+        # After resharding, a table's learning rate may be set on another rank.
+        if hasattr(getattr(module, "_optim", None), "exchange_rates"):
+            module._optim.exchange_rates()  # type: ignore[union-attr, operator]
     with sync_errors(group):
         state = ModelState(model, optimizer)
     pending_counts = all_gather_json([table.pending_count for table in state.zch.values()], group)

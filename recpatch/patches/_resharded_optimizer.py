@@ -57,11 +57,11 @@ class ReshardedOptimizer(CombinedOptimizer):
         return self.groups
 
     def step(self, closure: Any = None) -> None:
-        self._exchange_rates()
+        self.exchange_rates()
         super().step(closure)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        self._exchange_rates()
+        self.exchange_rates()
         super().zero_grad(set_to_none)
 
     def post_load_state_dict(self) -> None:
@@ -84,7 +84,7 @@ class ReshardedOptimizer(CombinedOptimizer):
             if own["lr"] == rates_at_load[position]:  # A rate that was set since then wins.
                 own["lr"] = loaded.get(GroupPlace(group.rank(), position), own["lr"])
 
-    def _exchange_rates(self) -> None:
+    def exchange_rates(self) -> None:
         if self.exchange is None:
             return
         group, device, width = self.exchange

@@ -207,6 +207,7 @@ def test_a_checkpoint_keeps_the_rate_of_a_resharded_model(sharding, tmp_path):
         twins.set_rate(0.05)
         twins.train(*steps(twins))
         twins.reshard([replace(twins.tables[0], sharding="table_wise", shift=1)])
+        twins.set_rate(0.02)  # As a scheduler does, with no step before the save.
         recpatch.save_checkpoint(tmp_path / "saved", twins.model, twins.optimizer)
         for group in twins.optimizer.param_groups:
             group["lr"] = 1.0
