@@ -109,6 +109,7 @@ MODEL_TYPES = Registry(
         "din": "recpatch.models.configs:DINConfig",
         "finalmlp": "recpatch.models.configs:FinalMLPConfig",
         "mmoe": "recpatch.models.configs:MMoEConfig",
+        "ple": "recpatch.models.configs:PLEConfig",
         "sasrec": "recpatch.models.configs:SASRecConfig",
         "two_tower": "recpatch.models.configs:TwoTowerConfig",
     },

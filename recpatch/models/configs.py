@@ -153,6 +153,30 @@ class MMoEConfig(_ShippedModelConfig):
         return None
 
 
+class PLEConfig(_ShippedModelConfig):
+    module = "recpatch.models.ple:PLE"
+
+    hidden: list[PositiveInt] = Field(
+        default=[128], min_length=1, description="the widths of each expert's layers"
+    )
+    dropout: Fraction = Field(
+        default=0.0, description="the dropout rate in the experts and the towers"
+    )
+    batch_norm: bool = Field(
+        default=False, description="normalize their layers over the global batch"
+    )
+    levels: PositiveInt = Field(default=2, description="the number of levels of experts")
+    task_experts: PositiveInt = Field(
+        default=1, description="the number of each task's own experts in a level"
+    )
+    shared_experts: PositiveInt = Field(
+        default=2, description="the number of shared experts in a level"
+    )
+    tower_hidden: list[PositiveInt] = Field(
+        default=[64], description="the widths of each task's last layers"
+    )
+
+
 class SASRecConfig(_ShippedModelConfig):
     module = "recpatch.models.sasrec:SASRec"
     trains_on_windows = True

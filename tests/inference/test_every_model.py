@@ -41,6 +41,7 @@ MODELS = {
         *("train.embedding_l2=0.001", "train.average_weights=0.5"),
     ],
     "mmoe": ["model={type: mmoe, hidden: [8], expert_parallel: true}", "train.precision=bf16"],
+    "ple": ["model={type: ple, hidden: [8], dropout: 0.1, batch_norm: true}"],
     "sasrec": [
         *RETRIEVAL,
         "features={item: {type: id}, past: {type: history, of: item, max_length: 5}}",

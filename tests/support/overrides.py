@@ -39,6 +39,7 @@ MODELS = {
     "mmoe": [
         "model={type: mmoe, hidden: [8], experts: 5, balance_weight: 0.5, expert_parallel: true}"
     ],
+    "ple": ["model={type: ple, hidden: [8], tower_hidden: [4]}"],
     "sasrec": [
         *_RETRIEVAL,
         "features={item: {type: id}}",

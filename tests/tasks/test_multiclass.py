@@ -107,7 +107,7 @@ def test_a_run_a_bundle_and_onnx_agree_with_the_metrics(config, rows, tmp_path, 
     np.testing.assert_allclose(from_onnx, predicted.iloc[:, 2:], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["deepfm", "mmoe"])
+@pytest.mark.parametrize("model", ["deepfm", "mmoe", "ple"])
 def test_a_warm_start_matches_each_models_classes_by_label(config, rows, model):
     old = train(config, *MODELS[model], "train.max_steps=3", name="old")
     reordered = "tasks.stay.classes=[short, forever, long, medium]"
