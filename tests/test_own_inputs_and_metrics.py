@@ -118,7 +118,13 @@ def test_raw_columns_are_exact_everywhere(shop, shop_data, tmp_path, monkeypatch
         "order": {"type": "regression", "column": "n"},
         "cents": {"type": "regression", "column": "n"},
     }
-    run = train(shop, f"model={{type: {own(Echo)}}}", "train.max_steps=2", ranks=2)
+    run = train(
+        shop,
+        f"model={{type: {own(Echo)}}}",
+        "train.max_steps=2",
+        "train.micro_batch_size=50",
+        ranks=2,
+    )
     assert max(run.losses) < 1e-9
     assert max(run.result["test"][task]["mae"] for task in shop["tasks"]) < 1e-6
 
@@ -201,10 +207,20 @@ def test_a_scalar_loss_is_the_mean_over_all_ranks_rows(shop):
     """The seventh batch has two rows, which leaves one of three ranks without any."""
     model = f"model={{type: {own(Penalized)}, scalar: true}}"
     by_row = train(shop, *SGD, model, "model.scalar=false", name="by_row")
-    scalar = train(shop, *SGD, model, ranks=3)
+    scalar = train(shop, *SGD, model, "train.micro_batch_size=200", ranks=3)
     assert scalar.losses == pytest.approx(by_row.losses, abs=1e-5)
     assert scalar.records("test")[0]["loss"] == pytest.approx(by_row.records("test")[0]["loss"])
     assert verified(shop, model)
+
+
+def undefined(labels, predictions):
+    return float("nan")
+
+
+def test_early_stopping_names_an_own_metric_that_is_undefined(shop):
+    metric = f"tasks.clicked.metrics.mine={{function: {own(undefined)}, direction: max}}"
+    overrides = [metric, "train.early_stopping={metric: clicked.mine}", "train.eval_every=1"]
+    assert "undefined, since its function gave no" in mistake(recpatch.train, shop, overrides)
 
 
 def row_by_row(labels, predictions):

@@ -55,7 +55,8 @@ def _score(config: Config, metric: str, record: Record) -> float:
             raise UserError(f"{config_key}: the task reports no {key!r}")
         value = value[key]
     if value is None:
-        raise UserError(
-            f"{config_key}: {metric} is undefined, since the eval set lacks positives or negatives"
-        )
+        cause = "the eval set lacks positives or negatives"
+        if keys[-1] in config.tasks[keys[0]].own_metric_directions():
+            cause = "its function gave no finite number"
+        raise UserError(f"{config_key}: {metric} is undefined, since {cause}")
     return value if direction == "max" else -value
