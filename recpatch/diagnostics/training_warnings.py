@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.world import World
+from recpatch.parallel import BatchNorm1d, Dropout
 
 # How far the last eval loss may be above the lowest, as a fraction of that.
 _OVERFITTING_MARGIN = 0.02
+_PER_RANK_LAYERS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+)
 
 
 def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
@@ -30,6 +36,18 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
         for feature_name, feature in config.features.items():
             if label_columns.intersection(feature.value_columns):
                 yield f"the feature {feature_name!r} gives away the label of {name!r}"
+
+
+def model_warnings(model: nn.Module) -> Iterator[str]:
+    """Name the layers of a user's model whose results depend on the number of ranks."""
+    for name, layer in model.named_modules():
+        drops = isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout > 0
+        is_torchs = not isinstance(layer, Dropout | BatchNorm1d)
+        if drops or (is_torchs and isinstance(layer, _PER_RANK_LAYERS)):
+            yield (
+                f"the {type(layer).__name__} {name!r} sees one rank's rows, so the result depends "
+                "on the number of ranks; nn.Dropout and nn.BatchNorm1d do not"
+            )
 
 
 def overfitting_warning(eval_loss_by_step: dict[int, float]) -> str | None:

@@ -1,5 +1,7 @@
 """Dropout whose mask does not depend on how the batch or the features are split over the ranks."""
 
+from functools import lru_cache
+
 import torch
 from torch import nn
 
@@ -11,11 +13,15 @@ from recpatch.parallel.global_rows import (
     draw_key,
     key_and_row_ids,
 )
+from recpatch.parallel.splitting import Span
 
 # Odd numbers with well mixed bits, below 2^63.
 _MULTIPLIERS = 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85
 # How many calls' masks a layer can repeat for activation checkpointing.
 _REMEMBERED_CALLS = 64
+
+# The features that a rank holds between tensor-parallel layers, or None for all.
+_Columns = tuple[Span, ...] | None
 
 
 class Dropout(nn.Dropout):
@@ -47,7 +53,7 @@ class Dropout(nn.Dropout):
         super().__init__(p, inplace)
         self._group = RankGroup.of(group)
         self._per_rank_batch = per_rank_batch
-        self._calls: dict[int, tuple[int, torch.Tensor, torch.Tensor | None]] = {}
+        self._calls: dict[int, tuple[int, torch.Tensor, _Columns]] = {}
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Drop values in training mode. Every rank must then call this."""
@@ -58,7 +64,7 @@ class Dropout(nn.Dropout):
         scale = mask.to(input.dtype).mul_(1 / (1 - self.p))
         return input.mul_(scale) if self.inplace else input * scale
 
-    def _locate(self, input: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tensor | None]:
+    def _locate(self, input: torch.Tensor) -> tuple[int, torch.Tensor, _Columns]:
         # Activation checkpointing calls the layer again with the generator as it was, so the same
         # draw means the same call.
         draw = draw_key()
@@ -66,32 +72,32 @@ class Dropout(nn.Dropout):
             return self._calls[draw]
         shard = column_shard_of(input)
         key, rows = key_and_row_ids(input, self._group, self._per_rank_batch, draw, shard)
-        self._calls[draw] = key, rows, shard.columns(input.device) if shard else None
+        self._calls[draw] = key, rows, tuple(shard.spans) if shard else None
         if len(self._calls) > _REMEMBERED_CALLS:
             del self._calls[next(iter(self._calls))]
         return self._calls[draw]
 
 
-def _random_bits(
-    key: int, rows: torch.Tensor, columns: torch.Tensor | None, shape: torch.Size
-) -> torch.Tensor:
+def _random_bits(key: int, rows: torch.Tensor, shard: _Columns, shape: torch.Size) -> torch.Tensor:
     """Return a uniform int32 for each value: the product of its row's hash and its place's.
 
     Only that product has the size of the input, which makes it as cheap as drawing from torch.
     """
-    places = rows.new_zeros(())
-    for axis in range(1, len(shape)):
-        is_last = axis == len(shape) - 1
-        indices = columns if is_last and columns is not None else None
-        if indices is None:
-            indices = torch.arange(shape[axis], device=rows.device)
-        # A place does not depend on the other axes' sizes, such as how far a rank pads its rows.
-        places = places[..., None] * _MULTIPLIERS[0] + indices
-    row_hashes = _odd_hash(rows, key).view(-1, *[1] * places.dim())
-    return row_hashes * _odd_hash(places, derive_key(key))
-
-
-def _odd_hash(numbers: torch.Tensor, key: int) -> torch.Tensor:
-    mixed = (numbers + key).mul_(_MULTIPLIERS[0])
+    places = _places(shape[1:], shard, rows.device)
+    mixed = torch.cat([rows + key, places + derive_key(key)]).mul_(_MULTIPLIERS[0])
     mixed = mixed.bitwise_xor_(mixed >> 32).mul_(_MULTIPLIERS[1])
-    return (mixed >> 32).int().bitwise_or_(1)
+    odd_hashes = mixed.bitwise_right_shift_(32).int().bitwise_or_(1)
+    return torch.outer(odd_hashes[: len(rows)], odd_hashes[len(rows) :]).view(shape)
+
+
+@lru_cache(maxsize=64)
+def _places(row_shape: torch.Size, shard: _Columns, device: torch.device) -> torch.Tensor:
+    """Number a row's values, whatever the axes' sizes are, such as how far a rank pads its rows."""
+    with torch.inference_mode(False):
+        axes = [torch.arange(size, device=device) for size in row_shape]
+        if shard is not None:
+            axes[-1] = torch.cat([torch.arange(at, at + size, device=device) for at, size in shard])
+        places = torch.zeros((), dtype=torch.int64, device=device)
+        for indices in axes:
+            places = places[..., None] * _MULTIPLIERS[0] + indices
+        return places.flatten()

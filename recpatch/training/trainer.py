@@ -12,7 +12,11 @@ from recpatch.data.batch import Batch
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.sampler import GlobalBatchSampler
-from recpatch.diagnostics.training_warnings import config_warnings, overfitting_warning
+from recpatch.diagnostics.training_warnings import (
+    config_warnings,
+    model_warnings,
+    overfitting_warning,
+)
 from recpatch.distributed.stop_signal import StopSignal, stopped_by
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
@@ -254,7 +258,8 @@ class Trainer:
             self.reporter.print(format_table(["table", "rows", "width", "sharding"], rows) + "\n")
         for line in self._start_notes:
             self.reporter.print(line)
-        for warning in config_warnings(self.dataset.encoder, world):
+        warnings = config_warnings(self.dataset.encoder, world)
+        for warning in (*warnings, *model_warnings(model.objective.model)):
             self.reporter.print(f"Note: {warning}.")
 
     def _log_training(self) -> None:

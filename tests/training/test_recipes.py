@@ -12,6 +12,7 @@ import recpatch
 from recpatch.config.loader import load_config
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
+from recpatch.diagnostics.training_warnings import model_warnings
 from tests.support.commands import cli
 from tests.support.overrides import HISTORY, MODELS, PAST, STILL
 from tests.support.runs import killed, mistake, train, verified
@@ -72,6 +73,18 @@ def test_torchs_layers_in_an_own_model_are_treated_alike_and_keep_their_keys(sho
     plain = Plain(recpatch.models.ModelSpec(dict.fromkeys("abc", 4), [], {}))
     plain.load_state_dict(saved)
     assert plain.body[1].num_batches_tracked == 8
+
+
+def test_other_layers_that_depend_on_the_ranks_are_named():
+    model = nn.ModuleDict(
+        {
+            "attention": nn.MultiheadAttention(4, 2, dropout=0.1),
+            "plain_attention": nn.MultiheadAttention(4, 2),
+            "norm": nn.BatchNorm2d(3),
+            "ours": recpatch.parallel.Dropout(),
+        }
+    )
+    assert [warning.split("'")[1] for warning in model_warnings(model)] == ["attention", "norm"]
 
 
 def test_the_penalty_is_that_of_the_rows_weighted_by_their_rarity(shop):
