@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from recpatch.model_parallel.accumulation import no_sync
     from recpatch.model_parallel.even_batches import even_batches
     from recpatch.model_parallel.wrapper import DistributedModelParallel
+    from recpatch.model_parallel.zch.collection import ZchCollection
     from recpatch.training.api import train
     from recpatch.verification.api import verify
 
@@ -28,6 +29,7 @@ __all__ = [
     "PointwiseTask",
     "SparseFeature",
     "UserError",
+    "ZchCollection",
     "broadcast_string",
     "even_batches",
     "gather_metrics",
@@ -48,6 +50,7 @@ _MODULE_OF = {
     "PointwiseTask": "config.schema.tasks",
     "SparseFeature": "config.schema.features",
     "UserError": "errors",
+    "ZchCollection": "model_parallel.zch.collection",
     "broadcast_string": "distributed.strings",
     "even_batches": "model_parallel.even_batches",
     "gather_metrics": "distributed.gather_metrics",
@@ -59,7 +62,7 @@ _MODULE_OF = {
     "train": "training.api",
     "verify": "verification.api",
 }
-_NEED_TORCHREC = ("DistributedModelParallel", "even_batches", "no_sync", "verify")
+_NEED_TORCHREC = ("DistributedModelParallel", "ZchCollection", "even_batches", "no_sync", "verify")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ import recpatch
 from tests.support.commands import cli, read_rows, write_rows
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, Run
+from tests.support.zch_oracle import OracleTable
 
 # Each sample's folder, and the losses of the steps after its checkpoint in an uninterrupted run.
 NEXT_LOSSES = {
@@ -62,8 +63,8 @@ def test_a_sample_predicts_what_its_release_did(name, predict, tmp_path):
             assert actual[column] == [pytest.approx(cell, abs=1e-6, rel=1e-6) for cell in cells]
 
 
-@pytest.mark.parametrize("name", NEXT_LOSSES)
-def test_a_sample_resumes_as_if_it_had_never_stopped(name, tmp_path):
+def resume(name, tmp_path, ranks=None):
+    """Take the steps of `NEXT_LOSSES`, and return their records."""
     sample = copy_sample(name, tmp_path)
     run = Run(sample / "run")
     saved_step = run.result["steps"]
@@ -73,10 +74,52 @@ def test_a_sample_resumes_as_if_it_had_never_stopped(name, tmp_path):
         f"train.max_steps={saved_step + len(NEXT_LOSSES[name])}",
     ]
     saved_records = run.records("train")
-    on_ranks(run.result["world_size"], recpatch.train, run.folder / "config.yaml", overrides)
+    on_ranks(
+        ranks or run.result["world_size"], recpatch.train, run.folder / "config.yaml", overrides
+    )
     # The records hold times, so a run that started over would not have repeated them.
     assert run.records("train")[:saved_step] == saved_records
-    assert run.losses[saved_step:] == pytest.approx(NEXT_LOSSES[name], abs=1e-6)
+    return run.records("train")[saved_step:]
+
+
+@pytest.mark.parametrize("name", [name for name in NEXT_LOSSES if name != "1/zch"])
+def test_a_sample_resumes_as_if_it_had_never_stopped(name, tmp_path):
+    losses = [record["loss"] for record in resume(name, tmp_path)]
+    assert losses == pytest.approx(NEXT_LOSSES[name], abs=1e-6)
+
+
+def test_a_full_zch_table_resumes_from_its_ids_and_counts_on_any_ranks(tmp_path):
+    """The release's own next losses came from each rank's evictions and random rows."""
+    sample = ROOT / "tests/formats/1/zch"
+    (saved,) = on_ranks(0, Run(sample / "run").weights)
+    oracle = OracleTable(rows=8)
+    oracle.scores = dict(zip(*zch_counts(saved)))
+    oracle.owners = list(oracle.scores)  # One bucket holds them all, so their order is no matter.
+    users = [
+        int(row["user"]) for n, row in enumerate(read_rows(sample / "events.csv")) if n % 10 < 8
+    ]
+    hit_rates = []
+    for step in range(6, 10):
+        batch = users[8 * (step % 8) :][:8]
+        hit_rates.append(sum(user in oracle.scores for user in batch) / 8)
+        oracle.step(batch)
+
+    losses = []
+    for ranks in (1, 2):
+        records = resume("1/zch", tmp_path / str(ranks), ranks)
+        assert [record["zch"]["user"]["hit_rate"] for record in records] == hit_rates
+        (weights,) = on_ranks(0, Run(tmp_path / str(ranks) / "sample/run").weights)
+        assert dict(zip(*zch_counts(weights))) == oracle.scores
+        losses.append([record["loss"] for record in records])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-6)
+
+
+def zch_counts(weights):
+    """Return the ids of a checkpoint's one ZCH table, and their counts."""
+    (ids,) = [value for key, value in weights.items() if key.endswith("._mch_sorted_raw_ids")]
+    (counts,) = [value for key, value in weights.items() if key.endswith("._mch_counts")]
+    is_used = ids != 2**63 - 1
+    return ids[is_used].tolist(), counts[is_used].tolist()
 
 
 def test_a_full_zch_table_keeps_every_id(tmp_path):

@@ -17,11 +17,11 @@ from recpatch.checkpoint.dcp import SavedCheckpoint, write_tensors
 from recpatch.checkpoint.fqn import is_sharded_collection
 from recpatch.checkpoint.model_state import LoadReport, Match, ModelState
 from recpatch.checkpoint.serialization import pack, unpack
-from recpatch.checkpoint.zch import IDS, id_map_prefix
 from recpatch.distributed.failures import sync_errors
 from recpatch.distributed.groups import Group, global_rank, group_size, members, on_cpu
 from recpatch.distributed.strings import all_gather_json
 from recpatch.errors import UserError
+from recpatch.model_parallel.zch.state import IDS, id_map_prefix
 from recpatch.patches.internal import is_in_force
 
 _MAX_LISTED_MISMATCHES = 5
@@ -173,13 +173,15 @@ def gather_load_notes(report: LoadReport, group: Group) -> tuple[dict[str, int],
     """Merge the ranks' reports into dropped ids by table, and notes. Every rank must call this."""
     dropped_ids: Counter[str] = Counter()
     keys_by_template: dict[str, set[str]] = {}
-    for rank_report in all_gather_json(asdict(report), group):
+    reports = all_gather_json(asdict(report), group)
+    for rank_report in reports:
         dropped_ids += rank_report["dropped_ids"]
         for template, key in rank_report["notes"]:
             keys_by_template.setdefault(template, set()).add(key)
 
     remedy = "enlarge the table"
-    if group_size(group) > 1 and dropped_ids and not is_in_force("zch_even_routing"):
+    is_routed = any(rank_report["routes_ids"] for rank_report in reports)
+    if group_size(group) > 1 and is_routed and not is_in_force("zch_even_routing"):
         remedy += ", or call recpatch.patches.apply(enable=['zch_even_routing']) before sharding"
     notes = [
         f"{key} has no room for the {count:,} coldest of its ids; to keep them, {remedy}"

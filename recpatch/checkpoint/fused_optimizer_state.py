@@ -10,7 +10,13 @@ from torch import nn
 from recpatch.checkpoint.fqn import is_sharded_collection, modules_by_fqn
 from recpatch.checkpoint.optimizer_state import OptimizerState
 from recpatch.checkpoint.shards import Shard, ShardedView
-from recpatch.patches.internal.tables import LocalShard, local_shards, table_modules, weight_key
+from recpatch.patches.internal.tables import (
+    LocalShard,
+    local_shards,
+    replica_optimizer,
+    table_modules,
+    weight_key,
+)
 
 # The family of each of FBGEMM's optimizers, and torch's names for each family's state.
 _FAMILIES = {
@@ -38,7 +44,7 @@ def fused_optimizer_states(model: nn.Module) -> Iterator[tuple[str, OptimizerSta
         for name, shards in local_shards(module).items():
             key = weight_key(path, module, name)
             kernel = shards[0].kernel.emb_module
-            replica = _replica_optimizer(table_modules(module)[name].weight)
+            replica = replica_optimizer(table_modules(module)[name].weight)
             if replica is not None:
                 yield key, _table_state(replica.kind.name, shards, [replica.moments], replica.steps)
             elif hasattr(kernel, "optimizer") and kernel.optimizer.name != "NONE":
@@ -56,14 +62,6 @@ def reset_cached_step_counts(model: nn.Module) -> None:
             for shard in shards:
                 if hasattr(shard.kernel.emb_module, "iter_cpu"):
                     shard.kernel.emb_module.iter_cpu.zero_()
-
-
-def _replica_optimizer(weight: Any) -> Any:
-    """Return the optimizer that the patch data_parallel_optimizer gave a table, or None."""
-    optimizers = getattr(weight, "_in_backward_optimizers", ())
-    if optimizers and hasattr(optimizers[0], "moments"):
-        return optimizers[0]
-    return None
 
 
 def _table_state(

@@ -15,7 +15,7 @@ from recpatch.checkpoint.reader import IndexMaps, TensorReader
 from recpatch.checkpoint.serialization import pack, unpack
 from recpatch.checkpoint.shards import ShardedView
 from recpatch.checkpoint.torch_optimizers import TorchOptimizers, parallel_layouts
-from recpatch.checkpoint.zch import find_zch_tables
+from recpatch.checkpoint.zch import ZchTable, find_zch_tables
 from recpatch.errors import UserError
 
 
@@ -40,10 +40,12 @@ class LoadReport:
         notes: Pairs of a sentence and the key that goes in place of its `{}`. Keys with the same
             sentence are listed together for the user.
         dropped_ids: How many ids each ZCH table lost, by the key of its weight.
+        routes_ids: Whether a table is TorchRec's kind of ZCH, in which each id has its one rank.
     """
 
     notes: list[tuple[str, str]] = field(default_factory=list)
     dropped_ids: dict[str, int] = field(default_factory=dict)
+    routes_ids: bool = False
 
 
 class ModelState:
@@ -115,7 +117,9 @@ class ModelState:
         index_maps = match.origins
         if key in self.zch:
             saved_rows, dropped_count = self.zch[key].restore(reader, match.key)
+            self._state_dict.update(self.zch[key].copied_entries())
             report.dropped_ids[key] = dropped_count
+            report.routes_ids |= isinstance(self.zch[key], ZchTable)
             index_maps = {} if saved_rows is None else {0: saved_rows}
 
         if key in self.tensors:

@@ -15,6 +15,8 @@ from torch import nn
 from recpatch.checkpoint.fqn import modules_by_fqn
 from recpatch.checkpoint.reader import IndexMap, TensorReader
 from recpatch.checkpoint.shards import Shard, ShardedView
+from recpatch.checkpoint.zch_collection import CollectionTable
+from recpatch.model_parallel.zch.state import IDS, ROWS, STEP, id_map_prefix
 from recpatch.patches.internal import is_in_force
 from recpatch.patches.internal.tables import (
     Residents,
@@ -24,27 +26,13 @@ from recpatch.patches.internal.tables import (
     weight_key,
 )
 
-# The buffers of an id map: its raw ids, the row of each, the shards' row offsets, and its step.
-IDS = "_mch_sorted_raw_ids"
-ROWS = "_mch_remapped_ids_mapping"
+# The buffer of an id map that holds the shards' row offsets.
 _SHARD_OFFSETS = "_output_segments_tensor"
-_STEP = "_current_iter_tensor"
-
-_ID_MAPS_PATH = "_managed_collision_collection._managed_collision_modules"
-
-
-def id_map_prefix(key: str) -> str:
-    """Return the state-dict prefix of the id map that would belong to the weight at `key`."""
-    path, _, weight_path = key.rpartition("_embedding_module.")
-    if "." not in weight_path:
-        return ""
-    table_name = weight_path.split(".")[-2]
-    return f"{path}{_ID_MAPS_PATH}.{table_name}."
 
 
 @dataclass(frozen=True)
 class ZchTable:
-    """This rank's shard of a ZCH table's id map. `key` is the state-dict key of the weight."""
+    """This rank's shard of one of TorchRec's id maps. `key` is the weight's state-dict key."""
 
     key: str
     id_map: Any
@@ -110,6 +98,10 @@ class ZchTable:
         saved_rows[-1] = _saved_spare_row(reader, key)
         return IndexMap(saved_rows, first_row), len(candidates.ids) - len(kept.ids)
 
+    def copied_entries(self) -> dict[str, torch.Tensor]:
+        """There are none: the state dict holds the id map's own buffers."""
+        return {}
+
     def _layout(self) -> list[Any]:
         """Return what decides an id's rank and rows: the shards' offsets, and the routing."""
         padded_offsets = getattr(self.id_map, _SHARD_OFFSETS).tolist()
@@ -139,8 +131,8 @@ class ZchTable:
     def _restore_step(self, reader: TensorReader, prefix: str, steps_since_admission: int) -> None:
         id_map = self.id_map
         step = 0
-        if prefix + _STEP in reader.shapes:
-            step = int(reader.whole(prefix + _STEP))
+        if prefix + STEP in reader.shapes:
+            step = int(reader.whole(prefix + STEP))
         id_map._current_iter_tensor.fill_(step)
         id_map._current_iter = step
         # Admission comes when the count is exactly the interval, which may have shrunk.
@@ -167,16 +159,20 @@ class ZchTable:
         id_map._current_history_buffer_offset = count
 
 
-def find_zch_tables(model: nn.Module) -> Iterator[ZchTable]:
+def find_zch_tables(model: nn.Module) -> Iterator[ZchTable | CollectionTable]:
     """Yield the ZCH tables of a model, which may be sharded or not."""
     for path, module in modules_by_fqn(model):
+        tables_path = f"{path}._embedding_module".lstrip(".")
+        if hasattr(module, "_raw_ids_to_rows"):  # Importing ZchCollection would load TorchRec.
+            for number, table in enumerate(module._tables):
+                key = weight_key(tables_path, module._embedding_module, table.name)
+                yield CollectionTable(key, module, number)
         if not hasattr(module, "_managed_collision_collection"):
             continue
         id_maps = module._managed_collision_collection
         is_sharded = hasattr(id_maps, "_env")
         rank = id_maps._env.rank if is_sharded else 0
         world_size = id_maps._env.world_size if is_sharded else 1
-        tables_path = f"{path}._embedding_module".lstrip(".")
         for name, id_map in id_maps._managed_collision_modules.items():
             if hasattr(id_map, IDS):  # Other kinds of id map are saved like any other module.
                 key = weight_key(tables_path, module._embedding_module, name)

@@ -65,8 +65,6 @@ def _check_sharding(config: Config) -> None:
         if feature.shared_table:
             problem = f"it reads the table of {feature.shared_table}; shard that feature instead"
             raise config.error(path, problem)
-        if feature.zch_options and sharding != "row_wise":
-            raise config.error(path, "a zch table can only be row_wise")
         if sharding == "data_parallel" and (feature.host_cache or feature.dtype == "fp16"):
             raise config.error(path, "fp16 and host_cache are for sharded tables")
         if sharding == "table_row_wise" and name in config.sequence_tables:

@@ -26,7 +26,6 @@ from recpatch.bundle.scorer import ITEM_VECTORS, Scorer, serialize_table
 from recpatch.bundle.tables import BLOCK_ROWS, quantize
 from recpatch.checkpoint.reader import TensorReader
 from recpatch.checkpoint.shards import Shard
-from recpatch.checkpoint.zch import IDS, ROWS, id_map_prefix
 from recpatch.data.features.encoder import RAW_SAMPLE, Encoder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.mmap_arrays import create_arrays, save_arrays
@@ -34,6 +33,7 @@ from recpatch.data.rows import Rows
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.inference.onnx_export import check_exportable, write_onnx
+from recpatch.model_parallel.zch.state import IDS, ROWS, id_map_prefix
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
 from recpatch.patches.internal.tables import FREE

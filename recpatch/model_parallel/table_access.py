@@ -1,10 +1,8 @@
-"""Reach into embedding tables for their fused optimizer, their rows and their ZCH id maps."""
+"""Reach into embedding tables for their fused optimizer and their rows."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from recpatch.patches.internal.tables import local_shards
 
@@ -28,9 +26,3 @@ def write_table_rows(
         values = vectors[is_local][:, shard.columns].to(shard.weights)
         local_rows = (rows[is_local] - shard.rows.start).to(values.device)
         shard.weights[local_rows, : values.shape[1]] = values
-
-
-def id_maps(root: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the id map of each ZCH table in a model."""
-    for module in root.modules():
-        yield from getattr(module, "_managed_collision_modules", {}).items()

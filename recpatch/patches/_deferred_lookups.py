@@ -10,7 +10,7 @@ from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._features import sample_weights
 from recpatch.patches._row_backups import restore_rows
-from recpatch.patches._tables import overridden
+from recpatch.patches._tables import LocalShard, overridden
 
 
 @dataclass
@@ -126,3 +126,13 @@ class DeferredLookups:
             gradient = torch.cat(gradients)
         ids = torch.cat([lookup.ids for lookup in in_order])
         return KeyedJaggedTensor(self._keys, ids, weights, torch.cat(lengths)), gradient
+
+
+def deferred_lookups(fbgemm_module: Any) -> DeferredLookups | None:
+    return vars(fbgemm_module).get("_recpatch_deferred")
+
+
+def forget_deferred_rows(shard: LocalShard, rows: torch.Tensor) -> None:
+    """Drop what has accumulated for a shard's `rows`, which have gone to other ids."""
+    if deferred := deferred_lookups(shard.kernel.emb_module):
+        deferred.forget_rows(shard.index, rows)

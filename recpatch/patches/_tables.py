@@ -92,6 +92,14 @@ def sharded_table_config(sharded: Any, name: str) -> Any:
     return next(table for table in tables if table.name == name)
 
 
+def replica_optimizer(weight: Any) -> Any:
+    """Return the optimizer that the patch data_parallel_optimizer gave a table, or None."""
+    optimizers = getattr(weight, "_in_backward_optimizers", ())
+    if optimizers and hasattr(optimizers[0], "moments"):
+        return optimizers[0]
+    return None
+
+
 def frozen_names(unsharded: Any) -> frozenset[str]:
     """Return the names of the tables whose weight has `requires_grad=False`."""
     tables = table_modules(unsharded)

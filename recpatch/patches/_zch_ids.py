@@ -95,11 +95,6 @@ def is_resident(stored_ids: Ids) -> Ids:
     return stored_ids != FREE
 
 
-def count_residents(id_map: Any) -> int:
-    """Return how many ids own a row in this rank's shard."""
-    return int(torch.searchsorted(id_map._mch_sorted_raw_ids, FREE))
-
-
 def read_residents(id_map: Any) -> Residents:
     """Return the ids that own a row in this rank's shard."""
     slots = Residents(

@@ -8,7 +8,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import PoolingMode
 from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._accumulation import accumulation_of, is_accumulating
-from recpatch.patches._deferred_lookups import DeferredLookups
+from recpatch.patches._deferred_lookups import (
+    DeferredLookups,
+    deferred_lookups,
+    forget_deferred_rows,
+)
 from recpatch.patches._features import sample_weights
 from recpatch.patches._live_pipelines import TRACK_PIPELINES
 from recpatch.patches._record import KERNELS, ZCH_BASE, Hook, Original, Patch
@@ -23,7 +27,7 @@ def look_up(
         # A hook would break the graph of every compiled model, also of those that never accumulate.
         self._recpatch_is_compiled = True
         return original(self, features, *args, **kwargs)
-    deferred = _deferred_lookups(self.emb_module)
+    deferred = deferred_lookups(self.emb_module)
     if not torch.is_grad_enabled() or (deferred is not None and deferred.is_replaying):
         return original(self, features, *args, **kwargs)
 
@@ -81,21 +85,17 @@ def _on_backward(
                 "inside its block, and per-id weights that take no gradient"
             )
         undo_update(kernel, range(len(tables)), features)
-    deferred = _deferred_lookups(kernel.emb_module)
+    deferred = deferred_lookups(kernel.emb_module)
     if deferred is None:
         deferred = kernel.emb_module._recpatch_deferred = DeferredLookups(kernel)
     deferred.add(features, gradient, is_mean)
     accumulation.defer(deferred)
 
 
-def _deferred_lookups(fbgemm_module: Any) -> DeferredLookups | None:
-    return vars(fbgemm_module).get("_recpatch_deferred")
-
-
 def zero_grad(original: Original, self: Any, set_to_none: bool = False) -> None:
     """Discard what has accumulated, as a dense optimizer does."""
     original(self, set_to_none)
-    if deferred := _deferred_lookups(self._emb_module):
+    if deferred := deferred_lookups(self._emb_module):
         deferred.clear()
 
 
@@ -105,8 +105,8 @@ def evict(original: Original, self: Any, evictions_per_table: dict[str, Any]) ->
         return
     for name, (shard,) in local_shards(self._embedding_module).items():
         rows = evictions_per_table.get(name)
-        if rows is not None and (deferred := _deferred_lookups(shard.kernel.emb_module)):
-            deferred.forget_rows(shard.index, rows)
+        if rows is not None:
+            forget_deferred_rows(shard, rows)
 
 
 PATCH = Patch(

@@ -13,8 +13,8 @@ from torchrec import (
     EmbeddingConfig,
     PoolingType,
 )
-from torchrec.modules import mc_embedding_modules, mc_modules
 
+from recpatch.model_parallel.zch.collection import ZchCollection
 from recpatch.models.table_specs import TableSpec
 
 _META = torch.device("meta")
@@ -25,10 +25,11 @@ _INITIALIZERS: dict[str, Any] = {
     "xavier_normal": nn.init.xavier_normal_,
     "zeros": nn.init.zeros_,
 }
-_EVICTION_POLICIES = {"lfu": mc_modules.LFU_EvictionPolicy, "lru": mc_modules.LRU_EvictionPolicy}
 
 
-def build_collections(tables: list[TableSpec]) -> tuple[nn.ModuleDict, dict[str, nn.Parameter]]:
+def build_collections(
+    tables: list[TableSpec], seed: int
+) -> tuple[nn.ModuleDict, dict[str, nn.Parameter]]:
     """Return the collections, and each table's weight by the table's name."""
     collections = nn.ModuleDict()
     weights = {}
@@ -44,30 +45,20 @@ def build_collections(tables: list[TableSpec]) -> tuple[nn.ModuleDict, dict[str,
         for table, weight in zip(members, collection.parameters(), strict=True):
             weights[table.name] = weight.requires_grad_(not table.config.frozen)
         if first.is_zch:
-            collection = _with_id_maps(collection, members, configs)
+            collection = _with_id_map(collection, members, seed)
         collections[name] = collection
     return collections, weights
 
 
-def _with_id_maps(collection: nn.Module, tables: list[TableSpec], configs: list[Any]) -> nn.Module:
-    """Put a module in front of each ZCH table that maps raw ids to its rows."""
-    by_table = {table.name: _id_map(table) for table in tables}
-    id_maps = mc_modules.ManagedCollisionCollection(by_table, configs)
-    if tables[0].has_sequences:
-        return mc_embedding_modules.ManagedCollisionEmbeddingCollection(collection, id_maps)
-    return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(collection, id_maps)
-
-
-def _id_map(table: TableSpec) -> nn.Module:
-    options = table.config.zch_options
-    assert options is not None
-    admits = partial(_seen_often_enough, options.admit_after) if options.admit_after else None
-    policy = _EVICTION_POLICIES[options.eviction](threshold_filtering_func=admits)
-    return mc_modules.MCHManagedCollisionModule(table.rows, _META, policy, options.evict_every)
-
-
-def _seen_often_enough(threshold: int, counts: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return counts >= threshold, threshold
+def _with_id_map(collection: nn.Module, tables: list[TableSpec], seed: int) -> ZchCollection:
+    options = {table.name: zch for table in tables if (zch := table.config.zch_options)}
+    return ZchCollection(
+        collection,
+        eviction={name: zch.eviction for name, zch in options.items()},
+        evict_every={name: zch.evict_every for name, zch in options.items()},
+        admit_after={name: zch.admit_after or 1 for name, zch in options.items()},
+        seed=seed,
+    )
 
 
 def _table_config(table: TableSpec) -> Any:

@@ -11,7 +11,8 @@ from recpatch.parallel.base import ParallelModule
 
 GIB = 2**30
 _FLOAT_BYTES = 4
-_ZCH_BYTES_PER_ROW = 24
+# The id, its score, and four slots of the hash index.
+_ZCH_BYTES_PER_ROW = 32
 
 
 def machine_memory() -> int:
@@ -47,8 +48,12 @@ def table_bytes(
         # Of all optimizer state, only row-wise Adagrad's stays on the GPU.
         state_on_gpu = state_bytes if optimizer == "rowwise_adagrad" else 0
         return int(rows * (weight_bytes * table.config.host_cache + state_on_gpu))
-    id_map_bytes = _ZCH_BYTES_PER_ROW if table.is_zch else 0
-    return rows * (weight_bytes + state_bytes + id_map_bytes)
+    return rows * (weight_bytes + state_bytes)
+
+
+def id_map_bytes(tables: list[TableSpec]) -> int:
+    """Return what the ZCH tables' id maps take on each rank, which holds them whole."""
+    return _ZCH_BYTES_PER_ROW * sum(table.rows for table in tables if table.is_zch)
 
 
 def dense_bytes(config: Config, unsplit: nn.Module, world_size: int) -> int:

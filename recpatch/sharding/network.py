@@ -49,7 +49,7 @@ class Network(nn.Module):
 
     def __init__(self, config: Config, tables: list[TableSpec], objective: Objective) -> None:
         super().__init__()
-        self.tables, weights = build_collections(tables)
+        self.tables, weights = build_collections(tables, config.seed)
         self.objective = objective
         for table in tables:
             attach_sparse_optimizer(config.train, table, weights[table.name])
@@ -58,7 +58,6 @@ class Network(nn.Module):
         # The pipeline traces this method to find the lookups, so it must not branch on tensors.
         lookups = []
         for name, collection in self.tables.items():
-            result = collection(inputs.weighted_features if "weighted" in name else inputs.features)
-            # A ZCH collection also returns the remapped ids.
-            lookups.append(result[0] if "zch" in name else result)
+            features = inputs.weighted_features if "weighted" in name else inputs.features
+            lookups.append(collection(features))
         return self.objective(lookups, inputs.batch)

@@ -12,8 +12,6 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     QCommsConfig,
     get_qcomm_codecs_registry,
 )
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
-from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
@@ -24,7 +22,13 @@ from recpatch.config.root import Config
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.models.table_specs import TableSpec
-from recpatch.sharding.memory_estimate import GIB, machine_memory, rank_memory, table_bytes
+from recpatch.sharding.memory_estimate import (
+    GIB,
+    id_map_bytes,
+    machine_memory,
+    rank_memory,
+    table_bytes,
+)
 
 
 class _BagSharder(EmbeddingBagCollectionSharder):
@@ -42,12 +46,7 @@ def make_sharders(config: Config, device: torch.device) -> list[Any]:
         codecs = get_qcomm_codecs_registry(precisions, device=device)
     bags = _BagSharder(qcomm_codecs_registry=codecs)
     sequences = EmbeddingCollectionSharder(qcomm_codecs_registry=codecs)
-    return [
-        bags,
-        sequences,
-        ManagedCollisionEmbeddingBagCollectionSharder(bags),
-        ManagedCollisionEmbeddingCollectionSharder(sequences),
-    ]
+    return [bags, sequences]
 
 
 def topology_of(world: World) -> Topology:
@@ -80,7 +79,7 @@ def make_plan(
         table.name: _constraints(config, table, topology, is_small=size < small_table_bytes)
         for table, size in zip(tables, sizes, strict=True)
     }
-    if sum(sizes) > memory * world_size:
+    if sum(sizes) > (memory - id_map_bytes(tables)) * world_size:
         raise _too_large_error(tables, sizes, topology)
     planner = EmbeddingShardingPlanner(
         topology,
@@ -106,10 +105,12 @@ def _too_large_error(tables: list[TableSpec], sizes: list[int], topology: Topolo
         f"{table.feature}: {table.rows:,} rows of {table.width}, {size / GIB:,.2f} GiB"
         for size, table in largest
     )
+    id_maps = id_map_bytes(tables)
     return UserError(
         f"the tables do not fit on {topology.world_size} ranks with "
         f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
+        + (f", and the ZCH tables' ids {id_maps / GIB:,.2f} GiB on every rank" if id_maps else "")
     )
 
 
@@ -148,7 +149,7 @@ def bytes_by_rank(
     config: Config, tables: list[TableSpec], plan: ShardingPlan, world_size: int
 ) -> list[int]:
     """Return the memory that the tables take on each rank's device."""
-    totals = [0] * world_size
+    totals = [id_map_bytes(tables)] * world_size
     for table, placement in zip(tables, placements(plan, tables), strict=True):
         for shard in _shards(table, placement):
             totals[shard.rank] += table_bytes(
@@ -195,9 +196,6 @@ def _sharding_types(
     config: Config, table: TableSpec, topology: Topology, is_small: bool
 ) -> list[str]:
     """Return those that the planner may choose from."""
-    if table.is_zch:
-        _check_zch_rows(config, table, topology.world_size)
-        return ["row_wise"]
     if table.feature in config.sharding:
         return [config.sharding[table.feature]]
     if topology.compute_device != "cuda":
@@ -211,15 +209,6 @@ def _sharding_types(
     if config.train.sparse_optimizer.type != "rowwise_adagrad":
         types.append("column_wise")
     return types
-
-
-def _check_zch_rows(config: Config, table: TableSpec, world_size: int) -> None:
-    """Ranks get equal blocks of rows, and each needs one beside its row for unknown ids."""
-    rows_on_last_rank = table.rows - math.ceil(table.rows / world_size) * (world_size - 1)
-    if rows_on_last_rank < 2:
-        enough = world_size**2 + world_size
-        problem = f"{table.rows} rows are too few for {world_size} ranks; give it {enough}"
-        raise config.error(("features", table.feature, "zch"), problem)
 
 
 def _column_shard_width(columns: int, world_size: int) -> int:

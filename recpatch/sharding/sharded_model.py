@@ -1,9 +1,7 @@
 """A config's model, sharded over all ranks."""
 
-import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,10 @@ from recpatch.data.sampler import ContiguousRankSampler, GlobalBatchSampler
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
 from recpatch.model_parallel.deterministic_ddp import freeze_ddp_buckets
-from recpatch.model_parallel.table_access import id_maps, write_table_rows
+from recpatch.model_parallel.table_access import write_table_rows
 from recpatch.model_parallel.wrapper import DistributedModelParallel
-from recpatch.model_parallel.zch_meter import ZchMeter
-from recpatch.models.table_specs import TableSpec, describe_tables
+from recpatch.model_parallel.zch.meter import ZchMeter
+from recpatch.models.table_specs import describe_tables
 from recpatch.sharding import random_state
 from recpatch.sharding.memory_estimate import check_dense_model_fits
 from recpatch.sharding.network import Network
@@ -47,7 +45,6 @@ class ShardedModel:
     Args:
         encoder: Holds the config, and the sizes of the vocabularies.
         world: The ranks.
-        enlarge_zch_tables: Leave room for the ids of a checkpoint from another number of ranks.
         before_sharding: Is called with the unsharded network.
     """
 
@@ -56,7 +53,6 @@ class ShardedModel:
         encoder: Encoder,
         world: World,
         *,
-        enlarge_zch_tables: bool = False,
         before_sharding: Callable[[Network], None] = lambda network: None,
     ) -> None:
         self.config = encoder.config
@@ -67,8 +63,6 @@ class ShardedModel:
             torch.manual_seed(self.config.seed)
             self.objective = Objective(encoder, RankGroup())
             self.tables = describe_tables(encoder, self.objective.spec)
-            if enlarge_zch_tables:
-                self.tables = [_enlarged_if_zch(table, world.size) for table in self.tables]
             self.network = Network(self.config, self.tables, self.objective)
             before_sharding(self.network)
             sharders = make_sharders(self.config, world.device)
@@ -91,9 +85,7 @@ class ShardedModel:
             self.sharding[table.feature] = placement.sharding_type
             self.shards[table.feature] = describe_shards(table, placement)
         features = {table.name: table.feature for table in self.tables}
-        self._zch_meters = {
-            features[name]: ZchMeter(id_map) for name, id_map in id_maps(self.network)
-        }
+        self._zch_meter = ZchMeter(self.network, features, world.control)
 
     def _plan_on_rank_0(self, sharders: list[Any]) -> ShardingPlan:
         world, plans = self.world, [None]
@@ -182,39 +174,25 @@ class ShardedModel:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what resuming needs beside the weights and the optimizers' state."""
-        control = self.world.control
         return {
-            "zch": {name: meter.totals(control) for name, meter in self._zch_meters.items()},
+            "zch": self._zch_meter.totals(),
             "random": random_state.gather(self.world),
         }
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
-        self.reset_statistics()
-        if self.world.rank == 0:  # The saved totals are those of all ranks together.
-            for name in self._zch_meters.keys() & state["zch"].keys():
-                self._zch_meters[name].restart(state["zch"][name])
+        self._zch_meter.restart(state["zch"])
         random_state.seed_ranks_apart(self.config.seed, step, self.world)
         random_state.restore(state["random"], self.world)
 
     def take_statistics(self) -> dict[str, Any]:
         """Return what the model and its tables add to a record of the log, and reset that."""
-        zch = {name: meter.take(self.world.control) for name, meter in self._zch_meters.items()}
+        zch = self._zch_meter.take()
         model: Any = self.objective.model
         statistics = model.take_statistics() if hasattr(model, "take_statistics") else {}
         return {**statistics, "zch": zch} if zch else statistics
 
     def reset_statistics(self) -> None:
-        for meter in self._zch_meters.values():
-            meter.restart()
-
-
-def _enlarged_if_zch(table: TableSpec, world_size: int) -> TableSpec:
-    """Ids go to ranks by a hash, so one rank may get more than an equal part of them."""
-    if not table.is_zch:
-        return table
-    equal_part = table.rows / world_size
-    rows_per_rank = math.ceil(1.05 * equal_part + 8 * math.sqrt(equal_part) + 16)
-    return replace(table, rows=rows_per_rank * world_size)
+        self._zch_meter.restart({})
 
 
 def _is_finite(weight: torch.Tensor) -> bool:

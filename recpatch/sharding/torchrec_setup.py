@@ -12,11 +12,7 @@ from recpatch.patches.internal import opted_in
 from recpatch.sharding.library_logs import quiet_libraries
 
 # Not id_range_check, which costs a collective a step: the encoder has checked every id.
-_OPT_IN_PATCHES = (
-    "data_parallel_optimizer",
-    "zch_even_routing",
-    "zch_unknown_ids",
-)
+_OPT_IN_PATCHES = ("data_parallel_optimizer",)
 
 
 @contextmanager

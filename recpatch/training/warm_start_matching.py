@@ -8,8 +8,8 @@ import torch
 
 from recpatch.checkpoint.model_state import Match
 from recpatch.checkpoint.reader import IndexMap, TensorReader
-from recpatch.checkpoint.zch import IDS, id_map_prefix
 from recpatch.data.features.encoder import Encoder
+from recpatch.model_parallel.zch.state import IDS, id_map_prefix
 from recpatch.models.table_specs import TableSpec, describe_tables
 from recpatch.models.weight_labels import Labels, labelled_axes
 from recpatch.tasks.objective import Objective

@@ -11,6 +11,7 @@ from torchrec.distributed.types import LazyNoWait, ShardedModule
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
+from recpatch.model_parallel.zch.collection import ZchCollection
 from recpatch.patches.internal.kernels import as_jagged
 from recpatch.patches.internal.tables import frozen_names, table_configs
 from recpatch.verification.quantized import Lookup, check_quantized
@@ -71,6 +72,9 @@ class TableChecker:
         if not isinstance(module, ShardedModule):
             for name, child in module.named_children():
                 self.watch(child, f"{path}.{name}" if path else name)
+            if isinstance(module, ZchCollection):
+                inner_path = f"{path}._embedding_module".lstrip(".")
+                module.register_forward_hook(partial(self._reset_new_rows, inner_path))
             return
         if path not in self._unsharded:
             self._comparator.skip(f"{path}, since verify cannot follow a {type(module).__name__}")
@@ -128,6 +132,10 @@ class TableChecker:
         if is_tuple:
             return (LazyNoWait(embeddings), *result[1:])
         return LazyNoWait(embeddings)
+
+    def _reset_new_rows(self, path: str, module: ZchCollection, args: Any, result: Any) -> None:
+        for reference in self._references[path]:
+            reference.reset_optimizer_state(module._new_rows_of(reference.config.name))
 
     def _compare_outputs(
         self, path: str, features: Any, embeddings: Any

@@ -91,6 +91,12 @@ class ReferenceTable:
             name: bags.pool(self.id_vectors[name], self.config) for name, bags in features.items()
         }
 
+    def reset_optimizer_state(self, rows: torch.Tensor) -> None:
+        """Start these rows afresh, since a `ZchCollection` has given them to new ids."""
+        is_new = torch.isin(self._seen_ids, rows.cpu())
+        for moment in self._moments:
+            moment[is_new] = 0
+
     def check_update(self) -> None:
         """Compare the table's update, or its gradient if the dense optimizer updates it.
 

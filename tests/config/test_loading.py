@@ -100,8 +100,8 @@ def test_scalars_mean_what_people_mean():
             "line 10: sharding.usr: not an id feature; did you mean 'user'?",
         ),
         (
-            BASE.replace("id}", "id, zch: 9}") + "sharding: {user: table_wise}",
-            "line 10: sharding.user: a zch table can only",
+            BASE.replace("id}", "id, zch: 1}"),
+            "line 4: features.user.zch: give it 2 rows or more",
         ),
         (
             BASE.replace("id}", "id, zch: 9, hash: 9}"),

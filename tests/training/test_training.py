@@ -43,7 +43,7 @@ def test_without_a_process_group_on_log_gets_every_record(shop):
         records = []
         result = recpatch.train(shop, ["train.eval_every=3"], on_log=records.append)
         assert not dist.is_initialized()
-        assert recpatch.patches.status()["zch_even_routing"].state == "opt-in"
+        assert recpatch.patches.status()["data_parallel_optimizer"].state == "opt-in"
         return records, result
 
     ((records, result),) = on_ranks(0, run)
@@ -127,7 +127,7 @@ def mean_loss(outputs, labels):
             "weight_decay: .*CPU",
         ),
         ("train.all_to_all=bf16", "bf16 for GPUs only"),
-        ("features.user.zch=3", "3 rows are too few for 2 ranks"),
+        ("features.user.zch=1e12", "ids .* GiB on every rank"),
         ("features.user.hash=1e12", "do not fit on 2 ranks"),
         (
             "model={type: 'examples.own_model:GatedSum', hiden: 3}",

@@ -1,9 +1,11 @@
 """Read and write sharded tables and ZCH id maps. Importing this loads no TorchRec."""
 
+from recpatch.patches._initializers import derive_seed, record, seeded
 from recpatch.patches._tables import (
     LocalShard,
     frozen_names,
     local_shards,
+    replica_optimizer,
     sharded_table_config,
     table_configs,
     table_modules,
@@ -12,7 +14,6 @@ from recpatch.patches._tables import (
 from recpatch.patches._zch_ids import (
     FREE,
     Residents,
-    count_residents,
     is_resident,
     owner_ranks,
     read_residents,
@@ -23,13 +24,16 @@ __all__ = [
     "FREE",
     "LocalShard",
     "Residents",
-    "count_residents",
+    "derive_seed",
     "frozen_names",
     "is_resident",
     "local_shards",
     "owner_ranks",
     "read_residents",
+    "record",
     "replace_residents",
+    "replica_optimizer",
+    "seeded",
     "sharded_table_config",
     "table_configs",
     "table_modules",

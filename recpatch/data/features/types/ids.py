@@ -104,6 +104,8 @@ class IdFeature(SparseFeature):
         for key in _ZCH_OPTIONS:
             if options[key] and not self.zch:
                 raise ConfigKeyError((key,), "only a zch table takes this")
+        if self.zch == 1:
+            raise ConfigKeyError(("zch",), "give it 2 rows or more: one is kept at zero")
         return self
 
     # Columns.

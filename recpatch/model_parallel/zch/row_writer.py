@@ -1,0 +1,116 @@
+"""Start rows afresh, in whichever shards of a collection's tables this rank holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from recpatch.errors import UserError
+from recpatch.patches.internal.accumulation import forget_deferred_rows
+from recpatch.patches.internal.tables import (
+    LocalShard,
+    local_shards,
+    replica_optimizer,
+    table_configs,
+    table_modules,
+)
+
+# Other kernels keep the newest rows in a cache, where a write would not reach them.
+_WRITABLE_KERNELS = ("fused", "fused_uvm")
+
+
+@dataclass
+class _Block:
+    """A shard, or an unsharded table. Its rows are numbered through all tables, as the id map's."""
+
+    first_row: int
+    columns: slice
+    weights: torch.Tensor
+    has_spare_row: bool
+    optimizer_states: list[torch.Tensor] = field(default_factory=list)
+    shard: LocalShard | None = None
+    # The parameter of a data-parallel table, whose gradient accumulates under `no_sync`.
+    replica: torch.Tensor | None = None
+
+
+class RowWriter:
+    """Holds views of the tables' memory, since finding them takes longer than writing to them."""
+
+    def __init__(self, collection: Any) -> None:
+        self._lookups = list(getattr(collection, "_lookups", ()))
+        self._blocks = list(_find_blocks(collection))
+        self._spare_rows = [block.weights[-1] for block in self._blocks if block.has_spare_row]
+        bounds = [[b.first_row, b.first_row + len(b.weights)] for b in self._blocks]
+        self._bounds = torch.tensor(bounds, dtype=torch.int64, device="cpu")
+
+    def is_current(self, collection: Any) -> bool:
+        """Sharding and resharding make new lookups. An unsharded table can move at any time."""
+        return bool(self._lookups) and self._lookups == list(collection._lookups)
+
+    def zero_spare_rows(self) -> None:
+        if self._spare_rows:
+            torch._foreach_zero_(self._spare_rows)
+
+    def restart(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Write `values` into the ascending `rows`, and forget what those have learned."""
+        self._bounds = self._bounds.to(rows.device)
+        spans = torch.searchsorted(rows, self._bounds).tolist()
+        for block, (start, stop) in zip(self._blocks, spans, strict=True):
+            if start == stop:
+                continue
+            local_rows = rows[start:stop] - block.first_row
+            block.weights[local_rows] = values[start:stop, block.columns].to(block.weights)
+            for state in block.optimizer_states:
+                state.index_fill_(0, local_rows.to(state.device), 0)
+            if block.replica is not None and block.replica.grad is not None:
+                block.replica.grad.index_fill_(0, local_rows, 0)
+            if block.shard is not None:
+                forget_deferred_rows(block.shard, local_rows)
+
+
+def _find_blocks(collection: Any) -> Iterator[_Block]:
+    is_sharded = hasattr(collection, "_lookups")
+    shards = local_shards(collection) if is_sharded else {}
+    # One call lists these for all of a kernel's tables.
+    kernel_weights = cache(lambda kernel: kernel.split_embedding_weights())
+    kernel_states = cache(lambda kernel: kernel.emb_module.split_optimizer_states())
+
+    first_row = 0
+    for config in table_configs(collection):
+        weight = getattr(table_modules(collection)[config.name], "weight", None)
+        replica = replica_optimizer(weight)
+        if not is_sharded:
+            assert weight is not None
+            yield _Block(first_row, slice(0, config.embedding_dim), weight.data, has_spare_row=True)
+        elif replica is None:
+            _check_kernel(config.name, collection.module_sharding_plan[config.name].compute_kernel)
+        for shard in shards.get(config.name, ()):
+            if not shard.table.local_rows:
+                continue
+            if replica is not None:
+                states = replica.moments
+            else:
+                per_table = kernel_states(shard.kernel)
+                states = per_table[shard.index] if per_table else []  # Plain SGD lists no tables.
+            yield _Block(
+                first_row + shard.rows.start,
+                shard.columns,
+                kernel_weights(shard.kernel)[shard.index].data,
+                has_spare_row=shard.rows.stop == config.num_embeddings,
+                optimizer_states=[s.data for s in states if len(s) == shard.table.local_rows],
+                shard=shard,
+                replica=None if replica is None else weight,
+            )
+        first_row += config.num_embeddings
+
+
+def _check_kernel(table: str, kernel: str) -> None:
+    """Every rank knows the plan, so all of them raise."""
+    if kernel not in _WRITABLE_KERNELS:
+        raise UserError(
+            f"the plan gives the ZCH table {table!r} the kernel {kernel}, in which a row cannot "
+            "start afresh for a new id; constrain it to the kernel fused, or if it is "
+            "data-parallel, give it a fused optimizer and enable the patch data_parallel_optimizer"
+        )
