@@ -5,9 +5,16 @@ model:
   type: finalmlp
   embedding_dim: 10
   hidden: [400]
-  second_hidden: [400]
+  second_hidden: [100]
   gate_features: [user]
   second_gate_features: [item]
   heads: 5
   batch_norm: true
   dropout: 0.3
+train:
+  epochs: 50
+  embedding_l2: 0.006
+  sparse_optimizer: {type: adagrad, lr: 0.1}
+  schedule: {patience: 3}
+  early_stopping: {patience: 5}
+  average_weights: 0.97

@@ -14,4 +14,5 @@ tasks:
 model: {type: deepfm, embedding_dim: 16, hidden: [256, 128]}
 train:
   batch_size: 1024
-  epochs: 2
+  epochs: 3
+  embedding_l2: 0.0001

@@ -13,7 +13,7 @@ from tests.support.tables import CPU, META, Table, collection, shard
 
 ROWWISE = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
 # The error that stock TorchRec raises, for each patch whose record says "a crash". Where there are
-# two, older releases give the second.
+# several, older releases give the later ones.
 STOCK_CRASHES = {
     "empty_batches": "RuntimeError: cannot reshape tensor of 0 elements",
     "empty_shards": (
@@ -28,6 +28,7 @@ STOCK_CRASHES = {
     "zch_planning": (
         "ValueError: Table 't' has uneven buckets"
         "|RuntimeError: No available sharding type and compute kernel .* for t"
+        "|PlannerError: No kernel bandwidth exists .* cpu, compute kernel: fused_uvm"
     ),
 }
 
