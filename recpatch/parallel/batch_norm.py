@@ -9,7 +9,14 @@ from torch.autograd.function import once_differentiable
 from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.collectives import copy_to_ranks
-from recpatch.parallel.global_rows import FILLER, ColumnShard, column_shard_of, current_scope
+from recpatch.parallel.global_rows import (
+    FILLER,
+    ColumnShard,
+    RowScope,
+    column_shard_of,
+    current_scope,
+    is_recomputing,
+)
 
 
 class BatchNorm1d(nn.BatchNorm1d):
@@ -44,6 +51,7 @@ class BatchNorm1d(nn.BatchNorm1d):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._group = RankGroup.of(group)
+        self._last_call: tuple[RowScope | None, ColumnShard | None] = None, None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Normalize [rows, features] or [rows, features, length].
@@ -54,33 +62,40 @@ class BatchNorm1d(nn.BatchNorm1d):
             ValueError: If `input` has another number of dimensions.
         """
         self._check_input_dim(input)
-        shard = column_shard_of(input)
+        scope, shard = self._locate(input)
         uses_running_statistics = not self.training and self.track_running_stats
-        if shard is None and (uses_running_statistics or self._is_whole_batch(input)):
+        if shard is None and (uses_running_statistics or self._is_whole_batch(input, scope)):
             return super().forward(input)
         values = input.float() if input.dim() == 2 else input.float().transpose(1, 2).flatten(0, 1)
         if not uses_running_statistics:
-            output = self._normalize_by_batch(values, len(input), shard)
+            output = self._normalize_by_batch(values, len(input), scope, shard)
         else:
             mean, variance = (_own_columns(s, shard) for s in (self.running_mean, self.running_var))
             output = (values - mean) * (variance + self.eps).rsqrt()
         if self.affine:
             weight, bias = (_own_columns(p, shard) for p in (self.weight, self.bias))
             output = torch.addcmul(bias, output, weight)
+        else:
+            output = output.clone()  # The backward pass needs it, and the next layer may overwrite.
         if input.dim() == 3:
             output = output.unflatten(0, (len(input), input.shape[2])).transpose(1, 2)
-        return output.to(input.dtype)
+        return output.to(input.dtype).contiguous()
 
-    def _is_whole_batch(self, input: torch.Tensor) -> bool:
+    def _locate(self, input: torch.Tensor) -> tuple[RowScope | None, ColumnShard | None]:
+        if not self.training:
+            return current_scope(), column_shard_of(input)
+        if not is_recomputing():
+            self._last_call = current_scope(), column_shard_of(input)
+        return self._last_call
+
+    def _is_whole_batch(self, input: torch.Tensor, scope: RowScope | None) -> bool:
         """Whether torch's own kernel will do, which is faster. It refuses a single row."""
-        scope = current_scope()
         group = scope.group if scope else self._group
         return group.size == 1 and len(input) > 1 and not (scope and scope.has_filler)
 
     def _normalize_by_batch(
-        self, values: torch.Tensor, rows: int, shard: ColumnShard | None
+        self, values: torch.Tensor, rows: int, scope: RowScope | None, shard: ColumnShard | None
     ) -> torch.Tensor:
-        scope = current_scope()
         group = scope.group if scope else self._group
         if shard is not None:  # It has all rows of its columns.
             scope = scope and scope.gathered(shard.group)

@@ -11,6 +11,7 @@ from recpatch.parallel.global_rows import (
     column_shard_of,
     derive_key,
     draw_key,
+    is_recomputing,
     key_and_row_ids,
 )
 from recpatch.parallel.splitting import Span
@@ -68,7 +69,7 @@ class Dropout(nn.Dropout):
         # Activation checkpointing calls the layer again with the generator as it was, so the same
         # draw means the same call.
         draw = draw_key()
-        if torch._C._current_graph_task_id() != -1 and draw in self._calls:  # noqa: SLF001
+        if is_recomputing() and draw in self._calls:
             return self._calls[draw]
         shard = column_shard_of(input)
         key, rows = key_and_row_ids(input, self._group, self._per_rank_batch, draw, shard)

@@ -116,6 +116,11 @@ def current_scope() -> RowScope | None:
     return _state.scope
 
 
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is repeating a call, whose scope is closed by then."""
+    return torch._C._current_graph_task_id() != -1  # noqa: SLF001
+
+
 def set_column_shard(shard: ColumnShard | None) -> None:
     _state.column_shard = shard
 

@@ -104,6 +104,36 @@ def test_batch_norm_equals_torchs_on_the_whole_batch(sizes, shape, options):
     on_ranks(len(sizes), run)
 
 
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("shape", [(9, 5), (9, 5, 3)])
+def test_batch_norms_output_may_be_viewed_and_overwritten_like_torchs(shape, affine):
+    def run(sizes):
+        torch.manual_seed(0)
+        values = own_part(torch.randn(shape), sizes).requires_grad_()
+        output = BatchNorm1d(5, affine=affine)(values).relu_().view(len(values), -1)
+        output.square().sum().backward()
+        return output.detach(), values.grad
+
+    assert_close(joined(SPLITS[1], run), joined(SPLITS[0], run))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_keeps_a_filler_row_out_of_batch_norm(reentrant):
+    def run():
+        torch.manual_seed(dist.get_rank())
+        layer, gradients = BatchNorm1d(5), []
+        values = torch.randn([4, 1][dist.get_rank()], 5, requires_grad=True)
+        for function in (layer, lambda x: checkpoint(layer, x, use_reentrant=reentrant)):
+            with row_scope(RowScope.of(7, [range(4), range(0)], RankGroup(), values.device)):
+                output = function(values)
+            output.exp().sum().backward()
+            gradients.append(values.grad)
+            values.grad = None
+        assert_close(*gradients)
+
+    on_ranks(2, run)
+
+
 @pytest.mark.parametrize("per_rank_batch", [True, False])
 def test_both_work_between_tensor_parallel_layers(per_rank_batch):
     def run(sizes):
