@@ -43,10 +43,15 @@ def model_warnings(model: nn.Module) -> Iterator[str]:
     for name, layer in model.named_modules():
         drops = isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout > 0
         is_torchs = not isinstance(layer, Dropout | BatchNorm1d)
-        if drops or (is_torchs and isinstance(layer, _PER_RANK_LAYERS)):
+        kind = type(layer).__name__
+        is_per_rank = is_torchs and isinstance(layer, _PER_RANK_LAYERS)
+        if isinstance(layer, torch.jit.ScriptModule):
+            kind = f"scripted {layer.original_name}"
+            is_per_rank = any(layer.original_name == plain.__name__ for plain in _PER_RANK_LAYERS)
+        if drops or is_per_rank:
             yield (
-                f"the {type(layer).__name__} {name!r} sees one rank's rows, so the result depends "
-                "on the number of ranks; nn.Dropout and nn.BatchNorm1d do not"
+                f"the {kind} {name!r} sees one rank's rows, so the result depends "
+                "on the number of ranks; plain nn.Dropout and nn.BatchNorm1d do not"
             )
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from recpatch.config.root import Config
 from recpatch.data.features.encoder import Encoder
@@ -47,7 +48,8 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
         problem = f"each rank has its own rows, so parallel layers need {remedy}"
         raise config.error(("model", "type"), problem)
     _use_global_batch_layers(model, spec.group)
-    if config.train.micro_batch_size and any(isinstance(m, BatchNorm1d) for m in model.modules()):
+    has_batch_norm = any(isinstance(m, _BatchNorm) for m in model.modules())
+    if config.train.micro_batch_size and has_batch_norm:
         problem = "batch norm needs the whole batch at once; remove one of them"
         raise config.error(("train", "micro_batch_size"), problem)
     return model

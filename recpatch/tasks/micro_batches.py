@@ -23,7 +23,16 @@ def run_in_micro_batches(
     Each micro-batch runs backward at once, which frees its activations. It does so on stand-ins
     for the parameters and the embeddings, so DDP and the tables see a single backward pass.
     """
-    wrapper = _Calls(module, step)
+
+    def forward_and_backward(
+        part_inputs: ModelInputs, part: Batch
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        loss_sum, task_outputs = step(part_inputs, part)
+        # While the stand-ins are in place, since activation checkpointing runs layers again.
+        loss_sum.backward()
+        return loss_sum.detach(), task_outputs
+
+    wrapper = _Calls(module, forward_and_backward)
     parameters: dict[str, torch.Tensor] = {
         name: p for name, p in wrapper.named_parameters() if p.requires_grad
     }
@@ -39,8 +48,7 @@ def run_in_micro_batches(
         leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
         part_inputs = replace(_rows_of(inputs, rows, leaves), is_filler=not part.real_rows)
         loss_sum, task_outputs = torch.func.functional_call(wrapper, stand_ins, (part_inputs, part))
-        loss_sum.backward()
-        losses.append(loss_sum.detach())
+        losses.append(loss_sum)
         outputs.append(task_outputs)
         for whole, leaf in leaves:
             if whole not in input_gradients:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import recpatch
 from recpatch.config.loader import load_config
@@ -82,9 +83,11 @@ def test_other_layers_that_depend_on_the_ranks_are_named():
             "plain_attention": nn.MultiheadAttention(4, 2),
             "norm": nn.BatchNorm2d(3),
             "ours": recpatch.parallel.Dropout(),
+            "scripted": torch.jit.script(nn.Sequential(nn.ReLU(), nn.Dropout())),
         }
     )
-    assert [warning.split("'")[1] for warning in model_warnings(model)] == ["attention", "norm"]
+    names = [warning.split("'")[1] for warning in model_warnings(model)]
+    assert names == ["attention", "norm", "scripted.1"]
 
 
 def test_the_penalty_is_that_of_the_rows_weighted_by_their_rarity(shop):
@@ -146,9 +149,35 @@ def test_the_dense_model_sees_only_a_micro_batch_even_if_that_leaves_a_rank_with
     assert in_parts.losses == pytest.approx(whole.losses, rel=1e-5)
 
 
+class Checkpointed(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(spec.embedding_dims["user"], 2), nn.Dropout(0.3))
+
+    def forward(self, inputs):
+        outputs = checkpoint(self.body, inputs.embeddings["user"], use_reentrant=True)
+        return dict(zip(("clicked", "seconds"), outputs.T))
+
+
+def test_micro_batches_give_the_same_losses_under_activation_checkpointing(shop):
+    recipe = [f"model={{type: '{__name__}:Checkpointed'}}", "train.max_steps=3", *SGD]
+    whole = train(shop, *recipe, name="whole")
+    in_parts = train(shop, *recipe, "train.micro_batch_size=100", ranks=2)
+    assert in_parts.losses == pytest.approx(whole.losses, rel=1e-5)
+
+
+class OwnNorm(nn.BatchNorm1d):
+    def __init__(self, spec):
+        super().__init__(spec.embedding_dims["user"])
+
+    def forward(self, inputs):
+        return dict(zip(("clicked", "seconds"), super().forward(inputs.embeddings["user"]).T))
+
+
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
+        ([f"model={{type: '{__name__}:OwnNorm'}}"], "batch norm needs the whole batch"),
         (["model.batch_norm=true"], "batch norm needs the whole batch"),
         (MODELS["two_tower"], "each other's negatives"),
         (MODELS["mmoe"], "set model.balance_weight to 0"),
