@@ -42,7 +42,9 @@ def write_onnx(scorer: Scorer, path: Path, raw_sample: np.ndarray | None = None)
     """
     import onnxruntime
 
-    _export(scorer, _random_rows(scorer, _EXPORT_BATCH_SIZE, raw_sample)).save(path)
+    program = _export(scorer, _random_rows(scorer, _EXPORT_BATCH_SIZE, raw_sample))
+    _free_output_names(program.model.graph)
+    program.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     batches = [_random_rows(scorer, size, raw_sample) for size in _CHECKED_BATCH_SIZES]
     return max(_checked_difference(scorer, session, rows) for rows in batches)
@@ -70,6 +72,15 @@ def _export(scorer: Scorer, rows: Rows) -> Any:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         raise UserError(f"torch cannot turn this model into ONNX: {cause:.400}") from None
+
+
+def _free_output_names(graph: Any) -> None:
+    """torch names inner values after their operators, and a task may be called `view` too."""
+    outputs = {value.name: value for value in graph.outputs}
+    for node in graph:
+        for value in node.outputs:
+            if outputs.get(value.name, value) is not value:
+                value.name = f"inner/{value.name}"
 
 
 def _checked_difference(scorer: Scorer, session: Any, rows: Rows) -> float:

@@ -116,3 +116,16 @@ def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert_same(pq.read_table(tmp_path / "q.parquet"), expected)
+
+
+def test_a_task_may_have_the_name_of_an_operator_in_onnx(shop, tmp_path):
+    names = ["view", "cat"]
+    shop["tasks"] = {name: {"type": "binary", "column": "clicked"} for name in names}
+    run = train(shop, "train.max_steps=1")
+    assert cli("export", run.folder, tmp_path / "bundle", "--onnx") == 0
+
+    def output_names():
+        session = onnxruntime.InferenceSession(tmp_path / "bundle/model.onnx")
+        return [output.name for output in session.get_outputs()]
+
+    assert on_ranks(0, output_names) == [names]
