@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from recpatch.checkpoint.model_state import Match
 from recpatch.checkpoint.reader import IndexMap, TensorReader
 from recpatch.data.features.encoder import Encoder
 from recpatch.model_parallel.zch.state import IDS, id_map_prefix
+from recpatch.models.layers import MLP
 from recpatch.models.table_specs import TableSpec, describe_tables
 from recpatch.models.weight_labels import Labels, labelled_axes
 from recpatch.tasks.objective import Objective
@@ -54,6 +56,22 @@ class _ModelLayout:
         state = objective.state_dict(prefix=_DENSE_PREFIX)
         self.shapes = {key: value.shape for key, value in state.items() if torch.is_tensor(value)}
         self.labels = labelled_axes(objective, _DENSE_PREFIX)
+        self.roles = {key: key for key in self.shapes} | _mlp_roles(objective)
+
+
+def _mlp_roles(objective: Objective) -> dict[str, str]:
+    """Name each MLP's tensors by their layer's depth, since batch norm shifts their keys."""
+    roles = {}
+    for path, module in objective.named_modules(prefix=_DENSE_PREFIX.rstrip(".")):
+        if not isinstance(module, MLP):
+            continue
+        depth = 0
+        for index, layer in module.named_children():
+            depth += isinstance(layer, nn.ReLU)
+            kind = "norm" if isinstance(layer, nn.BatchNorm1d) else "linear"
+            for name in layer.state_dict():
+                roles[f"{path}.{index}.{name}"] = f"{path}.{kind}{depth}.{name}"
+    return roles
 
 
 def match_runs(old: Encoder, new: Encoder) -> Matching:
@@ -68,6 +86,7 @@ class _RunMatcher:
         self._matching = Matching()
         self._old_layout = _ModelLayout(self._old_without_changed_numbers())
         self._new_layout = _ModelLayout(new)
+        self._old_key_by_role = {role: key for key, role in self._old_layout.roles.items()}
 
     def match(self) -> Matching:
         for table in self._new_layout.tables.values():
@@ -108,12 +127,13 @@ class _RunMatcher:
             self._matching.matches[table.key] = Match(old_table.key, rows)
 
     def _match_dense(self, key: str) -> None:
-        old_shape, shape = self._old_layout.shapes.get(key), self._new_layout.shapes[key]
+        old_key = self._old_key_by_role.get(self._new_layout.roles[key], "")
+        old_shape, shape = self._old_layout.shapes.get(old_key), self._new_layout.shapes[key]
         if old_shape is None or len(old_shape) != len(shape):
             return
         index_maps: dict[int, Any] = {}
         for axis, (old_size, size) in enumerate(zip(old_shape, shape, strict=True)):
-            old_labels = self._old_layout.labels.get(key, {}).get(axis)
+            old_labels = self._old_layout.labels.get(old_key, {}).get(axis)
             labels = self._new_layout.labels.get(key, {}).get(axis)
             if isinstance(labels, str):  # The model's own table of this feature.
                 rows = self._match_rows(labels) if old_labels == labels else None
@@ -121,7 +141,7 @@ class _RunMatcher:
             elif old_labels != labels or old_size != size:
                 index_maps[axis] = _match_labels(old_labels or (), labels or ())
         if None not in index_maps.values():
-            self._matching.matches[key] = Match(key, index_maps)
+            self._matching.matches[key] = Match(old_key, index_maps)
 
     def _match_rows(self, name: str) -> IndexMaps | None:
         """Say where a table's rows come from, or None if the old ones mean something else."""

@@ -160,3 +160,14 @@ def test_frozen_pretrained_vectors_win_and_a_rescaled_number_starts_fresh(shop, 
     assert new["tables.plain.embedding_bags.t_item.weight"][:, :2].unique().tolist() == [2]
     same = old["objective.model.deep.0.weight"] == new["objective.model.deep.0.weight"]
     assert same.all(dim=0).tolist() == [True] * 18 + [False]
+
+
+def test_adding_batch_norm_keeps_each_layers_weights_and_gives_no_norm_a_layers_bias(shop):
+    deep = "model.hidden=[8, 8, 8, 8]"
+    old = train(shop, deep, "train.max_steps=2")
+    added = ["model.batch_norm=true", f"train.warm_start={old.folder}"]
+    before, after = old.weights(), train(shop, deep, *added, *STILL, name="new").weights()
+    prefix = "objective.model.deep"
+    for depth in range(4):
+        assert after[f"{prefix}.{4 * depth}.weight"].equal(before[f"{prefix}.{3 * depth}.weight"])
+        assert not after[f"{prefix}.{4 * depth + 1}.bias"].any()
