@@ -8,7 +8,7 @@ from recpatch.model_parallel.zch.hashing import GOLDEN_RATIO, hash_ids
 
 NO_ROW = -1
 _SLOTS_PER_ROW = 4
-# A pass reads about this many slots, or at least two for each id. A few ids then need only one.
+# A pass reads about this many slots, or one for each id. A few ids then need only one pass.
 _SLOTS_PER_PASS = 2**11
 _MAX_WINDOW = 32
 
@@ -68,7 +68,7 @@ class HashIndex:
 
     def _window(self, starts: torch.Tensor) -> torch.Tensor:
         """Return the slots to read next, as [ids, slots]."""
-        size = min(max(2, _SLOTS_PER_PASS // len(starts)), _MAX_WINDOW)
+        size = min(max(1, _SLOTS_PER_PASS // len(starts)), _MAX_WINDOW)
         return (starts[:, None] + torch.arange(size, device=starts.device)) % len(self._slots)
 
 

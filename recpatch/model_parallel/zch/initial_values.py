@@ -9,7 +9,8 @@ from recpatch.model_parallel.zch.hashing import GOLDEN_RATIO, hash_ids
 from recpatch.patches.internal.tables import derive_seed, record, seeded
 
 # Changing this changes every user's initial values.
-_SAMPLE_ROWS = 2**12
+_SAMPLE_BITS = 12
+_SAMPLE_ROWS = 2**_SAMPLE_BITS
 
 
 class InitialValues:
@@ -25,13 +26,16 @@ class InitialValues:
             sample[:, : config.embedding_dim] = _draw_sample(config, table_seed)
         self._samples = samples.to(device)
         self._seeds = torch.tensor(seeds, device=device)
-        self._columns = torch.arange(width, device=device)
+        # The top bits of a product with a random odd factor are a hash of their own, and cheap.
+        self._factors = hash_ids(torch.arange(1, width + 1, device=device) * GOLDEN_RATIO) * 4 + 1
 
     def of(self, tables: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """Return a row for each id, as wide as the widest table."""
-        keys = hash_ids(ids ^ self._seeds[tables])
-        picks = hash_ids(keys[:, None] + self._columns * GOLDEN_RATIO) // (2**62 // _SAMPLE_ROWS)
-        return self._samples[tables[:, None], picks, self._columns]
+        picks = hash_ids(ids ^ self._seeds[tables])[:, None] * self._factors
+        picks >>= 64 - _SAMPLE_BITS
+        picks &= _SAMPLE_ROWS - 1
+        picks += tables[:, None] * _SAMPLE_ROWS
+        return self._samples.flatten(0, 1).gather(0, picks)
 
 
 @torch.no_grad()
