@@ -100,10 +100,13 @@ def replica_optimizer(weight: Any) -> Any:
     return None
 
 
-def frozen_names(unsharded: Any) -> frozenset[str]:
+def frozen_names(collection: Any) -> frozenset[str]:
     """Return the names of the tables whose weight has `requires_grad=False`."""
-    tables = table_modules(unsharded)
-    return frozenset(name for name, table in tables.items() if not table.weight.requires_grad)
+    weights = {name: table.weight for name, table in table_modules(collection).items()}
+    if hasattr(collection, "_lookups"):
+        # Once sharded, only a `FreezableWeight`, which wraps TorchRec's, has a flag that counts.
+        weights = {name: weight for name, weight in weights.items() if "weight" in vars(weight)}
+    return frozenset(name for name, weight in weights.items() if not weight.requires_grad)
 
 
 def table_configs(collection: Any) -> list[Any]:

@@ -311,3 +311,71 @@ def test_the_manual_s_recipe_gives_the_same_vectors_on_one_rank_and_on_three():
     alone = on_ranks(1, run)[0]
     assert 0 < alone.any(dim=1).sum() < len(IDS)
     torch.testing.assert_close(on_ranks(3, run)[0], alone)
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "table_wise", "data_parallel", None])
+def test_a_frozen_table_keeps_its_ids_and_vectors_until_it_is_thawed(sharding):
+    def run():
+        tables = [Table("t", ["f"], sharding, rows=3), Table("u", ["g"], sharding, rows=3)]
+        if sharding:
+            module, planned = unsharded(tables, eviction="lru")
+        else:
+            module = Lookup(recpatch.ZchCollection(collection(tables, device=CPU), eviction="lru"))
+        module.tables._embedding_module.embedding_bags["t"].requires_grad_(False)
+        model = module
+        if sharding:
+            model = recpatch.DistributedModelParallel(module, device=CPU, **planned)
+        weight = module.tables._embedding_module.embedding_bags["t"].weight
+
+        def learn_and_read(ids, *, frozen):
+            weight.requires_grad_(not frozen)
+            learn(model, {"f": [ids], "g": [ids]})
+            return vectors(model, [1, 2, 3, 4, 5], "fg")
+
+        before = learn_and_read([1, 2], frozen=False)
+        during = learn_and_read([3, 4], frozen=True)
+        assert torch.equal(during["f"], before["f"])
+        assert during["g"].any(dim=1).tolist() == [False, False, True, True, False]
+        after = learn_and_read([5], frozen=False)
+        assert after["f"].any(dim=1).tolist() == [True, False, False, False, True]
+
+    on_ranks(2 if sharding else 1, run)
+
+
+def test_loading_a_state_dict_forgets_the_ids_that_were_waiting():
+    def run():
+        model = build(ONE_TABLE, evict_every=2)
+        start = copy.deepcopy(model).state_dict()
+        learn(model, {"f": [[1, 1, 2, 2]]})
+        model.load_state_dict(start)
+        for _ in range(2):
+            learn(model, {"f": [[3]]})
+        assert vectors(model, [1, 2, 3])["f"].any(dim=1).tolist() == [False, False, True]
+
+    on_ranks(2, run)
+
+
+def test_torchrec_s_full_table_trains_on_with_its_optimizer_state(tmp_path):
+    tables, ids = [Table("t", ["f"], rows=12)], list(range(100, 140))
+
+    def learn_from_residents(model):
+        is_resident = vectors(model, ids)["f"].any(dim=1)
+        learn(model, {"f": [torch.tensor(ids)[is_resident].tolist()]})
+        return vectors(model, ids)["f"]
+
+    def with_torchrec():
+        recpatch.patches.apply(enable=["zch_even_routing", "zch_unknown_ids"])
+        model = shard(zch_collection(tables), tables, **ADAGRAD)
+        # Each id has its own count, and so its own sum of squared gradients.
+        learn(model, {"f": [ids[start:] for start in range(len(ids))]})
+        recpatch.save_checkpoint(tmp_path, model)
+        return learn_from_residents(model)
+
+    def converted():
+        model = build(tables)
+        recpatch.load_checkpoint(tmp_path, model)
+        return learn_from_residents(model)
+
+    expected = on_ranks(3, with_torchrec)[0]
+    assert expected.any(dim=1).sum() == 9
+    torch.testing.assert_close(on_ranks(2, converted)[0], expected, rtol=0, atol=1e-6)

@@ -16,7 +16,7 @@ from recpatch.model_parallel.zch.initial_values import InitialValues
 from recpatch.model_parallel.zch.pending_ids import PendingIds, from_all_ranks
 from recpatch.model_parallel.zch.row_writer import RowWriter
 from recpatch.patches.internal.kernels import as_jagged, copy_with, select_keys
-from recpatch.patches.internal.tables import table_configs
+from recpatch.patches.internal.tables import frozen_names, table_configs
 
 
 class ZchCollection(nn.Module):
@@ -24,7 +24,8 @@ class ZchCollection(nn.Module):
 
     It takes any 64-bit ids, and returns what the collection returns. In training mode, new ids get
     rows, and once a table is full they evict colder ones. An id without a row reads zeros, for
-    which each table keeps its last row. Every rank must call it for every batch.
+    which each table keeps its last row. A frozen table admits and evicts nothing. Every rank must
+    call it for every batch.
 
     Each of `eviction`, `evict_every` and `admit_after` is one value, or a dict by table name.
 
@@ -104,8 +105,9 @@ class ZchCollection(nn.Module):
         if self.training:
             self._count(tables, is_hit=rows != NO_ROW)
             self._step += 1
-            self._pending.add(tables, ids, torch.full_like(ids, self._step))
-            self._admit_if_due()
+            frozen = frozen_names(self._embedding_module)
+            self._note_lookups(tables, ids, frozen)
+            self._admit_if_due(frozen)
         if self._new_rows is not None:
             may_differ = (~id_map.owns(tables, ids, rows)).nonzero()[:, 0]
             rows[may_differ] = id_map.find(tables[may_differ], ids[may_differ])
@@ -117,8 +119,20 @@ class ZchCollection(nn.Module):
         self._lookup_counts = lookups.index_add(0, tables, torch.ones_like(tables))
         self._hit_counts = hits.index_add(0, tables, is_hit.long())
 
-    def _admit_if_due(self) -> None:
-        is_due = [self._step % table.evict_every == 0 for table in self._tables]
+    def _note_lookups(
+        self, tables: torch.Tensor, ids: torch.Tensor, frozen: frozenset[str]
+    ) -> None:
+        if frozen:
+            trains = [table.name not in frozen for table in self._tables]
+            is_kept = torch.tensor(trains, device=tables.device)[tables]
+            tables, ids = tables[is_kept], ids[is_kept]
+        self._pending.add(tables, ids, torch.full_like(ids, self._step))
+
+    def _admit_if_due(self, frozen: frozenset[str]) -> None:
+        is_due = [
+            self._step % table.evict_every == 0 and table.name not in frozen
+            for table in self._tables
+        ]
         if not any(is_due):
             return
         seen = from_all_ranks(self._pending.take(is_due), self._group())
@@ -182,6 +196,7 @@ class ZchCollection(nn.Module):
             entries = {name: state_dict[key] for name, key in keys.items()}
             state.load_entries(self._id_map, number, table, entries)
             self._step = int(entries[state.STEP])
+            self._pending.take([other is table for other in self._tables])
 
     def _prefixes(self, prefix: str) -> Iterator[tuple[int, TableOptions, str]]:
         for number, table in enumerate(self._tables):
