@@ -20,7 +20,7 @@ from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.tasks.predictions import PredictionColumns
 from tests.support.commands import cli, read_rows, write_rows
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import ROOT, mistake, train, verified
 
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 0.5}"]
@@ -241,6 +241,12 @@ def test_a_bad_metric_is_named_on_every_rank(shop, metrics, cause):
     overrides = [f"tasks.clicked.metrics={{{metrics}}}", "train.max_steps=1"]
     message = mistake(recpatch.train, shop, overrides, ranks=2)
     assert re.search(f"tasks.clicked.metrics.{cause}", message)
+
+
+def test_a_metric_that_raises_is_named_with_what_it_was_given(shop):
+    metric = "tasks.clicked.metrics.mine.function=sklearn.metrics:accuracy_score"
+    with pytest.raises(RankError, match=r"metrics.mine was given labels of shape \[400\] and"):
+        train(shop, metric, "train.max_steps=1", ranks=2)
 
 
 @pytest.mark.parametrize(

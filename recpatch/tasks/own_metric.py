@@ -65,7 +65,15 @@ class OwnMetric:
         return total / count if count else None
 
     def _call(self, labels: np.ndarray, predictions: np.ndarray) -> float:
-        value = self._function(labels, predictions)
+        try:
+            value = self._function(labels, predictions)
+        except Exception as error:
+            error.add_note(
+                f"{self._config_key} was given labels of shape {list(labels.shape)} and "
+                f"predictions of shape {list(predictions.shape)}. For a binary or a multiclass "
+                "task, those are probabilities and not labels."
+            )
+            raise
         if value is None:
             return math.nan
         if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
