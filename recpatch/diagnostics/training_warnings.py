@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from recpatch.data.columns.classes import lookalike_labels
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.world import World
 from recpatch.parallel import BatchNorm1d, Dropout
@@ -30,6 +31,11 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
         absent = [label for label, count in encoder.class_counts(name).items() if not count]
         if absent:
             yield f"no training row has {len(absent)} of the classes of {name!r}: {absent!s:.80}"
+        if lookalikes := lookalike_labels(encoder.class_counts(name)):
+            yield (
+                f"{name!r} has labels that look alike, and each is a class of its own: "
+                f"{', '.join(map(str, lookalikes)):.200}"
+            )
         if config.data.negatives:
             continue  # The labels come from the sampling, and not from a column.
         label_columns = {use.name for use in task.used_columns()}

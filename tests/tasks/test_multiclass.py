@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,7 @@ from recpatch.config.loader import load_config
 from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
+from recpatch.diagnostics.training_warnings import config_warnings
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.models.layers import TaskOutputs
 from recpatch.tasks.objective import Objective
@@ -221,3 +223,14 @@ def test_one_class_is_refused(config, rows, tmp_path):
     same = write_rows(tmp_path / "same.csv", [{**row, "stay": "long"} for row in rows])
     with pytest.raises(recpatch.UserError, match=r"tasks.stay: needs at least two .*\['long'\]"):
         prepared(config, f"data.train={same}")
+
+
+@pytest.mark.parametrize("stray", ["long ago", "LONG", "long.", "lo\xa0ng", "\uff4cong"])
+def test_labels_that_look_alike_get_a_note(config, rows, stray):
+    for row in rows[::7]:
+        row["stay"] = stray
+    write_rows(config["data"]["train"], rows)
+    world = SimpleNamespace(device=torch.device("cpu"))
+    notes = [note for note in config_warnings(prepared(config).encoder, world) if "alike" in note]
+    expected = [] if stray == "long ago" else [str(sorted(["long", stray]))]
+    assert [note.partition(": ")[2] for note in notes] == expected

@@ -1,6 +1,7 @@
 """Class labels. They are compared as ids are, so 3, "3" and 3.0 are one class."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -39,6 +40,16 @@ def canonical_label(code: int, text: str) -> ClassLabel:
 def sorted_labels(labels: Iterable[ClassLabel]) -> list[ClassLabel]:
     """Sort numbers by value, and put texts after them."""
     return sorted(labels, key=lambda label: (isinstance(label, str), label))
+
+
+def lookalike_labels(classes: Iterable[ClassLabel]) -> list[list[str]]:
+    """Group the texts that differ only in case, spaces, a letter's width or a final full stop."""
+    groups: dict[str, list[str]] = {}
+    for label in classes:
+        if isinstance(label, str):
+            words = unicodedata.normalize("NFKC", label).casefold().rstrip(".").split()
+            groups.setdefault("".join(words), []).append(label)
+    return [labels for labels in groups.values() if len(labels) > 1]
 
 
 def labels_as_arrow(classes: Sequence[ClassLabel]) -> pa.Array:
