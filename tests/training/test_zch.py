@@ -56,3 +56,14 @@ def test_with_dropout_batch_norm_and_l2_all_at_once(shop, optimizers):
 def test_verify_agrees_while_the_tables_evict(shop):
     found = verified(shop, *TABLES)
     assert found, str(found)
+
+
+def test_lru_goes_on_evicting_after_a_warm_start_that_adds_a_zch_table(shop):
+    settings = ["features.user={type: id, zch: 6, eviction: lru}", "train.batch_size=4"]
+    old = train(shop, *settings, name="old")
+    settings.append(f"train.warm_start={old.folder}")
+    same = train(shop, *settings, name="same")
+    added = train(shop, *settings, "features.item={type: id, zch: 50}", name="added")
+    expected = [entry["user"] for entry in statistics(same)]
+    assert sum(entry["evictions"] for entry in expected) > 0
+    assert [entry["user"] for entry in statistics(added)] == expected

@@ -188,6 +188,7 @@ class ZchCollection(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        steps = []
         for number, table, table_prefix in self._prefixes(prefix):
             keys = {name: table_prefix + name for name in state.entry_names(table)}
             if missing := [key for key in keys.values() if key not in state_dict]:
@@ -195,8 +196,13 @@ class ZchCollection(nn.Module):
                 continue
             entries = {name: state_dict[key] for name, key in keys.items()}
             state.load_entries(self._id_map, number, table, entries)
-            self._step = int(entries[state.STEP])
-            self._pending.take([other is table for other in self._tables])
+            steps.append(int(entries[state.STEP]))
+        # After a partial load, a new table is at step 0. LRU needs a step past all of its scores.
+        step = max(steps, default=self._step)
+        # A checkpoint has set its step and its pending ids by now. Those of another step are stale.
+        if step != self._step:
+            self._pending = PendingIds()
+        self._step = step
 
     def _prefixes(self, prefix: str) -> Iterator[tuple[int, TableOptions, str]]:
         for number, table in enumerate(self._tables):
