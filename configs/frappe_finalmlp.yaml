@@ -3,7 +3,7 @@ extends: frappe_deepfm.yaml
 output_dir: runs/frappe_finalmlp
 model:
   type: finalmlp
-  embedding_dim: 10
+  embedding_dim: 20
   hidden: [400]
   second_hidden: [100]
   gate_features: [user]
