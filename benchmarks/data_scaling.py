@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from recpatch.config.loader import load_config
-from recpatch.data.batch import rank_batch
+from recpatch.data.collate import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.data.sampler import GlobalBatchSampler

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recpatch.config.loader import load_config
+from recpatch.data.loader import TrainingBatches
 from recpatch.data.prepare.dataset import Dataset, prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.data.sampler import GlobalBatchSampler
@@ -54,7 +55,8 @@ def timed_rounds(dataset: Dataset, world: World) -> Iterator[float]:
     model, rows = ShardedModel(dataset.encoder, world), dataset.training_rows()
     sampler = GlobalBatchSampler(len(rows), model.config.train.batch_size, 0)
     all_steps = range((WARM_UP_ROUNDS + ROUNDS) * STEPS_A_ROUND)
-    steps = model.train(model.loader(rows, sampler, all_steps, training=True))
+    batches = TrainingBatches(model.config, rows, sampler, dataset.catalogue)
+    steps = model.train(batches.loader(all_steps, world.rank, world.size))
     while True:
         started = time.process_time()
         for _ in range(STEPS_A_ROUND):

@@ -13,7 +13,7 @@ from recpatch.bundle.input_conversion import InputConverter
 from recpatch.bundle.manifest import Manifest
 from recpatch.bundle.onnx_graph import onnx_feeds
 from recpatch.bundle.scorer import Scorer
-from recpatch.data.batch import collate
+from recpatch.data.collate import collate
 from recpatch.data.rows import Rows
 from recpatch.errors import UserError
 from recpatch.tasks.predictions import PredictionColumns

@@ -25,8 +25,7 @@ def onnx_feeds(scorer: Scorer, batch: Batch) -> dict[str, np.ndarray]:
         ids = batch.padded(name, length)
         rows = scorer.tables[config.table_of(name)].rows_of(ids)
         feeds[f"ids/{name}"] = rows.masked_fill(ids == NO_ID, -1)
-        if config.features[name].has_weights and batch.id_weights is not None:
-            weights = batch.id_weights.split(batch.ids_per_key)[batch.keys.index(name)]
+        if config.features[name].has_weights and (weights := batch.weights_of(name)) is not None:
             feeds[f"weights/{name}"] = torch.zeros(ids.shape).masked_scatter(ids != NO_ID, weights)
     if spec.numbers:
         feeds["numbers"] = batch.numbers

@@ -10,16 +10,17 @@ from safetensors.torch import load_file
 
 from recpatch.bundle.manifest import CONTEXT_FILE, DENSE_FILE, FITTED_FILE, Manifest, table_file
 from recpatch.bundle.tables import StoredTable
-from recpatch.data.batch import Batch, collate
+from recpatch.data.batch import Batch
+from recpatch.data.collate import collate
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.rows import Rows
+from recpatch.data.step_items import catalogue_batch, with_query_items
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings, pool_jagged
-from recpatch.models.interface import ModelInputs
+from recpatch.models.inputs import can_pack, pack_embeddings, pool_jagged
 from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
 from recpatch.tasks.head import ModelOutputs
@@ -28,6 +29,8 @@ from recpatch.tasks.objective import Objective
 _BATCH_ROWS = 2048
 # The key in DENSE_FILE of the item tower's output for all items.
 ITEM_VECTORS = "item_vectors"
+# What the keys of the sequence readers start with there. The other keys are the model's.
+SEQUENCES = ".sequences."
 
 
 class Scorer:
@@ -50,7 +53,7 @@ class Scorer:
             self.objective = Objective(self.encoder, RankGroup(alone=True)).eval()
         self._load_dense_weights(folder)
 
-        specs = describe_tables(self.encoder, self.objective.spec)
+        specs = describe_tables(self.encoder)
         # By the feature that owns the table.
         self.tables = {
             t.feature: StoredTable(folder / table_file(config, t.feature)) for t in specs
@@ -60,6 +63,10 @@ class Scorer:
     def _load_dense_weights(self, folder: Path) -> None:
         state = load_file(folder / DENSE_FILE)
         item_vectors = state.pop(ITEM_VECTORS, None)
+        of_sequences = [key for key in state if key.startswith(SEQUENCES)]
+        self.objective.sequences.load_state_dict(
+            {key.removeprefix(SEQUENCES): state.pop(key) for key in of_sequences}, assign=True
+        )
         for key, feature in own_tables(self.objective.model).items():
             state[key] = StoredTable(folder / table_file(self.config, feature)).dequantized()
         self.objective.model.load_state_dict(state, assign=True)
@@ -70,20 +77,24 @@ class Scorer:
         """Yield each batch of the rows with the model's outputs."""
         for part in _split_into_batches(rows):
             batch = collate(self.config, part, len(part), len(part), training=False)
-            yield batch, self.objective.run_model(self._model_inputs(batch))
+            batch = with_query_items(self.config, self.context.catalogue, batch)
+            yield batch, self._outputs(batch)
 
     def compute_item_vectors(self) -> torch.Tensor:
         """Run the item tower on the whole catalogue."""
-        assert self.context.catalogue is not None
-        return torch.cat([outputs["items"] for _, outputs in self.score(self.context.catalogue)])
+        catalogue = self.context.catalogue
+        assert catalogue is not None
+        parts = np.array_split(np.arange(len(catalogue)), -(-len(catalogue) // _BATCH_ROWS))
+        batches = (catalogue_batch(self.config, catalogue, part) for part in parts)
+        return torch.cat([self._outputs(batch)["items"] for batch in batches])
 
-    def _model_inputs(self, batch: Batch) -> ModelInputs:
+    def _outputs(self, batch: Batch) -> ModelOutputs:
         spec, looked_up = self.objective.spec, self._look_up(batch)
         if can_pack(spec):
             names = list(spec.embedding_dims)
             values = torch.from_numpy(np.concatenate([looked_up[name] for name in names], axis=1))
-            return make_inputs(spec, batch, pack_embeddings(spec, names, values))
-        return make_inputs(spec, batch, {n: torch.from_numpy(v) for n, v in looked_up.items()})
+            return self.objective.score(pack_embeddings(spec, names, values), batch)
+        return self.objective.score({n: torch.from_numpy(v) for n, v in looked_up.items()}, batch)
 
     def _look_up(self, batch: Batch) -> dict[str, np.ndarray]:
         """Do what TorchRec does in training. NumPy's calls are quicker for a few rows."""
@@ -94,7 +105,7 @@ class Scorer:
         for index, name in enumerate(batch.keys):
             start, stop = stop, stop + batch.ids_per_key[index]
             spec = self._spec_by_reader.get(name)
-            if spec is None:  # The model has its own table.
+            if spec is None:  # The model has its own table, or these ids are items.
                 continue
             vectors = self.tables[spec.feature].look_up(ids[start:stop])
             weights = None if batch.id_weights is None else batch.id_weights[start:stop]

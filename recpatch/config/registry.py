@@ -108,6 +108,7 @@ MODEL_TYPES = Registry(
         "dcnv2": "recpatch.models.configs:DCNv2Config",
         "din": "recpatch.models.configs:DINConfig",
         "finalmlp": "recpatch.models.configs:FinalMLPConfig",
+        "hstu": "recpatch.models.configs:HSTUConfig",
         "mmoe": "recpatch.models.configs:MMoEConfig",
         "ple": "recpatch.models.configs:PLEConfig",
         "sasrec": "recpatch.models.configs:SASRecConfig",

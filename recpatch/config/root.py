@@ -13,11 +13,13 @@ from recpatch.config.schema.data import DataConfig
 from recpatch.config.schema.features import (
     DenseFeature,
     Feature,
+    IdHistory,
     IdSequence,
     Pretrained,
     SparseFeature,
 )
 from recpatch.config.schema.models import ModelConfig
+from recpatch.config.schema.sequences import RowFilter
 from recpatch.config.schema.tasks import ClassTask, Direction, PointwiseTask, RetrievalTask, Task
 from recpatch.config.schema.training import TrainConfig
 from recpatch.config.source_locations import SourceLocations
@@ -90,9 +92,19 @@ class Config(Section):
         return {name: f for name, f in self.features.items() if isinstance(f, IdSequence)}
 
     @property
-    def history_features(self) -> dict[str, IdSequence]:
+    def history_features(self) -> dict[str, IdHistory]:
         """The sequences that are made of each user's earlier rows."""
-        return {name: f for name, f in self.sequence_features.items() if f.is_history}
+        return {name: f for name, f in self.features.items() if isinstance(f, IdHistory)}
+
+    @property
+    def history_filters(self) -> dict[str, RowFilter]:
+        """By history, its `where`: the columns of the matrix `is_event`."""
+        return {name: f.where for name, f in self.history_features.items() if f.where}
+
+    @property
+    def keeps_only_events(self) -> bool:
+        """A next-item model learns and is evaluated on the rows that its history keeps."""
+        return self.model.trains_on_windows and bool(self.history_filters)
 
     @property
     def single_id_features(self) -> list[str]:
@@ -164,7 +176,25 @@ class Config(Section):
     def item_features(self) -> set[str]:
         """The features that describe a retrieval task's item, and so are not part of a query."""
         task = self.retrieval
-        return {task.item, *self.model.item_tower_features} if task else set()
+        if not task:
+            return set()
+        return {task.item, *(task.item_features or ()), *self.model.item_tower_features}
+
+    @property
+    def samples_negatives(self) -> bool:
+        """Whether a retrieval task trains with a sampled softmax."""
+        task = self.retrieval
+        return bool(task and task.negatives)
+
+    @property
+    def has_item_tower(self) -> bool:
+        """Whether the model computes each item's vector from its features."""
+        return self.model.has_item_tower or self.samples_negatives
+
+    @property
+    def has_own_table(self) -> bool:
+        """Whether the item table is a part of the dense model."""
+        return self.model.has_own_table and not self.samples_negatives
 
     @property
     def label_columns(self) -> list[str]:

@@ -1,22 +1,76 @@
 """One rank's part of a step, as tensors."""
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
 import torch
 
-from recpatch.config.root import Config
 from recpatch.data.columns.ids import MISSING
-from recpatch.data.rows import Bags, Rows
-from recpatch.data.sampler import GlobalBatchSampler
 
 NO_ID = int(MISSING)
 # The fields of a `Batch` that have an entry for each id, and not for each row.
 _ONE_FOR_EACH_ID = "ids", "id_weights", "penalty_weights"
+
+
+@dataclass(frozen=True)
+class FeatureGroup:
+    """The features of a batch's events or items. Their ids are under keys of the batch."""
+
+    # By sparse feature, each entry's number of ids.
+    lengths: dict[str, torch.Tensor]
+    numbers: torch.Tensor
+    # Seconds as float64, or NaN.
+    times: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Negatives:
+    """The sampled items that all rows of a step share."""
+
+    # Of each distinct negative: its index in `StepItems.positions`, and the log of its draws.
+    places: torch.Tensor
+    log_repeats: torch.Tensor
+    # Of each of the step's items: the log of its expected number of draws.
+    log_expected: torch.Tensor
+    # The number of targets on all ranks.
+    global_targets: int
+
+
+@dataclass(frozen=True)
+class StepItems:
+    """The distinct items that a step needs vectors for."""
+
+    # Their positions in the catalogue, sorted. In training all ranks have the same.
+    positions: torch.Tensor
+    # Of those that this rank computes: all, or in training its part of `shares`.
+    features: FeatureGroup
+    shares: tuple[range, ...] = ()
+    negatives: Negatives | None = None
+
+    def places_of(self, positions: torch.Tensor) -> torch.Tensor:
+        return torch.searchsorted(self.positions, positions)
+
+
+@dataclass(frozen=True)
+class SeenItems:
+    """For each real row, the start and the stop of the `items` that its user has seen."""
+
+    items: torch.Tensor
+    spans: torch.Tensor
+
+    @property
+    def counts(self) -> torch.Tensor:
+        return self.spans[:, 1] - self.spans[:, 0]
+
+    def pairs(self, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return some rows, counted from the first of them, each once with each of its items."""
+        counts = self.counts[rows]
+        of_pair = torch.repeat_interleave(counts)
+        shifts = self.spans[rows, 0] - (counts.cumsum(0) - counts)
+        positions = shifts[of_pair] + torch.arange(len(of_pair), device=of_pair.device)
+        return of_pair, self.items[positions]
 
 
 @dataclass(frozen=True)
@@ -33,8 +87,8 @@ class Batch:
     # A rank without rows gets a filler row, so that no model sees an empty batch. This is then 0.
     real_rows: int
     global_rows: int
-    # [2, pairs]: a row, and an item that its user has seen. Only for `mask_seen`, outside training.
-    seen_pairs: torch.Tensor | None = None
+    # Only for `mask_seen`, outside training.
+    seen: SeenItems | None = None
     # One for each id, if any feature has weights.
     id_weights: torch.Tensor | None = None
     sample_weights: torch.Tensor | None = None
@@ -48,6 +102,9 @@ class Batch:
     penalty_weights: torch.Tensor | None = None
     # Of a micro-batch: the batch that it is a part of.
     whole: "Batch | None" = None
+    # By history, what its events carry.
+    events: dict[str, FeatureGroup] = field(default_factory=dict)
+    items: StepItems | None = None
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a feature's ids, and each row's number of them."""
@@ -72,7 +129,8 @@ class Batch:
         is_kept = is_in_part.flatten().repeat_interleave(self.lengths)
         parts: dict[str, Any] = {
             name: tensor[is_kept] if name in _ONE_FOR_EACH_ID else tensor[rows]
-            for name, tensor in self.tensors().items()
+            for name, tensor in vars(self).items()
+            if isinstance(tensor, torch.Tensor)
         }
         parts["lengths"] = lengths[:, rows].flatten()
         return replace(
@@ -84,70 +142,27 @@ class Batch:
             whole=self,
         )
 
-    def seen(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        return None if self.seen_pairs is None else (self.seen_pairs[0], self.seen_pairs[1])
+    def weights_of(self, key: str) -> torch.Tensor | None:
+        if self.id_weights is None:
+            return None
+        return self.id_weights.split(self.ids_per_key)[self.keys.index(key)]
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    def map_tensors(self, function: Callable[[torch.Tensor], Any]) -> Self:
+        """Apply a function to every tensor, also to those of the events and the items."""
+        return _map_tensors(self, function)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        moved: dict[str, Any] = {
-            name: tensor.to(device, non_blocking=non_blocking)
-            for name, tensor in self.tensors().items()
-        }
-        return replace(self, **moved)
+        return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
-@dataclass
-class BatchLoader:
-    """Iterates over one rank's batches for some steps."""
-
-    config: Config
-    rows: Rows
-    sampler: GlobalBatchSampler
-    steps: range
-    rank: int
-    world_size: int
-    training: bool
-    # Is applied to each batch.
-    transform: Callable[[Batch], Batch] = lambda batch: batch
-    _seconds: float = 0.0
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __iter__(self) -> Iterator[Batch]:
-        for step in self.steps:
-            started = time.perf_counter()
-            global_rows = self.sampler.rows(step)
-            batch = rank_batch(
-                self.config, self.rows, global_rows, self.rank, self.world_size, self.training
-            )
-            batch = self.transform(replace(batch, step=step))
-            self._seconds += time.perf_counter() - started
-            yield batch
-
-    def take_seconds(self) -> float:
-        """Return the time spent on making batches since the last call."""
-        seconds, self._seconds = self._seconds, 0.0
-        return seconds
-
-
-def rank_batch(
-    config: Config,
-    rows: Rows,
-    global_batch: np.ndarray,
-    rank: int,
-    world_size: int,
-    training: bool = True,
-) -> Batch:
-    """Make one rank's part of the global batch, which is given by its row numbers."""
-    rows_by_rank = split_rows(range(len(global_batch)), world_size)
-    local_batch = global_batch[rows_by_rank[rank].start : rows_by_rank[rank].stop]
-    local_rows = rows.take(local_batch if len(local_batch) else global_batch[:1])
-    batch = collate(config, local_rows, len(local_batch), len(global_batch), training)
-    return replace(batch, rank=rank, rows_by_rank=rows_by_rank)
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _map_tensors(item, function) for key, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **_map_tensors(vars(value), function))
+    return value
 
 
 def split_rows(rows: range, count: int) -> tuple[range, ...]:
@@ -155,72 +170,3 @@ def split_rows(rows: range, count: int) -> tuple[range, ...]:
     size, longer_parts = divmod(len(rows), count)
     starts = [index * size + min(index, longer_parts) for index in range(count + 1)]
     return tuple(rows[start:stop] for start, stop in pairwise(starts))
-
-
-def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
-    """Turn encoded rows into tensors. Missing ids are dropped, and so are those of a filler row."""
-    is_real = real_rows > 0
-    single_ids = np.ascontiguousarray(rows.matrices["ids"].T)
-    is_present = (single_ids != MISSING) & is_real
-    lengths = [is_present.ravel()]
-    ids = [single_ids[is_present]]
-    ids_per_key = is_present.sum(axis=1).tolist()
-    weights: list[np.ndarray | None] = [None]
-
-    bags_by_key = dict(rows.bags)
-    for name, feature in config.history_features.items():
-        bags_by_key[name] = _history(rows, feature.of, name, feature.max_length)
-    for bags in bags_by_key.values():
-        is_present = (bags.values != MISSING) & is_real
-        present_before = np.concatenate([[0], np.cumsum(is_present)])
-        lengths.append(np.diff(present_before[bags.offsets]))
-        ids.append(bags.values[is_present])
-        ids_per_key.append(len(ids[-1]))
-        weights.append(None if bags.weights is None else bags.weights[is_present])
-
-    sample_weights = rows.matrices.get("sample_weights")
-    return Batch(
-        keys=[*config.single_id_features, *bags_by_key],
-        lengths=torch.from_numpy(np.concatenate(lengths, dtype=np.int32, casting="unsafe")),
-        ids=torch.from_numpy(np.concatenate(ids)),
-        ids_per_key=ids_per_key,
-        numbers=torch.from_numpy(rows.matrices["numbers"]),
-        labels=torch.from_numpy(rows.matrices["labels"]),
-        groups=torch.from_numpy(rows.matrices["groups"]),
-        real_rows=real_rows,
-        global_rows=global_rows,
-        seen_pairs=None if training else _seen_pairs(config, rows, real_rows),
-        id_weights=_weights_or_ones(ids, weights),
-        sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
-        raw=torch.from_numpy(rows.matrices["raw"]) if "raw" in rows.matrices else None,
-    )
-
-
-def _weights_or_ones(
-    ids: list[np.ndarray], weights: list[np.ndarray | None]
-) -> torch.Tensor | None:
-    if all(part is None for part in weights):
-        return None
-    parts = [
-        np.ones(len(part_ids), np.float32) if part is None else part
-        for part_ids, part in zip(ids, weights, strict=True)
-    ]
-    return torch.from_numpy(np.concatenate(parts))
-
-
-def _history(rows: Rows, id_feature: str, name: str | None, limit: int | None) -> Bags:
-    """New rows may bring a history of their own, under the history feature's `name`."""
-    if name in rows.bags:
-        return rows.bags[name].newest(limit)
-    starts, stops = rows.matrices["spans"].T
-    return Bags.from_spans(rows.timelines[id_feature], starts, stops, limit)
-
-
-def _seen_pairs(config: Config, rows: Rows, real_rows: int) -> torch.Tensor | None:
-    task = config.retrieval
-    if not (task and task.mask_seen):
-        return None
-    name = next((n for n, f in config.history_features.items() if f.of == task.item), None)
-    seen = _history(rows, task.item, name, limit=None)
-    pairs = np.stack([np.repeat(np.arange(len(rows)), seen.lengths), seen.values])
-    return torch.from_numpy(pairs[:, (pairs[0] < real_rows) & (pairs[1] != MISSING)])

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from recpatch.data.timelines import Timelines
 
 _SLICE_ROWS = 2**16
 
@@ -30,9 +33,15 @@ class Bags:
         cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray, limit: int | None = None
     ) -> "Bags":
         """Give each row `values[start:stop]`, or only the last `limit` of them."""
+        positions = cls.of_ranges(starts, stops, limit)
+        return cls(positions.offsets, values[positions.values])
+
+    @classmethod
+    def of_ranges(cls, starts: np.ndarray, stops: np.ndarray, limit: int | None = None) -> "Bags":
+        """Give each row `range(start, stop)`, or only the last `limit` of it."""
         if limit is not None:
             starts = np.maximum(starts, stops - limit)
-        return cls.from_lengths(stops - starts, values[_concatenated_ranges(starts, stops)])
+        return cls.from_lengths(stops - starts, _concatenated_ranges(starts, stops))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -48,15 +57,25 @@ class Bags:
         weights = None if self.weights is None else self.weights[positions]
         return Bags.from_lengths(stops - starts, self.values[positions], weights)
 
+    def where(self, is_kept: np.ndarray) -> "Bags":
+        """Keep the values for which `is_kept` is true."""
+        kept_before = np.concatenate([[0], np.cumsum(is_kept)])
+        weights = None if self.weights is None else self.weights[is_kept]
+        return Bags(kept_before[self.offsets], self.values[is_kept], weights)
+
     def replace_rows(self, where: np.ndarray, other: "Bags") -> "Bags":
         """Take `other`'s list for the rows where `where` is true."""
-        weights = None
-        if self.weights is not None and other.weights is not None:
-            weights = np.append(self.weights, other.weights)
-        lengths = np.append(self.lengths, other.lengths)
-        both = Bags.from_lengths(lengths, np.append(self.values, other.values), weights)
         rows = np.arange(len(where))
-        return both.take(np.where(where, rows + len(rows), rows))
+        return _concatenate_bags([self, other]).take(np.where(where, rows + len(rows), rows))
+
+
+def _concatenate_bags(parts: list[Bags]) -> Bags:
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Bags.from_lengths(
+        np.concatenate([part.lengths for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        np.concatenate(weights) if len(weights) == len(parts) else None,
+    )
 
 
 def _concatenated_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -70,26 +89,32 @@ class Rows:
     """Parsed or encoded rows.
 
     `matrices` has "ids", "numbers", "labels" and "groups", and where they are needed
-    "sample_weights", "spans", "raw" and, until they are encoded, "class_codes". These names are a
-    stored format. Each matrix is row-major, so that a shuffled row costs one read, and not one for
-    each column.
+    "sample_weights", "spans", "raw", "is_event" and, until they are encoded, "class_codes". These
+    names are a stored format. Each matrix is row-major, so that a shuffled row costs one read, and
+    not one for each column.
     """
 
     matrices: dict[str, np.ndarray]
     # By feature, those that have a list of ids in each row.
     bags: dict[str, Bags]
-    # By id feature, its value in all sets' rows, sorted by user and time. A row's "spans" are the
-    # start and the stop of its history in these.
-    timelines: dict[str, np.ndarray] = field(default_factory=dict)
+    # A row's "spans" are the start and the stop of its history in these.
+    timelines: "Timelines | None" = None
 
     def __len__(self) -> int:
         return len(next(iter(self.matrices.values())))
 
     def take(self, rows: np.ndarray) -> "Rows":
         return Rows(
-            {name: matrix.take(rows, axis=0) for name, matrix in self.matrices.items()},
+            {name: _take(matrix, rows) for name, matrix in self.matrices.items()},
             {name: bags.take(rows) for name, bags in self.bags.items()},
             self.timelines,
+        )
+
+    def select(self, names: list[str]) -> "Rows":
+        """Keep the matrices and the bags of these names."""
+        return Rows(
+            {name: self.matrices[name] for name in names if name not in self.bags},
+            {name: self.bags[name] for name in names if name in self.bags},
         )
 
     def slices(self, growth: int = 1) -> Iterator[tuple[int, "Rows"]]:
@@ -121,6 +146,19 @@ class Rows:
             for name, offsets in arrays_under("offsets", arrays).items()
         }
         return cls(arrays_under("matrix", arrays), bags)
+
+
+def _take(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """NumPy's `take` is the quicker, but would first copy all of a matrix's column."""
+    return matrix.take(rows, axis=0) if matrix.flags.c_contiguous else matrix[rows]
+
+
+def concatenate_rows(parts: list[Rows]) -> Rows:
+    first = parts[0]
+    return Rows(
+        {name: np.concatenate([part.matrices[name] for part in parts]) for name in first.matrices},
+        {name: _concatenate_bags([part.bags[name] for part in parts]) for name in first.bags},
+    )
 
 
 def arrays_under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

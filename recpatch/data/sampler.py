@@ -12,12 +12,16 @@ _BLOCK_ROWS = 2**10
 _WINDOW_BLOCKS = 2**10
 
 
-def permutation(count: int, *seeds: int) -> np.ndarray:
-    """Shuffle by sorting hashes, since NumPy's generators may change between releases."""
+def random_words(count: int, *seeds: int) -> np.ndarray:
+    """Return uint64 hashes, since NumPy's generators may change between releases."""
     key = np.zeros(1, np.uint64)
     for seed in seeds:
         key = splitmix64(key ^ np.uint64(seed))
-    return np.argsort(splitmix64(np.arange(count, dtype=np.uint64) + key))
+    return splitmix64(np.arange(count, dtype=np.uint64) + key)
+
+
+def permutation(count: int, *seeds: int) -> np.ndarray:
+    return np.argsort(random_words(count, *seeds))
 
 
 class GlobalBatchSampler:
@@ -63,18 +67,3 @@ class GlobalBatchSampler:
         rows = (starts[:, None] + np.arange(_BLOCK_ROWS)).ravel()
         rows = rows[rows < self.row_count]
         return rows[permutation(len(rows), self._seed or 0, epoch, window)]
-
-
-class ContiguousRankSampler(GlobalBatchSampler):
-    """Over all steps, each rank gets one contiguous range of the rows, in order."""
-
-    def __init__(self, row_count: int, batch_size: int, world_size: int) -> None:
-        self._rows_per_rank = max(1, batch_size // world_size)
-        super().__init__(row_count, self._rows_per_rank * world_size)
-        sizes = row_count // world_size + (np.arange(world_size) < row_count % world_size)
-        self._stops = np.cumsum(sizes)
-        self._starts = self._stops - sizes
-
-    def rows(self, step: int) -> np.ndarray:
-        rows = self._starts[:, None] + step * self._rows_per_rank + np.arange(self._rows_per_rank)
-        return rows[rows < self._stops[:, None]]

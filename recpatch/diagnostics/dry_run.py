@@ -75,7 +75,7 @@ def _describe_plan(encoder: Encoder, topology: Topology) -> Iterator[str]:
     encoder.fitted["item_counts"] = np.ones(1)  # No catalogue was built, and a plan needs none.
     objective = Objective.on_meta_device(encoder)
     check_dense_model_fits(config, objective, topology)
-    tables = describe_tables(encoder, objective.spec)
+    tables = describe_tables(encoder)
     sharders = make_sharders(config, torch.device(topology.compute_device))
     plan = make_plan(config, tables, Network(config, tables, objective), sharders, topology)
     if tables:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.classes import lookalike_labels
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.world import World
@@ -39,8 +40,8 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
         if config.data.negatives:
             continue  # The labels come from the sampling, and not from a column.
         label_columns = {use.name for use in task.used_columns()}
-        for feature_name, feature in config.features.items():
-            if label_columns.intersection(feature.value_columns):
+        for feature_name in FeatureRoles(config).of_rows:
+            if label_columns.intersection(config.features[feature_name].value_columns):
                 yield f"the feature {feature_name!r} gives away the label of {name!r}"
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from recpatch.config.feature_roles import FeatureRoles, item_key
+from recpatch.config.root import Config
 from recpatch.config.schema.training import FULL_PRECISION
-from recpatch.data.batch import Batch, rank_batch
+from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.loader import TrainingBatches
 from recpatch.data.prepare.dataset import Dataset
-from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
@@ -35,16 +37,17 @@ def verify_config(dataset: Dataset, world: World, steps: int) -> Verification:
     comparator = Comparator(world.control)
     rows = dataset.training_rows()
     sampler = GlobalBatchSampler(len(rows), config.train.batch_size, config.seed)
-    penalties = PenaltyWeights(config, rows)
+    batches = TrainingBatches(config, rows, sampler, dataset.catalogue)
     checkers: list[Any] = []
 
     def global_batch() -> Batch:
-        step = comparator.step - 1
-        return replace(rank_batch(config, rows, sampler.rows(step), 0, world_size=1), step=step)
+        return batches.of_rank(comparator.step - 1, rank=0, world_size=1)
 
     def create_checkers(network: Network) -> None:
         reference = Objective(encoder, RankGroup(alone=True))
-        checkers.append(_DenseChecker(network.objective, reference, global_batch, comparator))
+        checkers.append(
+            _DenseChecker(config, network.objective, reference, global_batch, comparator)
+        )
         checkers.append(TableChecker(network, comparator, _TOLERANCE))
 
     model = ShardedModel(encoder, world, before_sharding=create_checkers)
@@ -53,9 +56,7 @@ def verify_config(dataset: Dataset, world: World, steps: int) -> Verification:
     table_checker.watch(model.network)
     difference = None
     try:
-        for _ in model.train(
-            model.loader(rows, sampler, range(steps), training=True, transform=penalties.add_to)
-        ):
+        for _ in model.train(batches.loader(range(steps), world.rank, world.size)):
             dense_checker.check_gradients()
             table_checker.check_updates()
             comparator.step += 1
@@ -81,11 +82,13 @@ class _DenseChecker:
 
     def __init__(
         self,
+        config: Config,
         objective: Objective,
         reference: Objective,
         global_batch: Callable[[], Batch],
         comparator: Comparator,
     ) -> None:
+        self._item_keys = set(map(item_key, FeatureRoles(config).of_items))
         self._objective = objective
         self._reference = reference
         self._global_batch = global_batch
@@ -98,8 +101,12 @@ class _DenseChecker:
         _, result = returned
         local = {name: part.detach().cpu() for name, part in result.looked_up().items()}
         by_rank = self._comparator.from_all((result.batch.real_rows, local))
+        # A rank without rows has pooled a filler row, but may have real items.
         looked_up = {
-            name: torch.cat([parts[name] for rows, parts in by_rank if rows]) for name in local
+            key: torch.cat(
+                [parts[key] for rows, parts in by_rank if rows or key in self._item_keys]
+            )
+            for key in local
         }
 
         reference, batch = self._reference, self._global_batch()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from recpatch.bundle.manifest import (
     CONTEXT_FILE,
@@ -22,7 +22,7 @@ from recpatch.bundle.manifest import (
     portable,
     table_file,
 )
-from recpatch.bundle.scorer import ITEM_VECTORS, Scorer, serialize_table
+from recpatch.bundle.scorer import ITEM_VECTORS, SEQUENCES, Scorer, serialize_table
 from recpatch.bundle.tables import BLOCK_ROWS, quantize
 from recpatch.checkpoint.reader import TensorReader
 from recpatch.checkpoint.shards import Shard
@@ -44,6 +44,7 @@ from recpatch.utils.atomic_io import flush, writing_to
 
 # What the dense model's keys start with in a checkpoint.
 _DENSE_PREFIX = "model.objective.model."
+_SEQUENCES_PREFIX = "model.objective.sequences."
 _COPY_BLOCK_ROWS = 4 * BLOCK_ROWS
 
 
@@ -119,7 +120,7 @@ def write_bundle(run: TrainedRun, folder: Path) -> Manifest:
 
 
 def _write_context(run: TrainedRun, path: Path) -> None:
-    catalogue = run.context.catalogue if run.config.model.has_item_tower else None
+    catalogue = run.context.catalogue if run.config.has_item_tower else None
     arrays = ServingContext(run.context.histories, catalogue).to_arrays()
     for index, side in enumerate(run.side_tables()):
         _ = side.index  # Raises for a key that repeats.
@@ -134,9 +135,10 @@ def _write_dense_weights(run: TrainedRun, folder: Path, skipped_keys: list[str])
         if f"model.{key}".startswith(_DENSE_PREFIX):
             raise UserError(f"a bundle holds only tensors, and the model's {key} is not one")
     weights = {
-        key.removeprefix(_DENSE_PREFIX): checkpoint.whole(key)
+        new_prefix + key.removeprefix(prefix): checkpoint.whole(key)
+        for prefix, new_prefix in ((_DENSE_PREFIX, ""), (_SEQUENCES_PREFIX, SEQUENCES))
         for key in checkpoint.shapes
-        if key.startswith(_DENSE_PREFIX) and key not in skipped_keys
+        if key.startswith(prefix) and key not in skipped_keys
     }
     save_file(weights, folder / DENSE_FILE)
     # safetensors leaves its file readable by the owner alone.
@@ -149,12 +151,12 @@ def write_tables(run: TrainedRun, folder: Path, features: Collection[str]) -> li
     encoder = Encoder(config, run.encoder.fitted)
     objective = Objective.on_meta_device(encoder)
     # A table's key depends on options of training, which the bundle's config lacks.
-    keys = {t.feature: f"model.{t.key}" for t in describe_tables(run.encoder, objective.spec)}
+    keys = {t.feature: f"model.{t.key}" for t in describe_tables(run.encoder)}
     keys |= {feature: _DENSE_PREFIX + key for key, feature in own_tables(objective.model).items()}
     for feature in keys.keys() & set(features):
         is_zch = config.sparse_features[feature].lookup == "zch"
         write = _write_zch_table if is_zch else _write_plain_table
-        width = objective.spec.embedding_dims[feature]
+        width = config.dim_of(feature) + config.model.extra_columns
         write(run.saved.checkpoint, keys[feature], width, folder / table_file(config, feature))
     return list(keys.values())
 
@@ -195,11 +197,11 @@ def _read_blocks(reader: TensorReader, key: str, width: int) -> Iterator[tuple[s
 
 def _write_item_vectors(folder: Path, manifest: Manifest) -> None:
     """Add the item tower's output to the dense weights, so that loading need not compute it."""
-    if not manifest.config.model.has_item_tower:
+    if not manifest.config.has_item_tower:
         return
-    scorer = Scorer(folder, manifest)
-    state = {**scorer.objective.model.state_dict(), ITEM_VECTORS: scorer.compute_item_vectors()}
-    # The scorer's weights are mapped from the file that this replaces.
+    vectors = Scorer(folder, manifest).compute_item_vectors()
+    state = {**load_file(folder / DENSE_FILE), ITEM_VECTORS: vectors}
+    # The weights are mapped from the file that this replaces.
     temporary = folder / "next"
     save_arrays(temporary, {key: value.numpy() for key, value in state.items()})
     temporary.replace(folder / DENSE_FILE)

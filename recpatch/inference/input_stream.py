@@ -11,7 +11,8 @@ import pyarrow as pa
 import torch
 
 from recpatch.config.schema.data import Files
-from recpatch.data.batch import Batch, collate
+from recpatch.data.batch import Batch
+from recpatch.data.collate import collate
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.io.base import Block, ColumnRequest, DataFile
@@ -173,12 +174,18 @@ class InputStream:
         local_rows = local_rows[good_rows]
         if encoded is None:
             encoded = self._filler_row.take(good_rows)
+        not_events = 0
+        if "is_event" in encoded.matrices:
+            events = np.flatnonzero(encoded.matrices["is_event"])
+            not_events = len(encoded) - len(events)
+            encoded, local_rows = encoded.take(events), local_rows[events]
         self._unknown_id_counts += (encoded.matrices["ids"] == MISSING).sum(axis=0)
 
         # Bad rows are gone, so the ranks must tell each other how many rows each batch has left.
         local_bounds = np.searchsorted(local_rows, bounds)
-        sizes = np.array(all_gather_json(np.diff(local_bounds).tolist(), world.control))
-        self.rows_skipped += len(chunk) - int(sizes.sum())
+        counts = all_gather_json([*np.diff(local_bounds).tolist(), not_events], world.control)
+        sizes = np.array(counts)[:, :-1]
+        self.rows_skipped += len(chunk) - int(np.sum(counts))
         batches = [
             self._make_batch(encoded.take(np.arange(start, stop)), sizes_by_rank)
             for (start, stop), sizes_by_rank in zip(pairwise(local_bounds), sizes.T, strict=True)

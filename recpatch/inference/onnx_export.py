@@ -14,6 +14,7 @@ import torch
 
 from recpatch.bundle.onnx_graph import OnnxGraph, bag_features, onnx_feeds
 from recpatch.bundle.scorer import Scorer
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.parsing import blank_labels
@@ -29,6 +30,8 @@ _CHECKED_BATCH_SIZES = (1, 2, 61, 500)
 def check_exportable(config: Config) -> None:
     if config.retrieval:
         raise UserError("--onnx is for ranking models; for retrieval, see `recpatch vectors`")
+    if names := ", ".join(FeatureRoles(config).jagged):
+        raise UserError(f"--onnx takes no sequence with an encoder, features or times: {names}")
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if not find_spec(package):
             raise UserError(f"--onnx needs {package}: pip install onnx onnxscript onnxruntime")

@@ -10,9 +10,10 @@ import torch
 from recpatch.bundle.manifest import table_file
 from recpatch.bundle.scorer import Scorer
 from recpatch.bundle.tables import BLOCK_ROWS, StoredTable
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import is_hashed
-from recpatch.data.features.vocabulary import codes_as_raw_ids, raw_ids
+from recpatch.data.features.vocabulary import codes_as_raw_ids, raw_ids, raw_item_ids
 from recpatch.data.io.writers import table_writer
 from recpatch.data.prepare.distinct_ids import distinct_ids, last_rows
 from recpatch.errors import UserError, suggest
@@ -41,7 +42,7 @@ def write_vectors(run: TrainedRun, name: str, output: Path, table_only: bool) ->
     with table_writer(output) as write, scratch_beside(output) as scratch:
         if name == user:
             kind, blocks = "query", _query_vectors(run, name, scratch)
-        elif is_item and config.model.has_item_tower and not table_only:
+        elif is_item and config.has_item_tower and not table_only:
             kind, blocks = "item tower's", _item_tower_vectors(run, name, scratch)
         else:
             kind, blocks = "table's", _table_vectors(run, name, scratch, notes)
@@ -60,10 +61,11 @@ def _user_feature(config: Config) -> str | None:
     """Return the feature or the column of `data.history.user`, or else the query's first id."""
     if not config.retrieval:
         return None
+    of_queries = set(FeatureRoles(config).of_rows) - config.item_features
     candidates = {
         name: feature
         for name, feature in config.sparse_features.items()
-        if name not in config.item_features
+        if name in of_queries
         and not (feature.has_bags or feature.is_cross or feature.lookup == "computed")
     }
     if config.data.history:
@@ -88,7 +90,7 @@ def _query_vectors(run: TrainedRun, name: str, scratch: Path) -> Iterator[_Block
 
 def _item_tower_vectors(run: TrainedRun, name: str, scratch: Path) -> Iterator[_Block]:
     (head,) = Scorer(scratch, write_bundle(run, scratch)).objective.tasks
-    yield raw_ids(run.encoder, name), head.item_vectors
+    yield raw_item_ids(run.encoder), head.item_vectors
 
 
 def _table_vectors(run: TrainedRun, name: str, scratch: Path, notes: list[str]) -> Iterator[_Block]:

@@ -1,10 +1,12 @@
 """Build a config's dense model."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.rank_group import RankGroup
@@ -16,22 +18,34 @@ from recpatch.parallel.base import ParallelModule
 def make_spec(encoder: Encoder, group: RankGroup) -> ModelSpec:
     config = encoder.config
     extra = config.model.extra_columns
-    embedded = [*config.sparse_features, *config.sequence_features]
+    roles = FeatureRoles(config)
+
+    def spec_of(names: list[str]) -> ModelSpec:
+        embedded = [n for n in (*config.sparse_features, *config.sequence_features) if n in names]
+        return ModelSpec(
+            embedding_dims={name: config.dim_of(name) + extra for name in embedded},
+            numbers=[name for name in config.number_columns if name in names],
+            tasks={},
+            group=group,
+            usual_dim=config.model.embedding_dim + extra,
+        )
+
+    events = {name: spec_of(names) for name, names in roles.of_events.items() if names}
+    sequences = config.sequence_features
     sequence_tables = config.sequence_tables
+    unpooled = [n for n in config.sparse_features if config.table_of(n) in sequence_tables]
     item = config.retrieval.item if config.retrieval else ""
-    return ModelSpec(
-        embedding_dims={name: config.dim_of(name) + extra for name in embedded},
-        numbers=config.number_columns,
+    return replace(
+        spec_of(roles.of_rows),
         tasks={name: _task_spec(encoder, name) for name in config.pointwise_tasks},
         sequences={
-            n: SequenceSpec(f.of, f.max_length) for n, f in config.sequence_features.items()
+            n: SequenceSpec(f.of, f.max_length, events.get(n)) for n, f in sequences.items()
         },
-        unpooled=tuple(n for n in config.sparse_features if config.table_of(n) in sequence_tables),
-        group=group,
+        unpooled=tuple(name for name in unpooled if name in roles.of_rows),
         item=item,
-        item_count=encoder.table_rows(item) if item else 0,
-        usual_dim=config.model.embedding_dim + extra,
+        item_count=encoder.item_count if item else 0,
         raw_columns=dict(config.model.raw_columns),
+        items=spec_of(roles.of_items) if roles.of_items else None,
     )
 
 
@@ -47,7 +61,9 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
         remedy = "per_rank_batch=True or mode='per_rank'"
         problem = f"each rank has its own rows, so parallel layers need {remedy}"
         raise config.error(("model", "type"), problem)
-    _use_global_batch_layers(model, spec.group)
+    if spec.items and not hasattr(model, "encode_items"):
+        raise config.error(("model", "type"), "the module needs a method encode_items(inputs)")
+    use_global_batch_layers(model, spec.group)
     has_batch_norm = any(isinstance(m, _BatchNorm) for m in model.modules())
     if config.train.micro_batch_size and has_batch_norm:
         problem = "batch norm needs the whole batch at once; remove one of them"
@@ -55,7 +71,7 @@ def build_model(config: Config, spec: ModelSpec) -> nn.Module:
     return model
 
 
-def _use_global_batch_layers(model: nn.Module, group: RankGroup) -> None:
+def use_global_batch_layers(model: nn.Module, group: RankGroup) -> None:
     """Turn torch's dropout and batch norm into ours, in place, so that all references follow."""
     for layer in model.modules():
         if type(layer) is nn.Dropout:

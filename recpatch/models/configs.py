@@ -177,17 +177,21 @@ class PLEConfig(_ShippedModelConfig):
     )
 
 
-class SASRecConfig(_ShippedModelConfig):
-    module = "recpatch.models.sasrec:SASRec"
+class _NextItemConfig(_ShippedModelConfig):
+    encodes_items = True
     trains_on_windows = True
     has_own_table = True
+    takes_jagged_sequences = True
 
     embedding_dim: PositiveInt = Field(
-        default=64, description="the width of the table and the transformer"
+        default=64, description="the width of the table and the blocks"
     )
-    layers: PositiveInt = Field(default=2, description="the number of transformer blocks")
+    layers: PositiveInt = Field(default=2, description="the number of blocks")
     heads: PositiveInt = Field(default=2, description="the number of attention heads")
-    dropout: Fraction = Field(default=0.0, description="the dropout rate inside the transformer")
+    dropout: Fraction = Field(default=0.0, description="the dropout rate inside the blocks")
+    temperature: PositiveFloat | None = Field(
+        default=None, description="score by the cosine over this, and not by the dot product"
+    )
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -198,8 +202,18 @@ class SASRecConfig(_ShippedModelConfig):
         return self
 
 
+class SASRecConfig(_NextItemConfig):
+    module = "recpatch.models.next_item:SASRec"
+
+
+class HSTUConfig(_NextItemConfig):
+    module = "recpatch.models.next_item:HSTU"
+    reads_times = True
+
+
 class TwoTowerConfig(_ShippedModelConfig):
     module = "recpatch.models.two_tower:TwoTower"
+    encodes_items = True
     has_item_tower = True
 
     embedding_dim: PositiveInt = Field(

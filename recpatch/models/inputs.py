@@ -1,13 +1,17 @@
 """Turn a batch and its looked-up embeddings into `ModelInputs`."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
-from recpatch.data.batch import NO_ID, Batch
+from recpatch.config.feature_roles import FeatureRoles, event_key, item_key
+from recpatch.config.root import Config
+from recpatch.data.batch import NO_ID, Batch, FeatureGroup
 from recpatch.models.interface import ModelInputs, ModelSpec, Sequence
+from recpatch.models.jagged import Events, JaggedInputs
 
 
 class PackedEmbeddings(dict[str, torch.Tensor]):
@@ -58,32 +62,109 @@ def pool_jagged(
     )
 
 
-def make_inputs(spec: ModelSpec, batch: Batch, looked_up: dict[str, torch.Tensor]) -> ModelInputs:
-    """Pad the sequences, and cut the tables' padding off.
+def pad_sequence(values: torch.Tensor, lengths: torch.Tensor, max_length: int) -> Sequence:
+    mask = torch.arange(max_length, device=lengths.device) < lengths[:, None]
+    padded = values.new_zeros(*mask.shape, values.shape[1])
+    return Sequence(padded.masked_scatter_(mask[:, :, None], values), mask)
 
-    In `looked_up`, the features of a table that a sequence reads have one vector for each id, and
-    the others are pooled. A model with its own table has no entries, and gets sequences of ids.
+
+class InputMaker:
+    """Pools, pads and cuts the tables' padding off.
+
+    `looked_up` has a vector for each id under the keys that read an unpooled table, and one for
+    each row under the others. A model with its own table has no entries, and gets sequences of ids.
     """
-    is_filler = not batch.real_rows
-    raw = raw_inputs(spec, batch)
-    if isinstance(looked_up, PackedEmbeddings):
-        return ModelInputs(looked_up, batch.numbers, is_filler=is_filler, raw=raw)
-    max_lengths = {name: sequence.max_length for name, sequence in spec.sequences.items()}
-    max_lengths |= dict.fromkeys(spec.unpooled, 1)
-    embeddings, sequences = {}, {}
-    for name, width in spec.embedding_dims.items():
-        if name not in max_lengths:
-            embeddings[name] = looked_up[name][:, :width]
-            continue
-        values = batch.padded(name, max_lengths[name])
-        mask = values != NO_ID
+
+    def __init__(self, config: Config, spec: ModelSpec) -> None:
+        roles = FeatureRoles(config)
+        self._spec = spec
+        self._jagged = roles.jagged
+        self._item_readers = roles.item_readers
+        unpooled = roles.unpooled_tables
+        # For each feature that is pooled here and not by TorchRec: whether it takes the mean.
+        self._takes_mean = {
+            name: config.table_owner(name).pooling_mode == "mean"
+            for name in config.sparse_features
+            if config.table_of(name) in unpooled
+        }
+        self._plain_ids = set(config.single_id_features)
+
+    def of_rows(
+        self, batch: Batch, looked_up: dict[str, torch.Tensor], items: torch.Tensor | None = None
+    ) -> ModelInputs:
+        """`items` are the vectors of the step's items, if it has sampled negatives."""
+        spec = self._spec
+        is_filler = not batch.real_rows
+        raw = raw_inputs(spec, batch)
+        if isinstance(looked_up, PackedEmbeddings):
+            return ModelInputs(looked_up, batch.numbers, is_filler=is_filler, raw=raw)
+        if batch.items and items is not None:
+            places = {n: batch.items.places_of(batch.feature(n)[0]) for n in self._item_readers}
+            looked_up = looked_up | {n: items.index_select(0, at) for n, at in places.items()}
+
+        embeddings, sequences, events = {}, {}, {}
+        for name, width in spec.embedding_dims.items():
+            if name in self._jagged:
+                events[name] = self._events(name, batch, looked_up)
+            elif name not in looked_up:
+                if name in spec.sequences:
+                    ids = batch.padded(name, spec.sequences[name].max_length)
+                    sequences[name] = Sequence(ids, ids != NO_ID)
+            elif name in spec.sequences:
+                vectors, (_, lengths) = looked_up[name][:, :width], batch.feature(name)
+                padded = pad_sequence(vectors, lengths, spec.sequences[name].max_length)
+                sequences[name] = padded
+                embeddings[name] = pool(padded.values, padded.mask.to(vectors.dtype), mean=True)
+            elif name in self._takes_mean:
+                vectors, (_, lengths) = looked_up[name][:, :width], batch.feature(name)
+                embeddings[name] = self._pool(name, vectors, lengths, batch.weights_of(name))
+            else:
+                embeddings[name] = looked_up[name][:, :width]
+        if events:
+            return JaggedInputs(embeddings, batch.numbers, sequences, is_filler, raw, events)
+        return ModelInputs(embeddings, batch.numbers, sequences, is_filler, raw)
+
+    def of_items(self, batch: Batch, looked_up: dict[str, torch.Tensor]) -> ModelInputs:
+        """Return this rank's part of the step's items, or one filler if it has none."""
+        assert batch.items is not None
+        assert self._spec.items is not None
+        group = batch.items.features
+        inputs = self._of_group(self._spec.items, group, item_key, batch, looked_up)
+        if len(group.numbers):
+            return inputs
+        embeddings = {name: pad(values, (0, 0, 0, 1)) for name, values in inputs.embeddings.items()}
+        return ModelInputs(embeddings, pad(inputs.numbers, (0, 0, 0, 1)), is_filler=True)
+
+    def _events(self, name: str, batch: Batch, looked_up: dict[str, torch.Tensor]) -> Events:
+        values, lengths = batch.feature(name)
         if name in looked_up:
-            values = looked_up[name].new_zeros(*mask.shape, width)
-            values.masked_scatter_(mask[:, :, None], looked_up[name][:, :width])
-            embeddings[name] = pool(values, mask.to(values.dtype), mean=True)
-        if name in spec.sequences:
-            sequences[name] = Sequence(values, mask)
-    return ModelInputs(embeddings, batch.numbers, sequences, is_filler, raw)
+            values = looked_up[name][:, : self._spec.embedding_dims[name]]
+        group, features = batch.events.get(name), None
+        if group and (spec := self._spec.sequences[name].events):
+            carried = self._of_group(spec, group, partial(event_key, name), batch, looked_up)
+            features = torch.cat([*carried.embeddings.values(), carried.numbers], dim=1)
+        return Events(values, lengths.long(), features, group.times if group else None)
+
+    def _of_group(
+        self,
+        spec: ModelSpec,
+        group: FeatureGroup,
+        key_of: Callable[[str], str],
+        batch: Batch,
+        looked_up: dict[str, torch.Tensor],
+    ) -> ModelInputs:
+        embeddings = {}
+        for name, width in spec.embedding_dims.items():
+            vectors, weights = looked_up[key_of(name)][:, :width], batch.weights_of(key_of(name))
+            embeddings[name] = self._pool(name, vectors, group.lengths[name], weights)
+        return ModelInputs(embeddings, group.numbers)
+
+    def _pool(
+        self, name: str, vectors: torch.Tensor, lengths: torch.Tensor, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        if name in self._plain_ids and len(vectors) == len(lengths):  # No id is missing.
+            return vectors
+        return pool_jagged(vectors, lengths, weights, self._takes_mean[name])
 
 
 def raw_inputs(spec: ModelSpec, batch: Batch) -> dict[str, torch.Tensor]:
@@ -99,7 +180,7 @@ def raw_inputs(spec: ModelSpec, batch: Batch) -> dict[str, torch.Tensor]:
 
 def can_pack(spec: ModelSpec) -> bool:
     """Whether every feature has one pooled vector a row, and all have the same width."""
-    return not spec.sequences and len(set(spec.embedding_dims.values())) == 1
+    return not (spec.sequences or spec.items) and len(set(spec.embedding_dims.values())) == 1
 
 
 def pack_embeddings(spec: ModelSpec, names: list[str], values: torch.Tensor) -> PackedEmbeddings:

@@ -52,10 +52,12 @@ class SequenceSpec:
     Attributes:
         of: The id feature whose table it shares.
         max_length: The length that it is padded to.
+        events: The features that its events carry. They are added to the vectors that a model gets.
     """
 
     of: str
     max_length: int
+    events: "ModelSpec | None" = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class ModelSpec:
         item_count: The number of its items.
         usual_dim: The width of a feature that has no `dim` of its own.
         raw_columns: The kind of each column in `ModelInputs.raw`.
+        items: With sampled negatives, the `embedding_dims` and `numbers` that `encode_items` gets.
+            The others are then the query's alone.
     """
 
     embedding_dims: dict[str, int]
@@ -85,6 +89,7 @@ class ModelSpec:
     item_count: int = 0
     usual_dim: int = 0
     raw_columns: dict[str, str] = field(default_factory=dict)
+    items: "ModelSpec | None" = None
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class ModelInputs:
 
     Attributes:
         embeddings: [rows, width] for each feature of the spec, in its order. A sequence has the
-            mean of its embeddings here.
+            mean of its embeddings here, or its encoder's last state.
         numbers: [rows, columns of the dense features].
         sequences: The sequence features, by name.
         is_filler: True if this rank has no rows, and the one here must stay out of any statistics.

@@ -1,7 +1,7 @@
 """The layers that the shipped models share."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -12,12 +12,16 @@ from recpatch.models.inputs import PackedEmbeddings
 from recpatch.models.interface import ModelInputs, ModelSpec, TaskSpec
 from recpatch.models.weight_labels import (
     Labels,
+    feature_labels,
     label_linear,
     label_tensors,
     output_labels,
     vector_labels,
 )
 from recpatch.parallel import ColumnParallelLinear, RowParallelLinear
+
+# About the standard deviation of a table's initial values.
+EMBEDDING_SCALE = 0.03
 
 
 class MLP(nn.Sequential):
@@ -100,6 +104,25 @@ def concatenate_features(inputs: ModelInputs) -> torch.Tensor:
         width = parts[0].shape[1]
         parts = [embeddings.packed[:, :, :width].flatten(1)]
     return torch.cat([*parts, inputs.numbers], dim=1)
+
+
+class FeatureProjection(nn.Linear):
+    """Projects concatenated embeddings and numbers, to add them to an id's embedding."""
+
+    @classmethod
+    def of(cls, spec: ModelSpec | None, width: int, without: str = "") -> Self | None:
+        """Return None if there is no feature but `without`."""
+        if spec is None:
+            return None
+        labels = feature_labels(spec, {*spec.embedding_dims, *spec.numbers} - {without})
+        if not labels:
+            return None
+        layer = cls(len(labels), width, bias=False)
+        nn.init.normal_(layer.weight, std=len(labels) ** -0.5)
+        # Numbers are about 1, and would drown out embeddings, which start far smaller.
+        layer.weight.data[:, len(labels) - len(spec.numbers) :] *= EMBEDDING_SCALE
+        label_linear(layer, labels)
+        return layer
 
 
 class TaskOutputs(nn.Module):

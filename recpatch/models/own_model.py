@@ -32,6 +32,14 @@ class OwnModelConfig(ModelConfig):
     def has_own_table(self) -> bool:  # type: ignore[override]
         return getattr(self._module_class, "has_own_table", False)
 
+    @property
+    def encodes_items(self) -> bool:  # type: ignore[override]
+        return hasattr(self._module_class, "encode_items")
+
+    @property
+    def trains_on_windows(self) -> bool:  # type: ignore[override]
+        return getattr(self._module_class, "trains_on_windows", False)
+
     def build(self, spec: "ModelSpec") -> "nn.Module":
         return self._module_class(spec, **self.options())
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.schema.features import SparseFeature
 from recpatch.data.features.encoder import Encoder
-from recpatch.models.interface import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class TableSpec:
     rows: int
     # The columns that the model sees.
     width: int
-    # Every feature that looks it up.
+    # Every key of a batch that looks it up.
     readers: list[str]
     # Whether TorchRec returns a vector for each id, and does not pool.
     has_sequences: bool
@@ -35,8 +35,7 @@ class TableSpec:
 
     @property
     def name(self) -> str:
-        # A module's name may hold no dot, nor be that of a method such as `items`.
-        return "t_" + quote(self.feature, safe="").replace(".", "%2E")
+        return module_name(self.feature)
 
     @property
     def collection(self) -> str:
@@ -55,24 +54,28 @@ class TableSpec:
         return f"tables.{self.collection}{inner}.{kind}.{self.name}.weight"
 
 
-def describe_tables(encoder: Encoder, spec: ModelSpec) -> list[TableSpec]:
+def module_name(feature: str) -> str:
+    """A module's name may hold no dot, nor be that of a method such as `items`."""
+    return "t_" + quote(feature, safe="").replace(".", "%2E")
+
+
+def describe_tables(encoder: Encoder) -> list[TableSpec]:
     """List the tables outside the dense model."""
     config = encoder.config
-    if config.model.has_own_table:
-        return []
-    readers_by_table: dict[str, list[str]] = {name: [] for name in config.sparse_features}
-    for name in spec.embedding_dims:
-        readers_by_table[config.table_of(name)].append(name)
-    unpooled = config.sequence_tables | config.penalized_bag_tables
+    roles = FeatureRoles(config)
+    readers_by_table: dict[str, dict[str, str]] = {name: {} for name in config.sparse_features}
+    for key, lookup in roles.lookups.items():
+        readers_by_table[config.table_of(lookup.feature)][key] = lookup.feature
+    unpooled = roles.unpooled_tables
     return [
         TableSpec(
             feature=name,
             config=config.table_owner(name),
             rows=encoder.table_rows(name),
-            width=spec.embedding_dims[name],
-            readers=readers,
+            width=config.dim_of(name) + config.model.extra_columns,
+            readers=list(readers),
             has_sequences=name in unpooled,
-            has_weights=any(config.features[reader].has_weights for reader in readers),
+            has_weights=any(config.features[reader].has_weights for reader in readers.values()),
         )
         for name, readers in readers_by_table.items()
         if readers

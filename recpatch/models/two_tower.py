@@ -24,14 +24,22 @@ class TwoTower(nn.Module):
         super().__init__()
         item_side = {spec.item, *item_features}
         query_side = {*spec.embedding_dims, *spec.numbers} - item_side
-        self.query_tower = _Tower(spec, query_side, hidden, dropout, batch_norm)
-        self.item_tower = _Tower(spec, item_side, hidden, dropout, batch_norm)
+        item_spec = spec.items or spec
+        options = item_spec.embedding_dims[spec.item], hidden, dropout, batch_norm
+        self.query_tower = _Tower(spec, query_side, *options)
+        self.item_tower = _Tower(item_spec, item_side, *options)
         self.temperature = temperature
+        self._rows_have_items = spec.items is None
+
+    def encode_items(self, inputs: ModelInputs) -> torch.Tensor:
+        return self.item_tower(inputs)
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
-        """Return two vectors a row, whose dot product is their cosine over the temperature."""
-        queries = self.query_tower(inputs) / self.temperature
-        return {"queries": queries, "items": self.item_tower(inputs)}
+        """A query's dot product with an item's vector is their cosine over the temperature."""
+        outputs = {"queries": self.query_tower(inputs) / self.temperature}
+        if self._rows_have_items:
+            outputs["items"] = self.encode_items(inputs)
+        return outputs
 
 
 class _Tower(nn.Module):
@@ -39,6 +47,7 @@ class _Tower(nn.Module):
         self,
         spec: ModelSpec,
         features: set[str],
+        output_width: int,
         hidden: list[int],
         dropout: float,
         batch_norm: bool,
@@ -48,7 +57,7 @@ class _Tower(nn.Module):
         self.numbers = [index for index, name in enumerate(spec.numbers) if name in features]
         width = sum(spec.embedding_dims[name] for name in self.ids) + len(self.numbers)
         self.body = MLP(width, hidden, dropout, batch_norm=batch_norm)
-        self.head = nn.Linear(self.body.width, spec.embedding_dims[spec.item])
+        self.head = nn.Linear(self.body.width, output_width)
         label_linear(self.head, self.body.label_inputs(feature_labels(spec, features)))
 
     def forward(self, inputs: ModelInputs) -> torch.Tensor:

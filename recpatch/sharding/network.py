@@ -29,8 +29,7 @@ class PipelinedBatch(Pipelineable):
     def record_stream(self, stream: torch.Stream) -> None:
         self.features.record_stream(stream)
         self.weighted_features.record_stream(stream)
-        for tensor in self.batch.tensors().values():
-            tensor.record_stream(stream)
+        self.batch.map_tensors(lambda tensor: tensor.record_stream(stream))
 
 
 def _jagged_ids(batch: Batch, weights: torch.Tensor | None) -> KeyedJaggedTensor:

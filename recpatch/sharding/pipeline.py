@@ -1,13 +1,14 @@
 """Run batches through one of TorchRec's train pipelines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torchrec.distributed.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
 
-from recpatch.data.batch import Batch, BatchLoader
+from recpatch.data.batch import Batch
+from recpatch.data.loader import BatchLoader
 from recpatch.distributed.world import World
 from recpatch.sharding.network import PipelinedBatch
 from recpatch.sharding.optimizers import Optimizers
@@ -27,13 +28,19 @@ class Pipeline:
             TrainPipelineSparseDist(module, optimizers, world.device) if has_tables else None
         )
 
-    def run(self, batches: Batches, *, training: bool) -> Iterator[Any]:
+    def run(
+        self,
+        batches: Batches,
+        *,
+        training: bool,
+        transform: Callable[[Batch], Batch] = lambda batch: batch,
+    ) -> Iterator[Any]:
         """Yield, for each batch, the second value that `Objective.forward` returns.
 
         The pipeline reads ahead, so take every result before starting another run.
         """
         self._module.train(training)
-        inputs: Iterator[PipelinedBatch] = map(PipelinedBatch, batches)
+        inputs: Iterator[PipelinedBatch] = map(PipelinedBatch, map(transform, batches))
         pipeline = self._sparse_pipeline
         if pipeline is None:
             pipeline = TrainPipelineBase(self._module, self._optimizers, self._world.device)

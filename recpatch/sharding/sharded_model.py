@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torchrec.distributed.types import ShardingPlan
@@ -12,10 +14,13 @@ from torchrec.distributed.types import ShardingPlan
 from recpatch.checkpoint.api import CheckpointWarning, load_checkpoint, save_checkpoint
 from recpatch.checkpoint.dcp import SavedCheckpoint
 from recpatch.cpu_tuning.allocator import LargeTables
-from recpatch.data.batch import Batch, BatchLoader
+from recpatch.data.batch import Batch, split_rows
+from recpatch.data.collate import rank_batch
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.loader import BatchLoader
 from recpatch.data.rows import Rows
-from recpatch.data.sampler import ContiguousRankSampler, GlobalBatchSampler
+from recpatch.data.sampler import GlobalBatchSampler
+from recpatch.data.step_items import catalogue_batch, with_query_items
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
 from recpatch.model_parallel.deterministic_ddp import freeze_ddp_buckets
@@ -38,6 +43,9 @@ from recpatch.sharding.planner import (
 from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.objective import Objective, StepResult
 
+# Items without a row around them are cheap, so a batch of the catalogue can be large.
+_ITEMS_AT_ONCE = 2**14
+
 
 class ShardedModel:
     """Every rank must construct it and call each of its methods.
@@ -45,6 +53,7 @@ class ShardedModel:
     Args:
         encoder: Holds the config, and the sizes of the vocabularies.
         world: The ranks.
+        catalogue: A row for each item, if the model has an item tower.
         before_sharding: Is called with the unsharded network.
     """
 
@@ -52,17 +61,19 @@ class ShardedModel:
         self,
         encoder: Encoder,
         world: World,
+        catalogue: Rows | None = None,
         *,
         before_sharding: Callable[[Network], None] = lambda network: None,
     ) -> None:
         self.config = encoder.config
         self.world = world
+        self._catalogue = catalogue
         with world.failures.fail_together():
             unsplit = Objective.on_meta_device(encoder)
             check_dense_model_fits(self.config, unsplit, topology_of(world))
             torch.manual_seed(self.config.seed)
             self.objective = Objective(encoder, RankGroup())
-            self.tables = describe_tables(encoder, self.objective.spec)
+            self.tables = describe_tables(encoder)
             self.network = Network(self.config, self.tables, self.objective)
             before_sharding(self.network)
             sharders = make_sharders(self.config, world.device)
@@ -98,48 +109,46 @@ class ShardedModel:
 
     # Running batches.
 
-    def loader(
-        self,
-        rows: Rows,
-        sampler: GlobalBatchSampler,
-        steps: range,
-        *,
-        training: bool,
-        transform: Callable[[Batch], Batch] = lambda batch: batch,
-    ) -> BatchLoader:
-        rank, size = self.world.rank, self.world.size
-        return BatchLoader(self.config, rows, sampler, steps, rank, size, training, transform)
-
     def train(self, batches: Batches) -> Iterator[StepResult]:
         """Each `next` on the result takes one training step."""
         return self._pipeline.run(batches, training=True)
 
     def score(self, batches: Batches) -> Iterator[tuple[Batch, ModelOutputs]]:
         """Yield each batch with the model's outputs, without learning from it."""
-        return self._pipeline.run(batches, training=False)
+        add_items = partial(with_query_items, self.config, self._catalogue)
+        return self._pipeline.run(batches, training=False, transform=add_items)
 
     def score_rows(self, rows: Rows) -> Iterator[tuple[Batch, ModelOutputs]]:
         """Score each row once, on one of the ranks."""
         sampler = GlobalBatchSampler(len(rows), self.config.train.eval_batch_size)
-        return self._score_epoch(rows, sampler)
+        rank, size = self.world.rank, self.world.size
 
-    def update_item_vectors(self, catalogue: Rows | None) -> None:
+        def make_batch(step: int) -> Batch:
+            return rank_batch(self.config, rows, sampler.rows(step), rank, size, training=False)
+
+        return self.score(BatchLoader(make_batch, range(sampler.steps_per_epoch)))
+
+    def update_item_vectors(self) -> None:
         """Run the item tower, if there is one. Call this before scoring with new weights."""
-        head = self.objective.item_tower_head
+        head, catalogue = self.objective.item_tower_head, self._catalogue
         if head is None:
             return
         assert catalogue is not None
         head.item_vectors = None  # Frees the old ones first.
-        batch_size = self.config.train.eval_batch_size
-        sampler = ContiguousRankSampler(len(catalogue), batch_size, self.world.size)
-        scored = self._score_epoch(catalogue, sampler)
-        head.item_vectors = torch.cat([out["items"][: batch.real_rows] for batch, out in scored])
+        shares = split_rows(range(len(catalogue)), self.world.size)
+        own = shares[self.world.rank]
+        size = self.config.train.eval_batch_size
+        if self.config.samples_negatives:
+            size = max(size, _ITEMS_AT_ONCE)
+        # The first share is the largest, and all ranks must run equally many batches.
+        parts = [own[start : start + size] for start in range(0, len(shares[0]), size)]
 
-    def _score_epoch(
-        self, rows: Rows, sampler: GlobalBatchSampler
-    ) -> Iterator[tuple[Batch, ModelOutputs]]:
-        steps = range(sampler.steps_per_epoch)
-        return self.score(self.loader(rows, sampler, steps, training=False))
+        def make_batch(index: int) -> Batch:
+            return catalogue_batch(self.config, catalogue, np.array(parts[index], np.int64))
+
+        scored = self.score(BatchLoader(make_batch, range(len(parts))))
+        vectors = [outputs["items"][: len(parts[i])] for i, (_, outputs) in enumerate(scored)]
+        head.item_vectors = torch.cat(vectors)
 
     # Weights.
 

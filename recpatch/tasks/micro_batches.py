@@ -10,9 +10,12 @@ from torch import nn
 
 from recpatch.data.batch import Batch
 from recpatch.models.interface import ModelInputs
+from recpatch.models.jagged import Events
 
 # Takes some rows, and returns the sum of their losses and each task's detached output.
 DenseStep = Callable[[ModelInputs, Batch], tuple[torch.Tensor, dict[str, torch.Tensor]]]
+# An input that takes a gradient, a part of it, and a leaf with that part's values.
+_Leaf = tuple[torch.Tensor, slice, torch.Tensor]
 
 
 def run_in_micro_batches(
@@ -45,16 +48,16 @@ def run_in_micro_batches(
         part = batch.micro_batch(index, count)
         first = part.rows_by_rank[batch.rank].start - batch.rows_by_rank[batch.rank].start
         rows = slice(first, first + part.real_rows) if part.real_rows else slice(0, 1)
-        leaves: list[tuple[torch.Tensor, torch.Tensor]] = []
+        leaves: list[_Leaf] = []
         part_inputs = replace(_rows_of(inputs, rows, leaves), is_filler=not part.real_rows)
         loss_sum, task_outputs = torch.func.functional_call(wrapper, stand_ins, (part_inputs, part))
         losses.append(loss_sum)
         outputs.append(task_outputs)
-        for whole, leaf in leaves:
+        for whole, span, leaf in leaves:
             if whole not in input_gradients:
                 input_gradients[whole] = torch.zeros_like(whole)
             if leaf.grad is not None:
-                input_gradients[whole][rows] += leaf.grad
+                input_gradients[whole][span] += leaf.grad
 
     gradients = {parameters[n]: s.grad for n, s in stand_ins.items() if s.grad is not None}
     gradients |= input_gradients
@@ -71,16 +74,19 @@ class _Calls(nn.Module):
         self.forward = function
 
 
-def _rows_of(value: Any, rows: slice, leaves: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+def _rows_of(value: Any, rows: slice, leaves: list[_Leaf]) -> Any:
     """Cut every tensor down to `rows`. Those that take a gradient become leaves, and are listed."""
     if isinstance(value, torch.Tensor):
         part = value.detach()[rows]
         if value.requires_grad:
-            leaves.append((value, part.requires_grad_()))
+            leaves.append((value, rows, part.requires_grad_()))
             return part.clone()  # The model may change it in place.
         return part
     if isinstance(value, dict):
         return {key: _rows_of(item, rows, leaves) for key, item in value.items()}
+    if isinstance(value, Events):
+        of_events = _rows_of(vars(value), value.span_of(rows), leaves)
+        return Events(**of_events | {"lengths": value.lengths[rows]})
     if is_dataclass(value) and not isinstance(value, type):
         parts = {f.name: _rows_of(getattr(value, f.name), rows, leaves) for f in fields(value)}
         return replace(value, **parts)

@@ -1,7 +1,9 @@
 """The dense model together with its tasks' heads. The model knows nothing of labels or ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +13,22 @@ from recpatch.config.registry import is_own_type
 from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.build import build_model, make_spec
-from recpatch.models.inputs import can_pack, make_inputs, pack_embeddings
+from recpatch.errors import UserError
+from recpatch.models.build import build_model, make_spec, use_global_batch_layers
+from recpatch.models.inputs import InputMaker, can_pack, pack_embeddings
 from recpatch.models.interface import ModelInputs, ModelSpec
+from recpatch.models.sequence_readers import SequenceReaders
+from recpatch.parallel.collectives import gather_rows
 from recpatch.parallel.global_rows import RowScope, derive_key, row_scope
 from recpatch.tasks.embedding_l2 import EmbeddingL2
 from recpatch.tasks.head import ModelOutputs, TaskHead, auxiliary_loss_sum
 from recpatch.tasks.metrics import Metric
 from recpatch.tasks.micro_batches import run_in_micro_batches
 from recpatch.tasks.pointwise import PointwiseHead
-from recpatch.tasks.retrieval import InBatchHead, NextItemHead
+from recpatch.tasks.retrieval import InBatchHead, ItemTowerHead, NextItemHead, SampledSoftmaxHead
+
+# Keeps the dropout masks of a step's items apart from those of its rows.
+_ITEM_STREAM = 1
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,17 @@ class StepResult:
 
 
 class Objective(nn.Module):
-    """Checkpoints store its parameters under the names `model` and `tasks`."""
+    """Checkpoints store its parameters under the names `model`, `sequences` and `tasks`."""
 
     def __init__(self, encoder: Encoder, group: RankGroup) -> None:
         super().__init__()
         config = encoder.config
         self.spec = make_spec(encoder, group)
         self.model = build_model(config, self.spec)
+        self.sequences = SequenceReaders(config, self.spec)
+        use_global_batch_layers(self.sequences, group)
         self.tasks: Any = nn.ModuleList(_make_heads(encoder, self.spec))
+        self._inputs = InputMaker(config, self.spec)
         self._embedding_l2 = EmbeddingL2(config)
         self._micro_batch_size = config.train.micro_batch_size
         self._seed = config.seed
@@ -64,7 +75,7 @@ class Objective(nn.Module):
         """
         looked_up = self._embeddings_by_feature([lookup.wait() for lookup in lookups])
         if not self.training:
-            return None, (batch, self.run_model(self._model_inputs(looked_up, batch)))
+            return None, (batch, self.score(looked_up, batch))
         loss_sum, task_outputs = self.training_step(looked_up, batch)
         # TorchRec and DDP average gradients over the ranks, which the group's size undoes.
         loss = loss_sum * (self.spec.group.size / batch.global_rows)
@@ -74,31 +85,70 @@ class Objective(nn.Module):
         self, looked_up: dict[str, torch.Tensor], batch: Batch
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """Return the sum of this rank's losses and penalties, and each task's detached output."""
-        inputs, size = self._model_inputs(looked_up, batch), self._micro_batch_size
+        items = self._shared_item_vectors(looked_up, batch) if batch.items else None
+        inputs, size = self._inputs.of_rows(batch, looked_up, items), self._micro_batch_size
+        step = partial(self._dense_step, items=items)
         if size and size < batch.global_rows:
-            loss_sum, outputs = run_in_micro_batches(self, self._dense_step, inputs, batch, size)
+            loss_sum, outputs = run_in_micro_batches(self, step, inputs, batch, size)
         else:
-            loss_sum, outputs = self._dense_step(inputs, batch)
+            loss_sum, outputs = step(inputs, batch)
         return loss_sum + self._embedding_l2.penalty(looked_up, batch), outputs
 
-    def _model_inputs(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> ModelInputs:
-        return make_inputs(self.spec, batch, self._embedding_l2.pooled(looked_up, batch))
+    def score(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> ModelOutputs:
+        """Return the model's outputs, outside training."""
+        items = self._item_vectors(looked_up, batch) if batch.items else None
+        return self._run_model(self._inputs.of_rows(batch, looked_up, items), items)
 
     def _dense_step(
-        self, inputs: ModelInputs, batch: Batch
+        self, inputs: ModelInputs, batch: Batch, items: torch.Tensor | None
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         key, device = derive_key(self._seed, batch.step), inputs.numbers.device
         with row_scope(RowScope.of(key, list(batch.rows_by_rank), self.spec.group, device)):
-            return self._training_loss(self.run_model(inputs), batch)
+            return self._training_loss(self._run_model(inputs, items), batch)
 
-    def run_model(self, inputs: ModelInputs) -> ModelOutputs:
-        if self._is_own_model:
-            # A user's code may take a subclass of dict for a single value, as torch's pytrees do.
-            inputs = replace(inputs, embeddings=dict(inputs.embeddings))
+    def _shared_item_vectors(
+        self, looked_up: dict[str, torch.Tensor], batch: Batch
+    ) -> torch.Tensor:
+        """Each rank computes its share of the step's items, and gets all of them."""
+        assert batch.items is not None
+        shares, group = list(batch.items.shares), self.spec.group
+        key = derive_key(self._seed, batch.step, _ITEM_STREAM)
+        with row_scope(RowScope.of(key, shares, group, batch.numbers.device)):
+            vectors = self._item_vectors(looked_up, batch)
+        return gather_rows(vectors, group, [len(share) for share in shares])
+
+    def _item_vectors(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
+        assert self.spec.items is not None
+        inputs = self._inputs.of_items(batch, looked_up)
+        model: Any = self.model
+        with self._autocast(inputs):
+            vectors = model.encode_items(inputs)
+        expected = [len(inputs.numbers), self.spec.items.embedding_dims[self.spec.item]]
+        actual = list(vectors.shape) if torch.is_tensor(vectors) else type(vectors).__name__
+        if actual != expected:
+            wanted = f"[items, the width of {self.spec.item}], {expected}"
+            raise UserError(f"encode_items must return {wanted}, not {actual}")
+        return (vectors[:0] if inputs.is_filler else vectors).float()
+
+    def _run_model(self, inputs: ModelInputs, items: torch.Tensor | None) -> ModelOutputs:
+        with self._autocast(inputs):
+            inputs = self.sequences(inputs)
+            if self._is_own_model:
+                # A user's code may take a subclass of dict for one value, as torch's pytrees do.
+                inputs = replace(inputs, embeddings=dict(inputs.embeddings))
+            outputs = self.model(inputs)
+        if items is None:
+            return outputs
+        queries = outputs.get("queries") if isinstance(outputs, dict) else None
+        if not (torch.is_tensor(queries) and queries.shape[-1:] == items.shape[-1:]):
+            wanted = f"a tensor as wide as the items' vectors, {items.shape[1]}"
+            raise UserError(f"the model must return a dict whose 'queries' are {wanted}")
+        return {**outputs, "items": items}
+
+    def _autocast(self, inputs: ModelInputs) -> AbstractContextManager[Any]:
         if not self._uses_bf16:
-            return self.model(inputs)
-        with torch.autocast(inputs.numbers.device.type, torch.bfloat16):
-            return self.model(inputs)
+            return nullcontext()
+        return torch.autocast(inputs.numbers.device.type, torch.bfloat16)
 
     def _training_loss(
         self, outputs: ModelOutputs, batch: Batch
@@ -123,9 +173,9 @@ class Objective(nn.Module):
         return torch.cat([head.predict(outputs, batch, k).double() for head in self.tasks], dim=1)
 
     @property
-    def item_tower_head(self) -> InBatchHead | None:
+    def item_tower_head(self) -> ItemTowerHead | None:
         """The head that needs the item tower's vectors before it can score."""
-        return next((head for head in self.tasks if isinstance(head, InBatchHead)), None)
+        return next((head for head in self.tasks if isinstance(head, ItemTowerHead)), None)
 
     def _embeddings_by_feature(self, results: list[Any]) -> dict[str, torch.Tensor]:
         """Each result is a KeyedTensor of pooled features, or a dict of JaggedTensors."""
@@ -145,11 +195,12 @@ def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
     if not config.retrieval:
         return [PointwiseHead(encoder, name, task) for name, task in spec.tasks.items()]
     (name,) = config.tasks
+    if config.samples_negatives:
+        return [SampledSoftmaxHead(name, config, spec.group)]
     if config.model.trains_on_windows:
-        (history,) = config.history_features
-        return [NextItemHead(name, config.retrieval, spec.group, history)]
+        return [NextItemHead(name, config, spec.group)]
     item_counts = torch.tensor(encoder.fitted["item_counts"])
-    return [InBatchHead(name, config.retrieval, spec.group, item_counts)]
+    return [InBatchHead(name, config, spec.group, item_counts)]
 
 
 def _total_loss(losses: list[torch.Tensor], outputs: ModelOutputs, batch: Batch) -> torch.Tensor:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.vocabulary import raw_ids
+from recpatch.data.features.vocabulary import raw_item_ids
 from recpatch.errors import UserError
 
 
@@ -68,8 +68,7 @@ class PredictionColumns:
 
     @cached_property
     def _items(self) -> pa.Array:
-        assert self._retrieval is not None
-        return raw_ids(self._encoder, self._retrieval.item)
+        return raw_item_ids(self._encoder)
 
 
 def _checked_columns(name: str, task: PointwiseTask, values: np.ndarray) -> dict[str, pa.Array]:

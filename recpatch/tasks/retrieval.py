@@ -4,33 +4,53 @@ A retrieval model returns "queries" and "items", whose dot products are the scor
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
-from recpatch.config.schema.tasks import RetrievalTask
+from recpatch.config.root import Config
 from recpatch.data.batch import NO_ID, Batch
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
+from recpatch.parallel.logits import RowsAndIds
 from recpatch.parallel.topk import places_of_targets, vocab_parallel_topk
-from recpatch.tasks.head import ModelOutputs, TaskHead
+from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
 from recpatch.tasks.metrics import RetrievalMetrics
+from recpatch.tasks.sampled_softmax import sampled_softmax_losses
+from recpatch.tasks.windows import Window
+
+# About the most pairs of a row and a seen item that a rank lists at a time.
+_PAIRS_AT_ONCE = 2**19
 
 
 class RetrievalHead(TaskHead):
-    def __init__(self, name: str, task: RetrievalTask, group: RankGroup) -> None:
+    def __init__(self, name: str, config: Config, group: RankGroup) -> None:
         super().__init__(name)
-        self.task = task
+        assert config.retrieval is not None
+        self.task = config.retrieval
         self.group = group
+        # For a model that has a query at each position of a history.
+        self._history: str | None = None
+        self._padded_length: int | None = None
+        if config.model.trains_on_windows:
+            ((self._history, feature),) = config.history_features.items()
+            if not config.model.takes_jagged_sequences:
+                self._padded_length = 1 + feature.max_length
 
     @abstractmethod
     def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor: ...
 
-    @abstractmethod
     def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
         """Return one vector for each real row."""
+        if self._history is None:
+            shape = outputs["queries"].shape[-1:]
+            return checked_output(outputs, "queries", len(batch.numbers), shape)[: batch.real_rows]
+        window = Window(batch, self._history)
+        return window.queries(outputs["queries"], self._padded_length)[window.tokens.lasts]
 
     @abstractmethod
     def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
@@ -47,20 +67,32 @@ class RetrievalHead(TaskHead):
     ) -> torch.Tensor:
         queries, items = self.queries(outputs, batch), self.catalogue(outputs)
         targets = self._targets(batch)
-        metric.update(places_of_targets(queries, items, targets, self.group, batch.seen()))
+        for rows, seen in self._parts(batch):
+            metric.update(places_of_targets(queries[rows], items, targets[rows], self.group, seen))
         return self._full_softmax_loss(queries, items, targets, batch)
 
     def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
         """Return the best `k` scores of each row, followed by their items' rows in the table."""
-        scores, items = vocab_parallel_topk(
-            self.queries(outputs, batch),
-            self.catalogue(outputs),
-            k,
-            exclude=batch.seen(),
-            group=self.group,
-            per_rank_batch=True,
-        )
-        return torch.cat([scores.double(), items.double()], dim=1)
+        queries, items = self.queries(outputs, batch), self.catalogue(outputs)
+        found = []
+        for rows, seen in self._parts(batch):
+            scores, best = vocab_parallel_topk(
+                queries[rows], items, k, exclude=seen, group=self.group, per_rank_batch=True
+            )
+            found.append(torch.cat([scores.double(), best.double()], dim=1))
+        return torch.cat(found)
+
+    def _parts(self, batch: Batch) -> Iterator[tuple[slice, RowsAndIds | None]]:
+        """Yield the rows in as many parts on every rank, each with its pairs to leave out."""
+        if batch.seen is None:
+            yield slice(None), None
+            return
+        totals = batch.seen.counts.cumsum(0)
+        (pairs_by_rank,) = self.group.all_gather_ints(int(batch.seen.counts.sum()))
+        limits = range(_PAIRS_AT_ONCE, max(pairs_by_rank), _PAIRS_AT_ONCE)
+        cuts = torch.searchsorted(totals, totals.new_tensor(limits)).tolist()
+        for start, stop in pairwise([0, *cuts, len(totals)]):
+            yield slice(start, stop), batch.seen.pairs(slice(start, stop))
 
     def _targets(self, batch: Batch) -> torch.Tensor:
         """Return each real row's item, or NO_ID if it is unknown."""
@@ -92,23 +124,14 @@ class RetrievalHead(TaskHead):
 class NextItemHead(RetrievalHead):
     """Trains with a full softmax on the item that follows each position of the history."""
 
-    def __init__(self, name: str, task: RetrievalTask, group: RankGroup, history: str) -> None:
-        super().__init__(name, task, group)
-        self._history = history
-
     def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
-        queries = outputs["queries"][: batch.real_rows]
-        history = batch.padded(self._history, queries.shape[1] - 1)[: batch.real_rows]
-        # The history's items, followed by the row's own.
-        next_items = pad(history, (0, 1), value=NO_ID).scatter(
-            1, self._lengths(batch)[:, None], self._targets(batch)[:, None]
-        )
+        assert self._history is not None
+        window = Window(batch, self._history)
+        next_items = window.next_items(self._targets(batch))
         # A window's first item is left out, since it is the target of the window before.
-        return self._full_softmax_loss(queries[:, 1:], outputs["items"], next_items[:, 1:], batch)
-
-    def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
-        lengths = self._lengths(batch)
-        return outputs["queries"][torch.arange(len(lengths), device=lengths.device), lengths]
+        next_items[window.tokens.firsts] = NO_ID
+        queries = window.queries(outputs["queries"], self._padded_length)
+        return self._full_softmax_loss(queries, outputs["items"], next_items, batch)
 
     def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
         return outputs["items"]
@@ -117,25 +140,54 @@ class NextItemHead(RetrievalHead):
         if batch.whole is None:
             return super()._count_targets(targets, batch)
         # A micro-batch's loss is a part of the whole batch's mean.
-        lengths, is_known = self._lengths(batch.whole), self._targets(batch.whole) != NO_ID
+        assert self._history is not None
+        lengths = batch.whole.feature(self._history)[1][: batch.whole.real_rows].long()
+        is_known = self._targets(batch.whole) != NO_ID
         return ((lengths - 1 + is_known.long()) * (lengths > 0)).sum()
 
-    def _lengths(self, batch: Batch) -> torch.Tensor:
-        _, lengths = batch.feature(self._history)
-        return lengths[: batch.real_rows].long()
+
+class ItemTowerHead(RetrievalHead):
+    """The base of the heads whose model computes each item's vector."""
+
+    # The vectors of this rank's part of the catalogue. Set them before scoring.
+    item_vectors: torch.Tensor | None = None
+
+    def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
+        assert self.item_vectors is not None
+        return self.item_vectors
 
 
-class InBatchHead(RetrievalHead):
-    """Trains with a softmax over the items of the global batch, for a model with an item tower."""
+class SampledSoftmaxHead(ItemTowerHead):
+    """Trains against the step's sampled negatives. The outputs' "items" are the step's.
+
+    A window's first item is the target of its start token, which so learns what is popular.
+    """
+
+    def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
+        assert batch.items is not None
+        assert batch.items.negatives is not None
+        targets, negatives = self._targets(batch), batch.items.negatives
+        if self._history is None:
+            queries = self.queries(outputs, batch)
+        else:
+            window = Window(batch, self._history)
+            queries = window.queries(outputs["queries"], self._padded_length)
+            targets = window.next_items(targets)
+        places = batch.items.places_of(targets)
+        losses = sampled_softmax_losses(queries.float(), outputs["items"], places, negatives)
+        loss_sum = losses.masked_fill(targets == NO_ID, 0).sum()
+        return loss_sum * (batch.global_rows / max(1, negatives.global_targets))
+
+
+class InBatchHead(ItemTowerHead):
+    """Trains with a softmax over the items of the global batch's rows."""
 
     def __init__(
-        self, name: str, task: RetrievalTask, group: RankGroup, item_counts: torch.Tensor
+        self, name: str, config: Config, group: RankGroup, item_counts: torch.Tensor
     ) -> None:
-        super().__init__(name, task, group)
+        super().__init__(name, config, group)
         frequency = item_counts.clamp(min=1) / item_counts.sum()
         self.log_frequency = nn.Buffer(frequency.log(), persistent=False)
-        # The item tower's output for this rank's part of the catalogue. Set it before scoring.
-        self.item_vectors: torch.Tensor | None = None
 
     def training_loss(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
         targets = self._targets(batch)
@@ -149,10 +201,3 @@ class InBatchHead(RetrievalHead):
         accidental_hits = (targets[known, None] == item_ids).scatter(1, positives[:, None], False)
         logits = logits.masked_fill(accidental_hits, -torch.inf)
         return self._rescale(cross_entropy(logits, positives, reduction="sum"), targets, batch)
-
-    def queries(self, outputs: ModelOutputs, batch: Batch) -> torch.Tensor:
-        return outputs["queries"][: batch.real_rows]
-
-    def catalogue(self, outputs: ModelOutputs) -> torch.Tensor:
-        assert self.item_vectors is not None
-        return self.item_vectors

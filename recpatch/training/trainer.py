@@ -9,8 +9,8 @@ from typing import Any
 
 from recpatch.checkpoint.folder import DamagedCheckpoint
 from recpatch.data.batch import Batch
+from recpatch.data.loader import TrainingBatches
 from recpatch.data.prepare.dataset import Dataset
-from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.diagnostics.training_warnings import (
     config_warnings,
@@ -65,12 +65,12 @@ class Trainer:
         self.eval_every = config.train.eval_every or self.sampler.steps_per_epoch
         self.checkpoint_every = config.train.checkpoint_every or self.eval_every
 
-        self.model = ShardedModel(dataset.encoder, world)
+        self.model = ShardedModel(dataset.encoder, world, dataset.catalogue)
         self.model.write_pretrained(dataset.pretrained, features=dataset.pretrained)
         self.schedule = LearningRateSchedule(
             config.train.schedule, self.total_steps, self.model.optimizers.param_groups
         )
-        self.penalties = PenaltyWeights(config, self.rows)
+        self.batches = TrainingBatches(config, self.rows, self.sampler, dataset.catalogue)
         self.average = WeightAverage(self.model.optimizers.dense, config.train.average_weights)
         self.meter = TrainingMeter(world)
         self.stop_signal = StopSignal(world.control)
@@ -118,9 +118,7 @@ class Trainer:
 
     def _train_until(self, stop: int, profiler_step: Callable[[], None]) -> None:
         steps = range(self.step, stop)
-        loader = self.model.loader(
-            self.rows, self.sampler, steps, training=True, transform=self.penalties.add_to
-        )
+        loader = self.batches.loader(steps, self.world.rank, self.world.size)
         pipeline = self.model.train(loader)
         cuts = plateau_cuts(self.config, self.progress.evaluations)
         self.meter.restart_clock()
@@ -162,7 +160,7 @@ class Trainer:
                 self._save_if_stopped_or_due()
 
         with self.average.in_model():
-            self.model.update_item_vectors(self.dataset.catalogue)
+            self.model.update_item_vectors()
             values = evaluate(self.model.objective, scored_batches(), self.world.control)
         curves = values.pop(CURVES)
         return {**self._log(step, set_name, values), CURVES: curves}

@@ -13,7 +13,7 @@ from recpatch.data.features.encoder import Encoder
 from recpatch.model_parallel.zch.state import IDS, id_map_prefix
 from recpatch.models.layers import MLP
 from recpatch.models.table_specs import TableSpec, describe_tables
-from recpatch.models.weight_labels import Labels, labelled_axes
+from recpatch.models.weight_labels import Labels, labelled_axes, own_tables
 from recpatch.tasks.objective import Objective
 
 _DENSE_PREFIX = "objective."
@@ -52,11 +52,15 @@ class _ModelLayout:
 
     def __init__(self, encoder: Encoder) -> None:
         objective = Objective.on_meta_device(encoder)
-        self.tables = {table.feature: table for table in describe_tables(encoder, objective.spec)}
+        self.tables = {table.feature: table for table in describe_tables(encoder)}
         state = objective.state_dict(prefix=_DENSE_PREFIX)
         self.shapes = {key: value.shape for key, value in state.items() if torch.is_tensor(value)}
         self.labels = labelled_axes(objective, _DENSE_PREFIX)
         self.roles = {key: key for key in self.shapes} | _mlp_roles(objective)
+        # By feature, the key and the width of its table, which may be a part of the dense model.
+        self.table_places = {name: (table.key, table.width) for name, table in self.tables.items()}
+        for key, feature in own_tables(objective.model).items():
+            self.table_places[feature] = _MODEL_PREFIX + key, self.shapes[_MODEL_PREFIX + key][1]
 
 
 def _mlp_roles(objective: Objective) -> dict[str, str]:
@@ -89,10 +93,13 @@ class _RunMatcher:
         self._old_key_by_role = {role: key for key, role in self._old_layout.roles.items()}
 
     def match(self) -> Matching:
-        for table in self._new_layout.tables.values():
-            self._match_table(table)
+        tables = self._new_layout.table_places
+        for feature in tables:
+            self._match_table(feature)
+        table_keys = {key for key, _ in tables.values()}
         for key in self._new_layout.shapes:
-            self._match_dense(key)
+            if key not in table_keys:
+                self._match_dense(key)
         features_changed = list(self._old.config.features) != list(self._new.config.features)
         if features_changed and not self._new_layout.labels:
             note = "the features have changed, but your model's layers are matched by shape"
@@ -111,20 +118,34 @@ class _RunMatcher:
             elif not feature.is_like(old_feature):
                 self._report(name, "not loaded: its options have changed")
                 names[name] = f"\0{name}"
-        features = {names[name]: feature for name, feature in config.features.items()}
+
+        def with_new_names(section: Any) -> Any:
+            """Follow the renaming in a section's lists of features."""
+            lists = {key: dict(section).get(key) for key in ("item_features", "event_features")}
+            return section.model_copy(
+                update={key: [names[n] for n in listed] for key, listed in lists.items() if listed}
+            )
+
+        histories = {name: with_new_names(f) for name, f in config.history_features.items()}
+        features = {names[name]: f for name, f in (config.features | histories).items()}
+        tasks = config.tasks
+        if config.retrieval:
+            tasks = dict.fromkeys(tasks, with_new_names(config.retrieval))
         item_features = [names[name] for name in config.model.item_tower_features]
         model = config.model.with_item_tower_features(item_features)
-        renamed = config.model_copy(update={"features": features, "model": model})
+        renamed = config.model_copy(update={"features": features, "model": model, "tasks": tasks})
         return Encoder(renamed, self._old.fitted)
 
-    def _match_table(self, table: TableSpec) -> None:
-        old_table = self._old_layout.tables.get(table.feature)
-        if old_table is None:
-            self._report(table.feature, "not loaded: it is new")
-        elif old_table.width != table.width:
-            self._report(table.feature, f"not loaded: its width was {old_table.width}")
-        elif (rows := self._match_rows(table.feature)) is not None:
-            self._matching.matches[table.key] = Match(old_table.key, rows)
+    def _match_table(self, feature: str) -> None:
+        if feature not in self._old_layout.table_places:
+            self._report(feature, "not loaded: it is new")
+            return
+        old_key, old_width = self._old_layout.table_places[feature]
+        key, width = self._new_layout.table_places[feature]
+        if old_width != width:
+            self._report(feature, f"not loaded: its width was {old_width}")
+        elif (rows := self._match_rows(feature)) is not None:
+            self._matching.matches[key] = Match(old_key, rows)
 
     def _match_dense(self, key: str) -> None:
         old_key = self._old_key_by_role.get(self._new_layout.roles[key], "")
@@ -135,10 +156,7 @@ class _RunMatcher:
         for axis, (old_size, size) in enumerate(zip(old_shape, shape, strict=True)):
             old_labels = self._old_layout.labels.get(old_key, {}).get(axis)
             labels = self._new_layout.labels.get(key, {}).get(axis)
-            if isinstance(labels, str):  # The model's own table of this feature.
-                rows = self._match_rows(labels) if old_labels == labels else None
-                index_maps |= {axis: None} if rows is None else rows
-            elif old_labels != labels or old_size != size:
+            if old_labels != labels or old_size != size:
                 index_maps[axis] = _match_labels(old_labels or (), labels or ())
         if None not in index_maps.values():
             self._matching.matches[key] = Match(old_key, index_maps)

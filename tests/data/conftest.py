@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from recpatch.config.loader import load_config
-from recpatch.data.batch import rank_batch
+from recpatch.data.collate import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+import torch
 
 from recpatch import UserError
 from recpatch.config.loader import load_config
@@ -108,8 +109,9 @@ def test_parquet_gives_the_batches_that_csv_gives(shop, shop_data, tmp_path):
     from_csv, from_parquet = (
         everything(prepare_dataset(open_source(load_config(shop, o)))) for o in ([], overrides)
     )
-    for name, tensor in from_csv.tensors().items():
-        assert tensor.tolist() == from_parquet.tensors()[name].tolist()
+    assert from_csv.map_tensors(torch.Tensor.tolist) == from_parquet.map_tensors(
+        torch.Tensor.tolist
+    )
 
 
 def test_an_id_is_the_same_as_an_integer_as_text_and_as_a_float():

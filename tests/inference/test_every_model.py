@@ -12,6 +12,7 @@ import pytest
 
 import recpatch
 from tests.support.commands import cli, write_rows
+from tests.support.overrides import SEQUENCE_MODELS
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, train
 
@@ -53,12 +54,13 @@ MODELS = {
         "tasks={next: {type: retrieval, item: item}}",
         "model={type: two_tower}",
     ],
+    **SEQUENCE_MODELS,
 }
 WITHOUT_TORCHREC = """
 import sys
 sys.modules.update(torchrec=None, fbgemm_gpu=None)
 import json, pyarrow.parquet, recpatch
-found = recpatch.load(sys.argv[1]).predict(json.load(open(sys.argv[2])))
+found = recpatch.load(sys.argv[1], allow_code=True).predict(json.load(open(sys.argv[2])))
 pyarrow.parquet.write_table(found, sys.argv[3])
 assert "recpatch.training" not in sys.modules
 """
@@ -78,7 +80,8 @@ def assert_same(found, expected):
 def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
     if model == "dcnv2":  # An id needs its weight.
         new_rows = [row for row in new_rows if row["timestamp"]]
-    run, is_ranking = train(shop, *MODELS[model], ranks=2), model not in ("sasrec", "two_tower")
+    run = train(shop, *MODELS[model], ranks=2)
+    has_onnx = model not in ("sasrec", "two_tower", *SEQUENCE_MODELS)
     data, output, folder = (
         write_rows(tmp_path / "new.csv", new_rows),
         tmp_path / "p.parquet",
@@ -89,12 +92,12 @@ def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
     assert expected["n"].to_pylist() == [row["n"] for row in new_rows]
     expected = expected.drop_columns("n")
     assert len(np.unique(expected.columns[-1].to_pandas().map(np.sum))) > 50
-    assert cli("export", run.folder, folder, *["--onnx"] * is_ranking) == 0
+    assert cli("export", run.folder, folder, *["--onnx"] * has_onnx) == 0
     assert {path.suffix for path in folder.iterdir()} <= {".json", ".safetensors", ".onnx"}
 
     def check():
         bundle, options = (
-            recpatch.load(folder),
+            recpatch.load(folder, allow_code=True),
             pyarrow.csv.ConvertOptions(strings_can_be_null=True),
         )
         frame = pd.read_csv(data).astype({"user": "category"})
@@ -104,7 +107,7 @@ def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
         assert_same(pa.concat_tables(bundle.predict([row]) for row in alone), expected[:60])
         assert_same(bundle.predict(new_rows * 5), pa.concat_tables([expected] * 5))
         assert_same(bundle.predict([]), expected[:0])
-        for count in (1, len(new_rows)) if is_ranking else ():
+        for count in (1, len(new_rows)) if has_onnx else ():
             session = onnxruntime.InferenceSession(folder / "model.onnx")
             outputs = session.run(expected.column_names, bundle.onnx_inputs(new_rows[:count]))
             assert_same(pa.table(outputs, names=expected.column_names), expected[:count])

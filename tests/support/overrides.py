@@ -54,3 +54,57 @@ MODELS = {
         "model={type: two_tower, embedding_dim: 6, hidden: [5], item_features: [tags, price]}",
     ],
 }
+
+_SAMPLED = [*_RETRIEVAL, "tasks.next.negatives=12", "train.batch_size=37", PAST]
+_EVENTS = [
+    "features.seconds={type: number}",
+    "features.hour={type: time, column: timestamp, part: hour}",
+]
+# Sequences with all that they can carry, on each kind of item table.
+SEQUENCE_MODELS = {
+    "sasrec-sampled": [
+        *_SAMPLED,
+        *_EVENTS,
+        "features.item={type: id, zch: 32}",
+        "features.past.time_gaps=true",
+        "model={type: sasrec, embedding_dim: 8, dropout: 0.2}",
+        "train.embedding_l2=0.001",
+    ],
+    "hstu-sampled": [
+        *_SAMPLED,
+        "features.past.max_length=12",
+        "features.past.where={column: clicked}",
+        "tasks.next.sampling={uniform: 1, frequency: 1, in_batch: 1}",
+        "model={type: hstu, embedding_dim: 8, dropout: 0.2, temperature: 0.5}",
+    ],
+    "hstu-full": [
+        *_RETRIEVAL,
+        "features={item: {type: id}}",
+        PAST,
+        "model={type: hstu, embedding_dim: 8, dropout: 0.2}",
+        "train.batch_size=37",
+    ],
+    "two_tower-sampled": [
+        *_SAMPLED,
+        *_EVENTS,
+        "features.item={type: id}",
+        "features.clicks={type: history, of: item, max_length: 3, where: {column: clicked}}",
+        "features.past.event_features=[seconds]",
+        "features.past.encoder={type: sasrec, dropout: 0.1}",
+        "model={type: two_tower, embedding_dim: 8, hidden: [12], dropout: 0.2, batch_norm: true}",
+        "model.temperature=0.5",
+    ],
+    "own-sampled": [*_SAMPLED, "model={type: 'examples.gru4rec:GRU4Rec', embedding_dim: 8}"],
+    "din-encoder": [
+        _LOG,
+        PAST,
+        *_EVENTS,
+        "features.past.item_features=[tags, price]",
+        "features.past.event_features=[seconds, hour]",
+        "features.past.encoder={type: hstu, heads: 2, dropout: 0.2}",
+        "features.clicks={type: history, of: item, where: {column: clicked}, time_gaps: true}",
+        "model={type: din, embedding_dim: 8, hidden: [7]}",
+        "train.embedding_l2=0.001",
+        "train.batch_size=37",
+    ],
+}

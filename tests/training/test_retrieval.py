@@ -7,19 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-import torch
 from sklearn.metrics import ndcg_score
 
 from recpatch import UserError
 from recpatch.config.loader import load_config
-from recpatch.data.batch import rank_batch
+from recpatch.data.collate import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.distributed.rank_group import RankGroup
-from recpatch.models.inputs import make_inputs
 from recpatch.tasks.objective import Objective
 from tests.support.overrides import MODELS
 from tests.support.runs import ROOT, train
+from tests.support.sequences import states, under
 
 
 @pytest.fixture
@@ -68,27 +67,21 @@ def unsplit(config, weights):
     return objective.eval()
 
 
-@pytest.mark.parametrize("mask_seen", [False, True])
-@torch.no_grad()
-def test_sasrec_metrics(shop, timelines, mask_seen):
+@pytest.mark.parametrize(("mask_seen", "negatives"), [(False, "null"), (True, "null"), (True, 5)])
+def test_sasrec_metrics(shop, timelines, mask_seen, negatives, monkeypatch):
+    if negatives == 5:  # As with a user who has seen very many items.
+        monkeypatch.setattr("recpatch.tasks.retrieval._PAIRS_AT_ONCE", 7)
     settings = [*MODELS["sasrec"], f"tasks.next.mask_seen={mask_seen}"]
-    with torch.enable_grad():
-        run = train(shop, *settings, ranks=3)
+    settings += [f"tasks.next.negatives={negatives}"]
+    run = train(shop, *settings, ranks=3)
     config = load_config(shop, settings)
-    model, items = (
-        unsplit(config, run.weights()).model,
-        prepare_dataset(open_source(config)).encoder.fitted["vocabulary/item"].tolist(),
-    )
+    items = prepare_dataset(open_source(config)).encoder.fitted["vocabulary/item"].tolist()
+    weights = run.weights()
+    (table,) = [weights[key] for key in weights if key.endswith(("items.weight", "t_item.weight"))]
     places, gains = [], []
     for *earlier, last in (items for items in timelines.values() if len(items) >= 3):
-        history = torch.tensor([[items.index(item) for item in earlier[-5:] if item in items]])
-        hidden = model.entry(
-            torch.cat([torch.zeros(1, 1, 8), model.items(history)], 1)
-            + model.positions[: history.numel() + 1]
-        )
-        for block in model.blocks:
-            hidden = block(hidden)
-        scores = model.items.weight @ model.exit(hidden)[0, -1]
+        history = [items.index(item) for item in earlier[-5:] if item in items]
+        scores = table @ states(under("objective.model.", weights), table[history])[-1]
         if last not in items or (mask_seen and last in earlier):
             places.append(math.inf)
             continue
@@ -131,7 +124,7 @@ def test_two_tower_loss_and_metrics(shop, timelines):
         batch = rank_batch(config, rows, np.arange(len(rows)), 0, 1)
         ids = {name: batch.padded(name, 1)[:, 0] for name in tables}
         looked_up = {name: table[ids[name].clamp(min=0)] for name, table in tables.items()}
-        outputs = objective.model(make_inputs(objective.spec, batch, looked_up))
+        outputs = objective.score(looked_up, batch)
         return outputs["queries"].detach(), outputs["items"].detach(), ids["item"].tolist()
 
     queries, vectors, ids = towers(dataset.sets["train"])

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 
 from recpatch.config.loader import load_config
-from recpatch.data.batch import rank_batch
+from recpatch.data.collate import rank_batch
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.data.sampler import GlobalBatchSampler

@@ -14,6 +14,7 @@ from pydantic import Field
 
 from recpatch.config.schema.base import ConfigKeyError, NonNegativeFloat, PositiveInt, Text
 from recpatch.config.schema.data import Files
+from recpatch.config.schema.sequences import RowFilter, SequenceEncoder
 from recpatch.config.schema.typed import ColumnReader
 
 if TYPE_CHECKING:
@@ -237,14 +238,38 @@ class SparseFeature(FittedFeature):
 class IdSequence(Feature):
     """Ids in order, oldest first, which read the table of another feature."""
 
-    # If true, the ids come from the user's earlier rows, and not from a column.
-    is_history: ClassVar[bool] = False
+    options_outside_cache: ClassVar = frozenset({"encoder"})
 
     of: Text = Field(description="the id feature whose table it shares")
     max_length: PositiveInt = Field(
         default=50, le=MAX_LIST_LENGTH, description="keep this many of the newest ids"
     )
+    encoder: SequenceEncoder | None = Field(
+        default=None, description="read it through a causal encoder, and not as its mean"
+    )
 
     @property
     def shared_table(self) -> str:
         return self.of
+
+
+class IdHistory(IdSequence):
+    """A sequence whose events are the user's earlier rows."""
+
+    where: RowFilter | None = Field(
+        default=None, description="only these rows are events, such as clicks among impressions"
+    )
+    item_features: list[Text] | None = Field(
+        default=None, description="features that each event carries, and the row has too"
+    )
+    event_features: list[Text] | None = Field(
+        default=None,
+        description="features that only the events carry, since the row's own are not known yet",
+    )
+    time_gaps: bool | None = Field(
+        default=None, description="each event carries the time since the one before it"
+    )
+
+    @property
+    def reads_times(self) -> bool:
+        return bool(self.time_gaps or (self.encoder and self.encoder.type == "hstu"))

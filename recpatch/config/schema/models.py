@@ -26,20 +26,27 @@ class ModelConfig(TypedSection):
         needs_sequence: The config must have a feature of type `history` or `sequence`.
         raw_columns: The data's columns that the model gets exactly, in `ModelInputs.raw`, each
             with its kind: "id", "time" or "number".
-        has_own_table: The model holds the item table itself, and gets its sequences as ids.
+        encodes_items: A retrieval model. Its module has the method `encode_items`.
         trains_on_windows: A retrieval model that learns the next item at every position of a
-            history. It needs `has_own_table`.
-        has_item_tower: A retrieval model that makes a vector of each item's features. It needs
-            an option `item_features`, a list of their names.
+            history.
+        has_own_table: Without sampled negatives, the model holds the item table itself, and gets
+            its sequences as ids.
+        has_item_tower: Without sampled negatives, the model makes a vector of each row's item. It
+            needs an option `item_features`, a list of their names.
+        takes_jagged_sequences: The model gets `JaggedInputs`, which have no padding.
+        reads_times: The events of its histories carry their times.
         placement_options: The options that only say how layers are split over the ranks.
     """
 
     extra_columns: ClassVar[int] = 0
     needs_sequence: ClassVar[bool] = False
     raw_columns: ClassVar[dict[str, RawKind]] = {}
-    has_own_table: ClassVar[bool] = False
+    encodes_items: ClassVar[bool] = False
     trains_on_windows: ClassVar[bool] = False
+    has_own_table: ClassVar[bool] = False
     has_item_tower: ClassVar[bool] = False
+    takes_jagged_sequences: ClassVar[bool] = False
+    reads_times: ClassVar[bool] = False
     placement_options: ClassVar[frozenset[str]] = frozenset()
 
     embedding_dim: PositiveInt = Field(default=16, description="the width of the tables")
@@ -72,10 +79,6 @@ class ModelConfig(TypedSection):
     def options(self) -> dict[str, Any]:
         """Return the options other than `type` and `embedding_dim`."""
         return self.model_dump(exclude={"type", "embedding_dim"})
-
-    @property
-    def is_retrieval_model(self) -> bool:
-        return self.trains_on_windows or self.has_item_tower
 
     @property
     def splits_parallel_layers(self) -> bool:

@@ -6,7 +6,7 @@ catalogue (`RetrievalTask`).
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,14 @@ from pydantic import Field, field_validator, model_validator
 from recpatch.config.schema.base import (
     ConfigKeyError,
     ImportPath,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     Section,
     Text,
 )
 from recpatch.config.schema.typed import ColumnKind, ColumnReader
+from recpatch.errors import suggest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 Direction = Literal["max", "min"]
 ClassLabel = str | int | float
 MAX_CLASSES = 10_000
+MAX_NEGATIVES = 2**20
 
 
 class MetricOptions(Section):
@@ -226,10 +229,33 @@ class ClassTask(PointwiseTask):
         return {"column": "id"}
 
 
+class SamplingMix(Section):
+    """The shares of a step's negatives, which need not add up to 1."""
+
+    uniform: NonNegativeFloat = Field(
+        default=0.0, description="the share drawn evenly from the items that have a training row"
+    )
+    frequency: NonNegativeFloat = Field(
+        default=0.0, description="the share drawn by each item's number of training rows"
+    )
+    in_batch: NonNegativeFloat = Field(
+        default=0.0, description="the share taken from the batch's own targets"
+    )
+
+    @model_validator(mode="after")
+    def _check_some_share(self) -> Self:
+        if not (self.uniform or self.frequency or self.in_batch):
+            raise ValueError("give uniform, frequency or in_batch a share above 0")
+        return self
+
+
+_OneWay = Literal["uniform", "frequency", "in_batch"]
+
+
 class RetrievalTask(Task):
     """Find each row's item among all items. `recpatch.tasks.retrieval` has the losses."""
 
-    options_outside_cache: ClassVar = frozenset({"k"})
+    options_outside_cache: ClassVar = frozenset({"k", "negatives", "sampling"})
 
     item: Text = Field(description="the id feature to find")
     k: list[PositiveInt] = Field(
@@ -238,6 +264,35 @@ class RetrievalTask(Task):
     mask_seen: bool = Field(
         default=False, description="leave the user's earlier items out of the ranking"
     )
+    negatives: Annotated[PositiveInt, Field(le=MAX_NEGATIVES)] | None = Field(
+        default=None, description="train with a sampled softmax over this many items a step"
+    )
+    sampling: SamplingMix | None = Field(
+        default=None,
+        description="how they are drawn: `uniform` (default), `frequency`, `in_batch`, or shares",
+    )
+    item_features: list[Text] | None = Field(
+        default=None,
+        description="more features for an item's vector; its id and those joined on it always are",
+    )
+
+    @field_validator("sampling", mode="before", json_schema_input_type=_OneWay | SamplingMix | None)
+    @classmethod
+    def _expand_one_way(cls, sampling: Any) -> Any:
+        if not isinstance(sampling, str):
+            return sampling
+        if sampling not in SamplingMix.model_fields:
+            raise ValueError(
+                f"cannot be {sampling!r}; {suggest(sampling, SamplingMix.model_fields)}"
+            )
+        return {sampling: 1.0}
+
+    @model_validator(mode="after")
+    def _check_options_have_negatives(self) -> Self:
+        for key in ("sampling", "item_features"):
+            if dict(self)[key] and not self.negatives:
+                raise ConfigKeyError((key,), "this goes with negatives: N")
+        return self
 
     def column_keys(self) -> dict[str, ColumnKind]:
         return {}

@@ -53,6 +53,14 @@ def is_hashed(codes: np.ndarray) -> np.ndarray:
     return codes >= _FIRST_HASH
 
 
+def positions_among(sorted_codes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Return each code's position in `sorted_codes`, or MISSING if it is not there."""
+    if not len(sorted_codes):
+        return np.full_like(codes, MISSING)
+    positions = np.searchsorted(sorted_codes, codes).clip(max=len(sorted_codes) - 1)
+    return np.where(sorted_codes[positions] == codes, positions, MISSING)
+
+
 def crossed(codes: list[np.ndarray]) -> np.ndarray:
     """Hash each row's combination of codes into one. It is MISSING if any of them is."""
     hashes = np.zeros(len(codes[0]), np.uint64)

@@ -25,23 +25,29 @@ def is_list(dtype: pa.DataType) -> bool:
 def read_lists(
     column: pa.Array, separator: str | None, convert: Callable[[pa.Array], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the length of each row's list, and the values of all rows after `convert`.
+    """Return the length of each row's list, and the values of all rows after `convert`."""
+    lengths, values = flatten_lists(column, separator)
+    try:
+        return lengths, convert(values)
+    except BadValue as error:
+        # The error holds positions among the flattened values. Turn them into rows.
+        error.rows = np.unique(np.searchsorted(lengths.cumsum(), error.rows, side="right"))
+        raise
+
+
+def flatten_lists(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    """Return the length of each row's list, and the values of all rows.
 
     A null is an empty list, and a single value that is not text is a list of one.
     """
     if is_text(column):
         column = _split(column, separator)
     elif not is_list(column.type):
-        return mask(column.is_valid()).astype(np.int64), convert(column.drop_null())
+        return mask(column.is_valid()).astype(np.int64), column.drop_null()
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     problem = f"values are more than the {MAX_LIST_LENGTH:,} that a row may list"
     raise_where(lengths > MAX_LIST_LENGTH, pa.array(lengths), problem)
-    try:
-        return lengths, convert(pc.list_flatten(column))
-    except BadValue as error:
-        # The error holds positions among the flattened values. Turn them into rows.
-        error.rows = np.unique(np.searchsorted(lengths.cumsum(), error.rows, side="right"))
-        raise
+    return lengths, pc.list_flatten(column)
 
 
 def _split(texts: pa.Array, separator: str | None) -> pa.Array:

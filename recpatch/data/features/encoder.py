@@ -12,19 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config, columns_of
 from recpatch.config.schema.features import Fitted, FittedFeature
 from recpatch.config.schema.tasks import ClassLabel, PointwiseTask
-from recpatch.data.columns.ids import MISSING
+from recpatch.data.columns.ids import MISSING, positions_among
 from recpatch.data.features.statistics import Moments
 from recpatch.data.mmap_arrays import map_arrays, save_arrays
 from recpatch.data.rows import Rows
+from recpatch.data.timelines import by_feature
 
 _STORABLE_TYPES = ("float32", "float64", "int8", "uint8", "int64")
 # The encoder stores arrays of its own under these, so no feature type may.
 _RESERVED_NAMES = ("mean", "std", "spellings", "spelling_ends")
 # The key of some training rows' raw columns, which an ONNX export is checked on. No bundle has it.
 RAW_SAMPLE = "raw_sample"
+# The key of the items' sorted codes under a sampled softmax. Otherwise the table's rows are items.
+CATALOGUE = "catalogue"
 
 
 class _ColumnGroup(NamedTuple):
@@ -52,6 +56,9 @@ class Encoder:
             array_name, _, feature = key.partition("/")
             if feature and array_name not in _RESERVED_NAMES:
                 self._by_feature[feature][array_name] = array
+        self._item_features = []
+        if config.retrieval and config.samples_negatives:
+            self._item_features = [config.retrieval.item, *FeatureRoles(config).item_readers]
         self._id_groups = self._group_id_columns()
         self._number_groups = self._group_number_columns()
 
@@ -157,6 +164,15 @@ class Encoder:
             raise self.config.error(("features", owner, "type"), problem)
         return int(rows)
 
+    @property
+    def item_count(self) -> int:
+        """The size of the catalogue of a retrieval task, or of `data.negatives`."""
+        if CATALOGUE in self.fitted:
+            return len(self.fitted[CATALOGUE])
+        needs_items = self.config.retrieval or self.config.data.negatives
+        assert needs_items is not None
+        return self.table_rows(needs_items.item)
+
     def label_moments(self, task: str) -> tuple[float, float]:
         """Return the training labels' mean and standard deviation, averaged over their columns."""
         columns = columns_of(task, self.config.label_columns)
@@ -167,14 +183,32 @@ class Encoder:
     def encode(self, parsed: Rows) -> Rows:
         """An id that is missing, or not in its vocabulary, comes out as MISSING."""
         ids = self._encode_matrix(parsed.matrices["ids"], self._id_groups, np.int64)
+        for name in self._item_features:
+            if name in self.config.single_id_features:
+                column = self.config.single_id_features.index(name)
+                ids[:, column] = self.encode_ids(name, parsed.matrices["ids"][:, column])
         numbers = self._encode_matrix(parsed.matrices["numbers"], self._number_groups, np.float32)
         matrices = {**parsed.matrices, "ids": ids, "numbers": np.nan_to_num(numbers, copy=False)}
         matrices.pop("class_codes", None)
         bags = {
-            name: replace(bags, values=self.look_up(name, bags.values))
+            name: replace(bags, values=self.encode_ids(name, bags.values))
             for name, bags in parsed.bags.items()
         }
         return Rows(matrices, bags)
+
+    def encode_by_feature(self, parsed: Rows, names: list[str]) -> Rows:
+        """Encode only these features, each into a matrix or bags of its name."""
+        config = self.config
+        if not set(names) <= set(config.single_id_features):
+            return by_feature(config, self.encode(parsed), names)
+        codes = by_feature(config, parsed, names).matrices
+        return Rows({name: self.encode_ids(name, codes[name]) for name in names}, {})
+
+    def encode_ids(self, name: str, codes: np.ndarray) -> np.ndarray:
+        """Like `look_up`, but under a sampled softmax an item is its position in the catalogue."""
+        if name in self._item_features:
+            return positions_among(self.fitted[CATALOGUE], codes)
+        return self.look_up(name, codes)
 
     def look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
         """Return the row of a feature's table for each code."""

@@ -11,18 +11,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.columns.ids import MISSING, id_codes
-from recpatch.data.columns.lists import read_lists
+from recpatch.config.feature_roles import FeatureRoles
+from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.missing import MISSING_WORDS
 from recpatch.data.columns.times import read_times
-from recpatch.data.columns.validation import is_text, mask
+from recpatch.data.columns.validation import is_text
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.given_histories import listed_columns, read_given_history
 from recpatch.data.features.parsing import RowParser, blank_labels
 from recpatch.data.features.serving_context import Histories
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.io.source import column_uses
-from recpatch.data.rows import Bags, Rows
+from recpatch.data.rows import Rows
+from recpatch.data.timelines import given_spans
 
 
 class InferenceEncoder:
@@ -43,14 +45,25 @@ class InferenceEncoder:
         self._history_features = config.history_features
         self._labelled = labelled
         self._missing_words = encoder.missing_words
-        # Finding the best items takes no item.
-        self.unused_features = set() if labelled else config.item_features
+        roles = FeatureRoles(config)
+        self._event_features = roles.of_events
+        self._history_columns = [*self._history_features]
+        for of_history in listed_columns(config).values():
+            self._history_columns += of_history
+        self.unused_features = set(config.features) - set(roles.of_rows)
+        if config.retrieval and labelled:
+            self.unused_features.discard(config.retrieval.item)
+        elif config.retrieval:  # Finding the best items takes no item.
+            self.unused_features |= config.item_features
 
         self._parsed_columns: list[str] = []
         self._needed_columns: list[str] = []
         for column, key, _ in column_uses(config):
             is_for_evaluation = key[0] == "tasks" or key == ("data", "sample_weight")
-            if key[0] == "features":
+            if key[0] == "features" and key[2] == "where" and key[1] in self._history_features:
+                if labelled and config.keeps_only_events:
+                    self._needed_columns.append(column)
+            elif key[0] == "features":
                 self._parsed_columns.append(column)
                 if key[1] not in self.unused_features:
                     self._needed_columns.append(column)
@@ -62,7 +75,7 @@ class InferenceEncoder:
     def known_columns(self) -> list[str]:
         """All columns that mean something to the run, labels included."""
         used = [column for column, _, _ in column_uses(self._config)]
-        return [*used, *(side.key for side in self._side_tables), *self._history_features]
+        return [*used, *(side.key for side in self._side_tables), *self._history_columns]
 
     @property
     def required_columns(self) -> list[str]:
@@ -92,13 +105,13 @@ class InferenceEncoder:
         history = self._config.data.history
         if self._histories and history:
             request(history.user, is_required=not all(map(has, self._history_features)))
-            for column in filter(None, [history.time, *self._history_features]):
+            for column in filter(None, [history.time, *self._history_columns]):
                 request(column, False)
         return list(to_read), list(lacking)
 
     def missing_words(self, column: str, is_csv: bool = False) -> frozenset[str]:
         """Training's choice holds, so that no row's meaning is guessed from its neighbours."""
-        default = MISSING_WORDS if is_csv or column in self._history_features else ()
+        default = MISSING_WORDS if is_csv or column in self._history_columns else ()
         return frozenset(["", *self._missing_words.get(column, default)])
 
     def encode(self, chunk: Chunk, is_csv: bool = False) -> Rows:
@@ -122,32 +135,46 @@ class InferenceEncoder:
         return row
 
     def _encode(self, chunk: Chunk, labelled: bool) -> Rows:
+        chunk, count = self._joined(chunk), len(chunk)
+        rows = self._parser.parse_features(chunk)
+        labels = self._parser.parse_labels(chunk) if labelled else blank_labels(self._config, count)
+        rows.matrices.update(labels)
+        if labelled and self._config.keeps_only_events:
+            rows.matrices["is_event"] = self._parser.parse_filters(chunk)
+        rows = self._encoder.encode(rows)
+        return self._with_histories(rows, chunk, self._histories) if self._histories else rows
+
+    def _joined(self, chunk: Chunk) -> Chunk:
+        """Return a copy with the side tables' columns, and nulls for any that it still lacks."""
         chunk = chunk.copy()
-        count = len(chunk)
         for side in self._side_tables:
             if side.key in chunk.columns:
                 side.extend(chunk)
         for column in self._parsed_columns:
             if column not in chunk.columns:
-                chunk.columns[column] = pa.nulls(count)
-        rows = self._parser.parse_features(chunk)
-        labels = self._parser.parse_labels(chunk) if labelled else blank_labels(self._config, count)
-        rows.matrices.update(labels)
-        rows = self._encoder.encode(rows)
-        return self._with_histories(rows, chunk, self._histories) if self._histories else rows
+                chunk.columns[column] = pa.nulls(len(chunk))
+        return chunk
 
     def _with_histories(self, rows: Rows, chunk: Chunk, histories: Histories) -> Rows:
         """A row may bring its own history, in a column with that feature's name."""
-        spans = self._history_spans(chunk, histories)
-        read_history = partial(read_lists, separator="|", convert=id_codes)
-        for name, feature in self._history_features.items():
+        matrices = {**rows.matrices, "spans": self._history_spans(chunk, histories)}
+        given = {}
+        for name in self._history_features:
             if name in chunk.columns:
-                lengths, codes = chunk.read(name, read_history)
-                given = Bags.from_lengths(lengths, self._table_rows(feature.of, codes))
-                stored = Bags.from_spans(histories.timelines[feature.of], *spans.T)
-                rows.bags[name] = given.replace_rows(mask(chunk.columns[name].is_null()), stored)
-        matrices = {**rows.matrices, "spans": spans}
-        return replace(rows, matrices=matrices, timelines=histories.timelines)
+                matrices[given_spans(name)], given[name] = read_given_history(
+                    self._encoder, chunk, name, partial(self._encode_events, name)
+                )
+        return Rows(matrices, rows.bags, replace(histories.timelines, given=given))
+
+    def _encode_events(self, history: str, events: Chunk) -> Rows:
+        columns = {n: nulled(c, self.missing_words(n, True)) for n, c in events.columns.items()}
+        events = self._joined(Chunk(columns, events.locators))
+        # Only what the events carry is parsed, since an id outside its table is no mistake here.
+        carried = [self._config.features[name] for name in self._event_features[history]]
+        read = {use.name for feature in carried for use in feature.used_columns()}
+        for column in set(self._parsed_columns) - read:
+            events.columns[column] = pa.nulls(len(events))
+        return self._encoder.encode(self._parser.parse_features(events))
 
     def _history_spans(self, chunk: Chunk, histories: Histories) -> np.ndarray:
         data = self._config.data
@@ -158,13 +185,6 @@ class InferenceEncoder:
         if data.history.user not in chunk.columns:
             return np.zeros((len(chunk), 2), np.int64)
         return histories.spans(chunk.read(data.history.user, id_codes), times)
-
-    def _table_rows(self, feature: str, codes: np.ndarray) -> np.ndarray:
-        """An id outside the table is unknown here, where training would have refused it."""
-        rows = self._encoder.look_up(feature, codes)
-        if self._config.table_owner(feature).lookup == "zch":
-            return rows
-        return np.where((rows >= 0) & (rows < self._encoder.table_rows(feature)), rows, MISSING)
 
 
 def nulled(column: pa.Array, words: frozenset[str]) -> pa.Array:

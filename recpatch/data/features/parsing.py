@@ -10,7 +10,7 @@ from recpatch.config.root import Config
 from recpatch.config.schema.models import RawKind
 from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.columns.ids import id_codes
-from recpatch.data.columns.numbers import read_numbers
+from recpatch.data.columns.numbers import read_binary_labels, read_numbers
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.features.input_columns import InputColumns
@@ -49,6 +49,8 @@ class RowParser:
         if data.history:
             rows.matrices["users"] = chunk.read(data.history.user, id_codes)[:, None]
             rows.matrices["times"] = self._parse_times(chunk, data.history.time)
+        if self._config.history_filters:
+            rows.matrices["is_event"] = self.parse_filters(chunk)
         if data.split.column:
             rows.matrices["split_times"] = self._parse_times(chunk, data.split.column)
         return rows
@@ -100,6 +102,14 @@ class RowParser:
         if config.data.sample_weight:
             matrices["sample_weights"] = chunk.read(config.data.sample_weight, _sample_weights)
         return matrices
+
+    def parse_filters(self, chunk: Chunk) -> np.ndarray:
+        """For each history with a `where`, return 1 for the rows that it keeps."""
+        columns = []
+        for where in self._config.history_filters.values():
+            read = partial(read_binary_labels, at_least=where.at_least, positive=where.positive)
+            columns.append(chunk.read(where.column, read) == 1)
+        return _stack(len(chunk), columns, np.int8)
 
     def _parse_task_labels(self, name: str, columns: InputColumns) -> np.ndarray:
         task = self._config.pointwise_tasks[name]

@@ -6,6 +6,7 @@ import numpy as np
 
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.rows import Rows, arrays_under
+from recpatch.data.timelines import Timelines
 
 FILE = "context.safetensors"
 
@@ -19,18 +20,15 @@ class Histories:
     times: np.ndarray
     # The sort key of each event: its index in `users` * (len(times) + 1) + its index in `times`.
     events: np.ndarray
-    # By id feature, the table row of each event.
-    timelines: dict[str, np.ndarray]
+    timelines: Timelines
 
     @classmethod
-    def of(
-        cls, users: np.ndarray, times: np.ndarray, timelines: dict[str, np.ndarray]
-    ) -> "Histories":
+    def of(cls, users: np.ndarray, times: np.ndarray, features: Rows) -> "Histories":
         users, user_indices = np.unique(users, return_inverse=True)
         times, time_indices = np.unique(times, return_inverse=True)
         events = user_indices * (len(times) + 1) + time_indices
         order = np.argsort(events, kind="stable")
-        return cls(users, times, events[order], {n: ids[order] for n, ids in timelines.items()})
+        return cls(users, times, events[order], Timelines(features.take(order)))
 
     def spans(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Return [rows, 2]: the start and the stop of each user's events before that time.
@@ -56,7 +54,10 @@ class ServingContext:
             arrays["history/users"] = self.histories.users
             arrays["history/times"] = self.histories.times
             arrays["history/events"] = self.histories.events
-            arrays |= {f"timeline/{name}": ids for name, ids in self.histories.timelines.items()}
+            stored = self.histories.timelines.stored
+            arrays |= {f"timeline/{name}": values for name, values in stored.matrices.items()}
+            bags = Rows({}, stored.bags).to_arrays()
+            arrays |= {f"timeline_bags/{key}": array for key, array in bags.items()}
         if self.catalogue:
             arrays |= self.catalogue.to_arrays()
         return arrays
@@ -64,7 +65,8 @@ class ServingContext:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "ServingContext":
         history = arrays_under("history", arrays)
-        timelines = arrays_under("timeline", arrays)
+        bags = Rows.from_arrays(arrays_under("timeline_bags", arrays)).bags
+        timelines = Timelines(Rows(arrays_under("timeline", arrays), bags))
         catalogue = Rows.from_arrays(arrays)
         return cls(
             Histories(**history, timelines=timelines) if history else None,

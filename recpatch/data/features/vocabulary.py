@@ -4,15 +4,17 @@ A vocabulary is sorted by code, and hashed codes are the highest, so its text id
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recpatch.config.root import Config
-from recpatch.data.columns.ids import as_text, is_hashed
-from recpatch.data.features.encoder import Encoder
+from recpatch.data.columns.ids import as_text, id_codes, is_hashed, positions_among
+from recpatch.data.features.encoder import CATALOGUE, Encoder
 
 _FILE = "spellings.bin"
 _SCHEMA = pa.schema({"table": pa.string(), "code": pa.int64(), "text": pa.large_string()})
@@ -23,6 +25,7 @@ class RawIdCollector:
 
     def __init__(self, config: Config) -> None:
         self._tables = {n for n, f in config.sparse_features.items() if f.lookup == "vocabulary"}
+        self._tables.update(ids.table for ids in _lists_with_raw_ids(config))
         self._tables.update(map(label_table, config.tasks_without_classes))
         self._batches: list[pa.RecordBatch] = []
 
@@ -61,20 +64,58 @@ def id_texts(column: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(as_text(column)).cast(pa.large_string())
 
 
-def store_raw_ids(encoder: Encoder, folders: Iterable[Path], older: Encoder | None) -> None:
-    """Add to `encoder.fitted` the first text that was collected for each id of each vocabulary."""
-    names = _features_with_raw_ids(encoder.config)
-    lacks_text = {name: is_hashed(encoder.fitted_of(name)["vocabulary"]) for name in names}
-    batches: dict[str, list[pa.RecordBatch]] = {name: [] for name in names}
-    for batch in _collected_batches(older, folders):
-        name = batch["table"][0].as_py()
-        if name in batches:
-            rows = encoder.look_up(name, batch["code"].to_numpy())
-            known = np.flatnonzero(rows >= 0)
-            batches[name].append(batch.take(known[lacks_text[name][rows[known]]]))
-            lacks_text[name][rows[known]] = False
-    for name in names:
-        _store_texts(encoder, name, pa.Table.from_batches(batches[name], _SCHEMA))
+class _IdList(NamedTuple):
+    """Sorted codes in `Encoder.fitted`, and the keys of the texts of the hashed ones."""
+
+    table: str
+    codes: str
+    spellings: str
+    spelling_ends: str
+
+
+def _vocabulary(name: str) -> _IdList:
+    return _IdList(name, f"vocabulary/{name}", f"spellings/{name}", f"spelling_ends/{name}")
+
+
+def _catalogue(config: Config) -> _IdList:
+    assert config.retrieval is not None
+    return _IdList(
+        config.retrieval.item, CATALOGUE, "catalogue_spellings", "catalogue_spelling_ends"
+    )
+
+
+def _lists_with_raw_ids(config: Config) -> list[_IdList]:
+    features = config.sparse_features.items()
+    lists = [_vocabulary(n) for n, f in features if f.lookup == "vocabulary" and not f.is_cross]
+    return [*lists, _catalogue(config)] if config.samples_negatives else lists
+
+
+def store_raw_ids(
+    encoder: Encoder,
+    folders: Iterable[Path],
+    older: Encoder | None,
+    item_columns: Iterable[pa.Array] = (),
+) -> None:
+    """Add to `encoder.fitted` the first text that was collected for each id that it lists.
+
+    `item_columns` hold items of the catalogue that may be in no row.
+    """
+    lists = _lists_with_raw_ids(encoder.config)
+    lacks_text = {ids: is_hashed(encoder.fitted[ids.codes]) for ids in lists}
+    batches: dict[_IdList, list[pa.RecordBatch]] = {ids: [] for ids in lists}
+    of_items = (
+        _record_batch(_catalogue(encoder.config).table, id_codes(column), id_texts(column))
+        for column in item_columns
+    )
+    for batch in chain(_collected_batches(older, folders), of_items):
+        for ids in lists:
+            if ids.table == batch["table"][0].as_py():
+                rows = positions_among(encoder.fitted[ids.codes], batch["code"].to_numpy())
+                known = np.flatnonzero(rows >= 0)
+                batches[ids].append(batch.take(known[lacks_text[ids][rows[known]]]))
+                lacks_text[ids][rows[known]] = False
+    for ids in lists:
+        _store_texts(encoder, ids, pa.Table.from_batches(batches[ids], _SCHEMA))
 
 
 def raw_ids(encoder: Encoder, feature: str) -> pa.Array:
@@ -82,7 +123,20 @@ def raw_ids(encoder: Encoder, feature: str) -> pa.Array:
     name = encoder.config.table_of(feature)
     if encoder.config.table_owner(name).lookup != "vocabulary":
         return pa.array(np.arange(encoder.table_rows(name)))
-    return codes_as_raw_ids(encoder.fitted_of(name)["vocabulary"], _load_texts(encoder, name))
+    return _raw_ids(encoder, _vocabulary(name))
+
+
+def raw_item_ids(encoder: Encoder) -> pa.Array:
+    """Return the id of each item in a retrieval task's catalogue."""
+    config = encoder.config
+    assert config.retrieval is not None
+    if config.samples_negatives:
+        return _raw_ids(encoder, _catalogue(config))
+    return raw_ids(encoder, config.retrieval.item)
+
+
+def _raw_ids(encoder: Encoder, ids: _IdList) -> pa.Array:
+    return codes_as_raw_ids(encoder.fitted[ids.codes], _load_texts(encoder, ids))
 
 
 def codes_as_raw_ids(sorted_codes: np.ndarray, texts: pa.Array) -> pa.Array:
@@ -91,26 +145,21 @@ def codes_as_raw_ids(sorted_codes: np.ndarray, texts: pa.Array) -> pa.Array:
     return pa.concat_arrays([numbers.cast(texts.type), texts]) if len(texts) else numbers
 
 
-def _features_with_raw_ids(config: Config) -> list[str]:
-    features = config.sparse_features.items()
-    return [name for name, f in features if f.lookup == "vocabulary" and not f.is_cross]
-
-
-def _store_texts(encoder: Encoder, name: str, collected: pa.Table) -> None:
-    vocabulary = encoder.fitted_of(name)["vocabulary"]
-    hashed_codes = pa.array(vocabulary[is_hashed(vocabulary)])
+def _store_texts(encoder: Encoder, ids: _IdList, collected: pa.Table) -> None:
+    codes = encoder.fitted[ids.codes]
+    hashed_codes = pa.array(codes[is_hashed(codes)])
     positions = pc.index_in(hashed_codes, collected["code"].combine_chunks())
     texts = collected["text"].combine_chunks().take(positions).fill_null("")
     ends = np.cumsum(pc.binary_length(texts).to_numpy(), dtype=np.int64)
     size = ends[-1] if len(ends) else 0
     characters = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
-    encoder.fitted[f"spelling_ends/{name}"] = ends
-    encoder.fitted[f"spellings/{name}"] = characters[:size].copy()
+    encoder.fitted[ids.spelling_ends] = ends
+    encoder.fitted[ids.spellings] = characters[:size].copy()
 
 
-def _load_texts(encoder: Encoder, name: str) -> pa.Array:
-    offsets = np.concatenate([[0], encoder.fitted[f"spelling_ends/{name}"]])
-    characters = encoder.fitted[f"spellings/{name}"]
+def _load_texts(encoder: Encoder, ids: _IdList) -> pa.Array:
+    offsets = np.concatenate([[0], encoder.fitted[ids.spelling_ends]])
+    characters = encoder.fitted[ids.spellings]
     texts = pa.LargeStringArray.from_buffers(
         len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(characters)
     )
@@ -120,11 +169,10 @@ def _load_texts(encoder: Encoder, name: str) -> pa.Array:
 
 def _collected_batches(older: Encoder | None, folders: Iterable[Path]) -> Iterator[pa.RecordBatch]:
     if older:
-        for name in _features_with_raw_ids(older.config):
-            vocabulary = older.fitted_of(name)["vocabulary"]
-            if is_hashed(vocabulary).any():
-                codes = vocabulary[is_hashed(vocabulary)]
-                yield _record_batch(name, codes, _load_texts(older, name))
+        for ids in _lists_with_raw_ids(older.config):
+            codes = older.fitted[ids.codes]
+            if is_hashed(codes).any():
+                yield _record_batch(ids.table, codes[is_hashed(codes)], _load_texts(older, ids))
     for folder in folders:
         if (folder / _FILE).exists():
             with pa.OSFile(str(folder / _FILE)) as file:

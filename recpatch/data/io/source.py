@@ -26,6 +26,9 @@ def column_uses(config: Config) -> list[tuple[str, KeyPath, ColumnKind]]:
 
     for name, feature in config.features.items():
         add("features", name, feature)
+    for name, where in config.history_filters.items():
+        is_number = where.positive is None
+        uses.append((where.column, ("features", name, "where"), "number" if is_number else "other"))
     for name, task in config.tasks.items():
         if not data.negatives:  # A log of clicks alone has no labels.
             add("tasks", name, task)

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.registry import is_own_type
 from recpatch.config.root import Config
 from recpatch.data.features import serving_context
-from recpatch.data.features.encoder import RAW_SAMPLE, Encoder, EncoderWarmStart
+from recpatch.data.features.encoder import CATALOGUE, RAW_SAMPLE, Encoder, EncoderWarmStart
 from recpatch.data.features.pretrained import read_pretrained
 from recpatch.data.features.serving_context import Histories, ServingContext
 from recpatch.data.features.vocabulary import store_raw_ids
@@ -21,13 +22,19 @@ from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import save_arrays
 from recpatch.data.prepare.file_lock_jobs import run_once_across_processes
 from recpatch.data.prepare.find_classes import fit_encoder
-from recpatch.data.prepare.item_catalogue import join_items_without_rows, make_catalogue
+from recpatch.data.prepare.item_catalogue import (
+    find_items,
+    join_items_without_rows,
+    listed_items,
+    make_catalogue,
+)
 from recpatch.data.prepare.negative_sampling import with_negatives
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport, parse_files
 from recpatch.data.prepare.parsed_data import Fingerprint, ParsedData
 from recpatch.data.prepare.split import SETS
 from recpatch.data.prepare.user_timeline import window_ends
 from recpatch.data.rows import Rows, map_rows, write_rows
+from recpatch.data.timelines import TIMES, Timelines
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
 
@@ -57,7 +64,7 @@ class Dataset:
     def open(cls, config: Config, folder: Path, key: str, inherited: str | None) -> "Dataset":
         stored = {path.name: map_rows(path) for path in folder.iterdir() if path.is_dir()}
         if "timelines" in stored:
-            timelines = stored.pop("timelines").matrices
+            timelines = Timelines(stored.pop("timelines"))
             stored = {name: replace(rows, timelines=timelines) for name, rows in stored.items()}
         return cls(
             encoder=Encoder.load(config, folder / "fitted.safetensors"),
@@ -117,6 +124,7 @@ def data_key(source: DataSource) -> str:
         *(find_files(config.data.root, file.path) for file in config.pretrained_files.values()),
     ]
     readers = [*config.features.values(), *config.tasks.values()]
+    roles = FeatureRoles(config)
     inputs = {
         "version": _CACHE_VERSION,
         "files": [[vars(file) for file in group] for group in files],
@@ -125,7 +133,10 @@ def data_key(source: DataSource) -> str:
         "options": [reader.cached_options() for reader in readers],
         "code": [_module_text(type(reader)) for reader in readers if is_own_type(reader.type)],
         "pretrained_dims": [config.dim_of(name) for name in config.pretrained_files],
-        "has_item_tower": config.model.has_item_tower,
+        "has_item_tower": config.has_item_tower,
+        "samples_negatives": config.samples_negatives,
+        "item_features": sorted(config.item_features) if config.samples_negatives else None,
+        "events": [roles.of_events, roles.timed, config.keeps_only_events],
     }
     # Only where there are any, so that other configs keep their caches.
     if config.model.raw_columns:
@@ -167,7 +178,10 @@ def _encode(
     parsed = ParsedData(config, parts, heartbeat)
     encoder = fit_encoder(source, parsed, older)
     encoder.missing_words = source.missing_words()
-    store_raw_ids(encoder, parts["train"], older)
+    listed = listed_items(config, source.side_tables)
+    if config.samples_negatives:
+        encoder.fitted[CATALOGUE] = find_items(encoder, parsed.rows("train"), listed, older)
+    store_raw_ids(encoder, parts["train"], older, listed)
     for name, task in config.pointwise_tasks.items():
         mean, _ = encoder.label_moments(name)
         with config.locating_errors("tasks", name):
@@ -199,14 +213,25 @@ def _encode(
 
 def _write_timelines(encoder: Encoder, parsed: ParsedData, folder: Path) -> Histories | None:
     config = encoder.config
+    roles = FeatureRoles(config)
     features = {history.of for history in config.history_features.values()}
+    features.update(*roles.of_events.values())
     if config.retrieval and config.retrieval.mask_seen:
         features.add(config.retrieval.item)
     if not features:
         return None
-    timelines = {name: encoder.look_up(name, parsed.timeline_of(name)) for name in sorted(features)}
-    write_rows(folder / "timelines", [Rows(timelines, {})])
-    return Histories.of(*parsed.timeline_users_and_times(), timelines)
+
+    def as_events(rows: Rows) -> Rows:
+        events = encoder.encode_by_feature(rows, sorted(features))
+        if roles.timed:
+            events.matrices[TIMES] = rows.matrices["times"][:, 0]
+        for column, history in enumerate(config.history_filters):
+            events.matrices[history] = rows.matrices["is_event"][:, column]
+        return events
+
+    events = parsed.in_timeline_order(as_events)
+    write_rows(folder / "timelines", [events])
+    return Histories.of(*parsed.timeline_users_and_times(), events)
 
 
 def _write_catalogue(
@@ -217,10 +242,12 @@ def _write_catalogue(
     if not needs_items:
         return None
     column = config.single_id_features.index(needs_items.item)
-    size = encoder.table_rows(needs_items.item)
-    catalogue = make_catalogue(map_rows(folder / "train"), column, size)
-    if config.model.has_item_tower:
+    catalogue = make_catalogue(map_rows(folder / "train"), column, encoder.item_count)
+    if config.has_item_tower:
         report.notes += join_items_without_rows(catalogue, encoder, source.side_tables)
+    if config.samples_negatives:
+        codes = encoder.fitted[CATALOGUE]
+        catalogue.matrices["ids"][:, column] = encoder.look_up(needs_items.item, codes)
     encoder.fitted["item_counts"] = catalogue.matrices["counts"]
     write_rows(folder / "catalogue", [catalogue])
     return catalogue

@@ -1,18 +1,65 @@
 """The catalogue: one encoded row for each item, for retrieval and for sampled negatives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from recpatch.data.columns.ids import MISSING
-from recpatch.data.features.encoder import Encoder
+from recpatch.config.root import Config
+from recpatch.data.columns.ids import MISSING, id_codes
+from recpatch.data.features.encoder import CATALOGUE, Encoder, codes_by_feature
 from recpatch.data.features.inference_encoder import InferenceEncoder
-from recpatch.data.features.vocabulary import raw_ids
+from recpatch.data.features.statistics import IdCounts
+from recpatch.data.features.vocabulary import raw_item_ids
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.rows import Rows
+
+
+def listed_items(config: Config, side_tables: Sequence[SideTable]) -> list[pa.Array]:
+    """Return the keys of the side tables that give a sampled softmax's items their features."""
+    if not (config.retrieval and config.samples_negatives):
+        return []
+    item = config.sparse_features[config.retrieval.item]
+    columns = {c for name in config.item_features for c in config.features[name].value_columns}
+    keys = {side.key for side in side_tables}
+    return [
+        side.rows.read(side.key, lambda column: column)
+        for side in side_tables
+        if side.key == item.column and (columns | keys).intersection(side.columns)
+    ]
+
+
+def find_items(
+    encoder: Encoder, training_rows: Iterable[Rows], listed: list[pa.Array], older: Encoder | None
+) -> np.ndarray:
+    """Return the sorted codes of a sampled softmax's catalogue.
+
+    It has the items that the table has learned, in a warm start's run too, and the `listed` ones.
+    """
+    config = encoder.config
+    assert config.retrieval is not None
+    item = config.retrieval.item
+    lookup = config.sparse_features[item].lookup
+    if lookup == "size":
+        return np.arange(encoder.table_rows(item))
+    found = IdCounts()
+    for column in listed:
+        found.add(id_codes(column))
+    if lookup == "vocabulary":
+        found.add(encoder.fitted_of(item)["vocabulary"])
+    else:
+        for rows in training_rows:
+            for name, codes in codes_by_feature(config, rows).items():
+                if config.table_of(name) == item:
+                    found.add(codes)
+        if older and older.config.samples_negatives and item in older.config.item_features:
+            found.add(older.fitted[CATALOGUE])
+    codes, _ = found.result()
+    if not (codes != MISSING).any():
+        raise config.error(("features", item), "no training row has an item")
+    return codes[codes != MISSING]
 
 
 def make_catalogue(training_rows: Rows, item_column: int, size: int) -> Rows:
@@ -46,7 +93,7 @@ def join_items_without_rows(
         return []
     item_feature = config.sparse_features[config.retrieval.item]
     if not item_feature.is_cross:
-        ids = raw_ids(encoder, config.retrieval.item).take(items)
+        ids = raw_item_ids(encoder).take(items)
         chunk = Chunk.in_memory("the items", pa.table({item_feature.column: ids}))
         # Training never read these rows of the side tables, so bad ones are no reason to stop.
         encode = InferenceEncoder(encoder, side_tables, None, labelled=False).encode
@@ -57,7 +104,7 @@ def join_items_without_rows(
     available = {item_feature.column, *(name for side in side_tables for name in side.columns)}
     lacking = [
         name
-        for name in config.model.item_tower_features
+        for name in sorted(config.item_features - {config.retrieval.item})
         if not available.issuperset(config.features[name].value_columns)
     ]
     if not lacking:

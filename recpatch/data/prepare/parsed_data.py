@@ -1,7 +1,7 @@
 """The parsed rows of all files, dealt into the train, eval and test sets."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +11,11 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from recpatch.config.root import Config
 from recpatch.config.schema.tasks import ClassLabel
 from recpatch.data.columns.classes import class_positions
+from recpatch.data.columns.ids import MISSING
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport
 from recpatch.data.prepare.split import SETS, sets_by_row, time_limits
 from recpatch.data.prepare.user_timeline import Timeline
-from recpatch.data.rows import Rows, map_rows
+from recpatch.data.rows import Rows, concatenate_rows, map_rows
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import joined
 
@@ -44,8 +45,13 @@ class ParsedData:
         self._timeline = None
         if config.data.history and self.report.rows:
             file_sets = [np.full(len(p), SETS.index(name), np.int8) for name, p in self._mapped()]
-            users, times = self._column("users"), self._column("times")
-            self._timeline = Timeline(users, times, np.concatenate(file_sets))
+            self._timeline = Timeline(
+                self._users(), self._column("times"), np.concatenate(file_sets)
+            )
+        for index, (name, where) in enumerate(config.history_filters.items()):
+            if self.report.rows and not self._column("is_event", index).any():
+                problem = f"no row passes this, by its column {where.column!r}"
+                raise config.error(("features", name, "where"), problem)
         if config.data.split.by == "time":
             training_parts = (part for name, part in self._mapped() if name == "train")
             split_times = (part.matrices["split_times"][:, 0] for part in training_parts)
@@ -63,6 +69,8 @@ class ParsedData:
                 is_in_set = self._set_indices(row_numbers, rows) == SETS.index(set_name)
                 if not is_in_set.all():
                     rows = rows.take(np.flatnonzero(is_in_set))
+            if self._config.keeps_only_events:
+                rows = rows.take(np.flatnonzero(rows.matrices["is_event"]))
             if self.classes:
                 rows = self._with_class_positions(rows)
             count += len(rows)
@@ -74,16 +82,23 @@ class ParsedData:
     def folders(self, file_set: str) -> list[Path]:
         return self._parts[file_set]
 
-    def timeline_of(self, feature: str) -> np.ndarray:
-        """Return an id feature's codes in the order that the rows' spans point into."""
+    def in_timeline_order(self, convert: Callable[[Rows], Rows]) -> Rows:
+        """Convert all files' rows, and return them in the order that the spans point into."""
         assert self._timeline is not None
-        column = self._config.single_id_features.index(feature)
-        return self._column("ids", column)[self._timeline.order]
+        # `take` copies, so that no part keeps its files open.
+        parts = [convert(rows).take(np.arange(len(rows))) for _, rows in self._mapped()]
+        return concatenate_rows(parts).take(self._timeline.order)
 
     def timeline_users_and_times(self) -> tuple[np.ndarray, np.ndarray]:
         assert self._timeline is not None
         order = self._timeline.order
-        return self._column("users")[order], self._column("times")[order]
+        return self._users()[order], self._column("times")[order]
+
+    def _users(self) -> np.ndarray:
+        users = self._column("users")
+        if self._config.keeps_only_events:
+            users[self._column("is_event") == 0] = MISSING
+        return users
 
     def _with_class_positions(self, rows: Rows) -> Rows:
         """Fill the labels in, and drop the rows whose label is no class and must be one."""

@@ -20,13 +20,20 @@ def open_source(config: Config) -> DataSource:
         negatives = data.negatives.model_copy(update={"features": names})
         data = data.model_copy(update={"negatives": negatives})
 
-    model = config.model
-    if config.retrieval:
+    model, tasks = config.model, config.tasks
+    if task := config.retrieval:
         # In the query's tower, they would give the answer away.
-        names = _item_features(source, config.retrieval.item, model.item_tower_features)
+        named = [*model.item_tower_features, *(task.item_features or ())]
+        for history in config.history_features.values():
+            if history.of == task.item:
+                named += history.item_features or ()
+        names = _item_features(source, task.item, named)
         model = model.with_item_tower_features(names)
+        if task.negatives:
+            tasks = dict.fromkeys(tasks, task.model_copy(update={"item_features": names}))
 
-    resolved = config.model_copy(update={"features": features, "data": data, "model": model})
+    sections = {"features": features, "data": data, "model": model, "tasks": tasks}
+    resolved = config.model_copy(update=sections)
     check_across_sections(resolved)
     return source.with_config(resolved)
 

@@ -132,7 +132,7 @@ FORMS = {
 
 
 def contents(dataset):
-    return {name: tensor.tolist() for name, tensor in everything(dataset).tensors().items()}
+    return vars(everything(dataset).map_tensors(lambda tensor: tensor.tolist()))
 
 
 @pytest.fixture

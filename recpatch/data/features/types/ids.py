@@ -18,7 +18,7 @@ from recpatch.config.schema.features import (
     ZchOptions,
 )
 from recpatch.config.schema.typed import ColumnKind
-from recpatch.data.columns.ids import MISSING, crossed, splitmix64
+from recpatch.data.columns.ids import MISSING, crossed, positions_among, splitmix64
 from recpatch.data.columns.lists import read_lists
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import raise_where
@@ -229,7 +229,7 @@ class IdFeature(SparseFeature):
         if self.hash:
             return _hash_into_rows(values, self.hash)
         if self.lookup == "vocabulary":
-            return _rows_in_vocabulary(values, fitted["vocabulary"])
+            return positions_among(fitted["vocabulary"], values)
         return values  # Row numbers already, or codes that a ZCH table maps by itself.
 
     @property
@@ -243,13 +243,6 @@ class IdFeature(SparseFeature):
         if "vocabulary" in fitted and "vocabulary" in old_fitted:
             return {"vocabulary": np.union1d(old_fitted["vocabulary"], fitted["vocabulary"])}
         return fitted
-
-
-def _rows_in_vocabulary(codes: np.ndarray, vocabulary: np.ndarray) -> np.ndarray:
-    if not len(vocabulary):
-        return np.full_like(codes, MISSING)
-    rows = np.searchsorted(vocabulary, codes).clip(max=len(vocabulary) - 1)
-    return np.where(vocabulary[rows] == codes, rows, MISSING)
 
 
 def _hash_into_rows(codes: np.ndarray, table_rows: int) -> np.ndarray:

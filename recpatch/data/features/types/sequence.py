@@ -1,11 +1,9 @@
 """`type: sequence` and `type: history`: ids in order, from a column or from earlier rows."""
 
-from typing import ClassVar
-
 from pydantic import Field
 
 from recpatch.config.schema.base import Text
-from recpatch.config.schema.features import IdSequence
+from recpatch.config.schema.features import IdHistory, IdSequence
 from recpatch.config.schema.typed import ColumnKind
 from recpatch.data.features.input_columns import InputColumns
 from recpatch.data.rows import Bags
@@ -20,10 +18,8 @@ class SequenceFeature(IdSequence):
         return Bags.from_lengths(lengths, codes).newest(self.max_length)
 
 
-class HistoryFeature(IdSequence):
+class HistoryFeature(IdHistory):
     """The ids of the user's earlier rows. They are cut from a timeline when a batch is made."""
-
-    is_history: ClassVar[bool] = True
 
     def column_keys(self) -> dict[str, ColumnKind]:
         return {}

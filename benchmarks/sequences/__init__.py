@@ -1,0 +1,1 @@
+"""Benchmarks of the sampled softmax: `python -m benchmarks.sequences --help`."""

@@ -1,0 +1,103 @@
+"""Time the sampled softmax of configs/beauty_sasrec.yaml. Each process has one thread."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from benchmarks.sequences import catalogue
+from recpatch.config.loader import load_config
+from recpatch.utils.formatting import format_table
+
+ROOT = Path(__file__).parents[2]
+CONFIG = ROOT / "configs/beauty_sasrec.yaml"
+# The last commit whose SASRec padded every history and had only the full softmax.
+FULL_SOFTMAX_COMMIT = "5502661"
+ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+def train(code: Path, config: Path, folder: Path, *overrides: str) -> list[dict]:
+    """Run the recpatch in `code`, and return its log with the training seconds so far."""
+    command = [sys.executable, "-m", "recpatch", "train", config, f"output_dir={folder}"]
+    command += ["train.threads=1", "train.log_every=1", *overrides]
+    environment = {**ONE_THREAD, "PYTHONPATH": str(code)}
+    subprocess.run(command, cwd=code, env=environment, check=True, stdout=subprocess.DEVNULL)
+    records = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    (rank,) = json.loads((folder / "result.json").read_text())["ranks"]
+    windows = rank["rows"] / records[-2]["epoch"]
+    seconds = epoch = 0.0
+    for record in records:
+        if record["split"] == "train":
+            seconds += (record["epoch"] - epoch) * windows / record["rows_per_s"]
+            epoch = record["epoch"]
+        record["seconds"] = seconds
+    return records
+
+
+def compare_epochs(data: Path, folder: Path) -> str:
+    """Both have the same transformer, batches and windows."""
+    old_code = folder / "old"
+    old_code.mkdir()
+    archive = subprocess.check_output(["git", "archive", FULL_SOFTMAX_COMMIT], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=old_code, check=True)
+    config = load_config(CONFIG)
+    model = config.model.model_dump(include={"type", "embedding_dim", "layers", "heads", "dropout"})
+    old_config = yaml.safe_load(CONFIG.read_text()) | {
+        "tasks": {"next_item": {"type": "retrieval", "item": "item"}},
+        "model": model,
+        "train": {"batch_size": config.train.batch_size},
+    }
+    (folder / "old.yaml").write_text(yaml.safe_dump(old_config, sort_keys=False))
+    settings = f"data.root={data}", "train.epochs=1"
+    old = train(old_code, folder / "old.yaml", folder / "full", *settings)[-1]["seconds"]
+    new = train(ROOT, CONFIG, folder / "sampled", *settings)[-1]["seconds"]
+    lines = [[f"full, at {FULL_SOFTMAX_COMMIT}", round(old, 1), 1.0]]
+    lines.append(["sampled", round(new, 1), round(old / new, 1)])
+    return format_table(["softmax", "seconds an epoch", "times as fast"], lines)
+
+
+def compare_with_peer(data: Path, python: str, seconds: int, folder: Path) -> str:
+    """The score to reach is the peer's best eval NDCG@10 within its time."""
+    command = [python, Path(__file__).with_name("peer.py"), data / "events.csv", str(seconds)]
+    output = subprocess.check_output(command, env=ONE_THREAD, text=True)
+    epochs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    best = max(epochs, key=lambda epoch: epoch["ndcg@10"])
+    records = train(ROOT, CONFIG, folder / "ours", f"data.root={data}", "train.eval_every=null")
+    ours = [{**r, **r["next_item"]} for r in records if r["split"] == "eval"]
+    reached = next((r for r in ours if r["ndcg@10"] >= best["ndcg@10"]), None)
+    lines = [
+        [name, round(found["seconds"], 1), found["hr@10"], found["ndcg@10"]]
+        for name, found in (("RecTools", best), ("recpatch", reached))
+        if found
+    ]
+    table = format_table(["", "seconds of training", "eval HR@10", "eval NDCG@10"], lines)
+    return table if reached else f"{table}\nrecpatch never reached that score."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=["catalogue", "epoch", "peer"])
+    parser.add_argument("--data", type=Path, default=Path("data/beauty"), help="has events.csv")
+    parser.add_argument("--peer", default=".rectools/bin/python", help="a Python with RecTools")
+    parser.add_argument("--peer-seconds", type=int, default=600, help="its time for training")
+    arguments = parser.parse_args()
+    data = arguments.data.resolve()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if "epoch" in arguments.parts:
+            print(compare_epochs(data, folder), flush=True)
+        if "peer" in arguments.parts:
+            print(
+                compare_with_peer(data, arguments.peer, arguments.peer_seconds, folder), flush=True
+            )
+        if "catalogue" in arguments.parts:
+            print(catalogue.compare(CONFIG, folder))
+
+
+if __name__ == "__main__":
+    main()

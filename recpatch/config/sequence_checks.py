@@ -1,0 +1,142 @@
+"""The rules for sequences and retrieval, which span several sections of a config."""
+
+from recpatch.config.feature_checks import (
+    reject_cross,
+    require_catalogue,
+    require_ids_or_numbers,
+    require_single_id_feature,
+)
+from recpatch.config.feature_roles import FeatureRoles
+from recpatch.config.registry import is_own_type
+from recpatch.config.root import Config
+from recpatch.config.schema.features import IdHistory
+from recpatch.config.schema.tasks import RetrievalTask
+
+_NEEDS_HISTORY = "needs data.history, which names the column of users and the column of times"
+_ADD_NEGATIVES = "give the task negatives: N"
+
+
+def check_sequences(config: Config) -> None:
+    for name, feature in config.sequence_features.items():
+        require_single_id_feature(config, ("features", name, "of"), feature.of)
+    for name, history in config.history_features.items():
+        _check_history(config, name, history)
+    if config.data.split.by == "last" and not config.data.history:
+        raise config.error(("data", "split", "by"), _NEEDS_HISTORY)
+    if config.model.needs_sequence and not config.sequence_features:
+        problem = f"{config.model.type} needs a feature of type history or sequence"
+        raise config.error(("model", "type"), problem)
+
+
+def _check_history(config: Config, name: str, history: IdHistory) -> None:
+    path = "features", name
+    if not config.data.history:
+        raise config.error(path, _NEEDS_HISTORY)
+    if history.time_gaps and not config.data.history.time:
+        raise config.error((*path, "time_gaps"), "needs data.history.time")
+    require_ids_or_numbers(config, (*path, "item_features"), history.item_features)
+    require_ids_or_numbers(config, (*path, "event_features"), history.event_features)
+    of_the_row = {sequence.of for sequence in config.sequence_features.values()}
+    of_the_row |= config.item_features
+    for other in config.history_features.values():
+        of_the_row.update(other.item_features or ())
+    for index, feature in enumerate(history.event_features or ()):
+        if feature in of_the_row:
+            problem = f"{feature} describes the row's item, so list it under item_features"
+            if feature == history.of:
+                problem = f"an event has its {feature} already"
+            raise config.error((*path, "event_features", index), problem)
+
+
+def check_retrieval(config: Config) -> None:
+    model, task = config.model, config.retrieval
+    if not model.encodes_items:
+        if model.trains_on_windows:
+            raise config.error(("model", "type"), "trains_on_windows needs encode_items too")
+        if task:
+            choices = "sasrec or two_tower, hstu, or a model of your own with encode_items"
+            raise config.error(("model", "type"), f"a retrieval task needs {choices}")
+        return
+    if task is None and is_own_type(model.type) and not model.trains_on_windows:
+        return  # A ranking model may have a method of that name too.
+    if task is None or len(config.tasks) > 1:
+        raise config.error(("tasks",), f"{model.type} takes one task, of type retrieval")
+    (name,) = config.tasks
+    if config.data.sample_weight:
+        raise config.error(("data", "sample_weight"), "a retrieval task takes no sample weights")
+    if task.mask_seen and not config.data.history:
+        raise config.error(("tasks", name, "mask_seen"), _NEEDS_HISTORY)
+    if task.negatives:
+        _check_sampled_softmax(config, name, task)
+    elif model.has_own_table or model.has_item_tower:
+        remedy = f"; for hash or zch, {_ADD_NEGATIVES}"
+        require_catalogue(config, ("tasks", name, "item"), task.item, remedy)
+    else:
+        raise config.error(("tasks", name), f"{model.type} needs negatives: N")
+    if model.trains_on_windows:
+        _check_windows(config, task.item)
+    if config.has_own_table:
+        _check_own_table(config, task.item)
+    if config.has_item_tower:
+        _check_item_tower(config)
+
+
+def _check_sampled_softmax(config: Config, name: str, task: RetrievalTask) -> None:
+    path = "tasks", name, "item"
+    require_single_id_feature(config, path, task.item)
+    require_ids_or_numbers(config, ("tasks", name, "item_features"), task.item_features)
+    if config.sparse_features[task.item].lookup in ("shared", "computed"):
+        raise config.error(path, "needs a feature of type id with a table of its own")
+    roles = FeatureRoles(config)
+    for reader in roles.item_readers:
+        is_bag = reader in config.sparse_features and config.sparse_features[reader].has_bags
+        if is_bag or reader not in roles.of_rows:
+            problem = "with negatives, only sequences and a query's single ids can share this table"
+            raise config.error(("features", reader, "table"), problem)
+    for history, carried in roles.of_events.items():
+        if set(carried) & set(roles.item_readers):
+            problem = "with negatives, an event's features cannot share the item's table"
+            raise config.error(("features", history), problem)
+
+
+def _check_windows(config: Config, item: str) -> None:
+    model = config.model.type
+    sequences = list(config.sequence_features.values())
+    if not (len(sequences) == 1 and config.history_features and sequences[0].of == item):
+        problem = f"{model} takes one sequence: {{type: history, of: {item}}}"
+        raise config.error(("features",), problem)
+    ((name, history),) = config.history_features.items()
+    if history.encoder:
+        raise config.error(("features", name, "encoder"), f"{model} is the encoder; remove this")
+    if config.data.split.interleaves_sets:
+        problem = f"{model} would train on held-out rows through the histories; use {{by: last}}"
+        raise config.error(("data", "split"), problem)
+
+
+def _check_own_table(config: Config, item: str) -> None:
+    model = config.model.type
+    if len(config.features) != 2:
+        problem = f"{model} takes two features, {item} and its history; for more, {_ADD_NEGATIVES}"
+        raise config.error(("features",), problem)
+    for name, history in config.history_features.items():
+        for key in ("time_gaps", "item_features"):
+            if dict(history)[key]:
+                raise config.error(("features", name, key), f"for this, {_ADD_NEGATIVES}")
+    options = dict(config.features[item])
+    for key in ("dim", "init", "frozen", "pretrained", "dtype", "host_cache"):
+        if options.get(key):
+            problem = f"{model} makes its own item table; for a TorchRec one, {_ADD_NEGATIVES}"
+            raise config.error(("features", item, key), problem)
+    if config.sharding:
+        problem = f"{model}'s item table is vocabulary-parallel; to shard it, {_ADD_NEGATIVES}"
+        raise config.error(("sharding",), problem)
+
+
+def _check_item_tower(config: Config) -> None:
+    require_ids_or_numbers(config, ("model", "item_features"), config.model.item_tower_features)
+    listed = config.model.item_tower_features
+    for name in sorted(config.item_features) if config.samples_negatives else listed:
+        reject_cross(config, name, "no tower can take a cross with the item")
+    if not set(FeatureRoles(config).of_rows) - config.item_features:
+        problem = f"{config.model.type} needs a feature that is not the item's"
+        raise config.error(("features",), problem)

@@ -1,0 +1,151 @@
+"""Turn encoded rows into a `Batch`."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from recpatch.config.feature_roles import FeatureRoles, event_key
+from recpatch.config.root import Config
+from recpatch.data.batch import Batch, FeatureGroup, SeenItems, split_rows
+from recpatch.data.columns.ids import MISSING
+from recpatch.data.rows import Bags, Rows
+from recpatch.data.timelines import TIMES
+
+
+def rank_batch(
+    config: Config,
+    rows: Rows,
+    global_batch: np.ndarray,
+    rank: int,
+    world_size: int,
+    training: bool = True,
+) -> Batch:
+    """Make one rank's part of the global batch, which is given by its row numbers."""
+    rows_by_rank = split_rows(range(len(global_batch)), world_size)
+    local_batch = global_batch[rows_by_rank[rank].start : rows_by_rank[rank].stop]
+    local_rows = rows.take(local_batch if len(local_batch) else global_batch[:1])
+    batch = collate(config, local_rows, len(local_batch), len(global_batch), training)
+    return replace(batch, rank=rank, rows_by_rank=rows_by_rank)
+
+
+def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
+    """Missing ids are dropped, and so are those of a filler row."""
+    roles = FeatureRoles(config)
+    id_keys, single_ids = config.single_id_features, rows.matrices["ids"]
+    numbers, bags_by_key = rows.matrices["numbers"], dict(rows.bags)
+    if len(roles.of_rows) < len(config.features):
+        # The row's item stays, as the target.
+        kept = {*roles.of_rows, *([config.retrieval.item] if config.retrieval else [])}
+        single_ids = single_ids[:, [name in kept for name in id_keys]]
+        id_keys = [name for name in id_keys if name in kept]
+        numbers = numbers[:, [name in kept for name in config.number_columns]]
+        bags_by_key = {name: bags for name, bags in bags_by_key.items() if name in kept}
+
+    events = {}
+    for name in config.history_features:
+        if name in bags_by_key:  # Made-up rows have their histories already.
+            continue
+        bags_by_key[name], entries = _history(config, roles, rows, name, is_real=real_rows > 0)
+        if roles.of_events[name] or name in roles.timed:
+            offsets = bags_by_key[name].offsets
+            events[name], by_name = feature_group(config, entries, roles.of_events[name], offsets)
+            bags_by_key |= {event_key(name, feature): bags for feature, bags in by_name.items()}
+
+    single_ids = np.ascontiguousarray(single_ids.T)
+    is_present = (single_ids != MISSING) & (real_rows > 0)
+    sample_weights = rows.matrices.get("sample_weights")
+    batch = Batch(
+        keys=id_keys,
+        lengths=torch.from_numpy(is_present.ravel().astype(np.int32)),
+        ids=torch.from_numpy(single_ids[is_present]),
+        ids_per_key=is_present.sum(axis=1).tolist(),
+        numbers=torch.from_numpy(numbers),
+        labels=torch.from_numpy(rows.matrices["labels"]),
+        groups=torch.from_numpy(rows.matrices["groups"]),
+        real_rows=real_rows,
+        global_rows=global_rows,
+        seen=None if training else _seen_items(config, rows, real_rows),
+        sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
+        raw=torch.from_numpy(rows.matrices["raw"]) if "raw" in rows.matrices else None,
+        events=events,
+    )
+    present = {
+        key: bags.where((bags.values != MISSING) & (real_rows > 0))
+        for key, bags in bags_by_key.items()
+    }
+    return with_keys(batch, present)
+
+
+def with_keys(batch: Batch, bags_by_key: dict[str, Bags]) -> Batch:
+    """Add keys to a batch. If any ids have weights, the others get a weight of 1."""
+    if not bags_by_key:
+        return batch
+    added = list(bags_by_key.values())
+    ids = [batch.ids.numpy(), *(bags.values for bags in added)]
+    lengths = [batch.lengths.numpy(), *(bags.lengths for bags in added)]
+    weights = [None if batch.id_weights is None else batch.id_weights.numpy()]
+    weights += [bags.weights for bags in added]
+    id_weights = None
+    if any(part is not None for part in weights):
+        parts = [
+            np.ones(len(part_ids), np.float32) if part is None else part
+            for part_ids, part in zip(ids, weights, strict=True)
+        ]
+        id_weights = torch.from_numpy(np.concatenate(parts))
+    return replace(
+        batch,
+        keys=[*batch.keys, *bags_by_key],
+        lengths=torch.from_numpy(np.concatenate(lengths, dtype=np.int32, casting="unsafe")),
+        ids=torch.from_numpy(np.concatenate(ids)),
+        ids_per_key=[*batch.ids_per_key, *(len(bags.values) for bags in added)],
+        id_weights=id_weights,
+    )
+
+
+def feature_group(
+    config: Config, entries: Rows, names: list[str], row_offsets: np.ndarray
+) -> tuple[FeatureGroup, dict[str, Bags]]:
+    """Collate these features of events or items. `row_offsets` deals them out to a batch's rows.
+
+    Returns the group, and each sparse feature's ids by the batch's row.
+    """
+    count = int(row_offsets[-1])
+    sparse = config.sparse_features
+    lengths, bags_by_row = {}, {}
+    numbers = [np.empty((count, 0), np.float32)]
+    for name in names:
+        if name not in sparse:
+            numbers.append(entries.matrices[name])
+            continue
+        bags = entries.bags.get(name) or Bags(np.arange(count + 1), entries.matrices[name])
+        bags = bags.where(bags.values != MISSING)
+        lengths[name] = torch.from_numpy(bags.lengths)
+        bags_by_row[name] = replace(bags, offsets=bags.offsets[row_offsets])
+    times = torch.from_numpy(entries.matrices[TIMES]) if TIMES in entries.matrices else None
+    return FeatureGroup(lengths, torch.from_numpy(np.hstack(numbers)), times), bags_by_row
+
+
+def _history(
+    config: Config, roles: FeatureRoles, rows: Rows, name: str, is_real: bool
+) -> tuple[Bags, Rows]:
+    """Return each row's ids, and their events. An event whose id is unknown is left out."""
+    assert rows.timelines is not None
+    feature = config.history_features[name]
+    columns = [feature.of, *roles.of_events[name], *([TIMES] if name in roles.timed else [])]
+    lengths, events = rows.timelines.history(rows, name, columns, feature.max_length)
+    ids = Bags.from_lengths(lengths, events.matrices[feature.of])
+    is_known = (ids.values != MISSING) & is_real
+    if is_known.all():
+        return ids, events
+    return ids.where(is_known), events.take(np.flatnonzero(is_known))
+
+
+def _seen_items(config: Config, rows: Rows, real_rows: int) -> SeenItems | None:
+    task = config.retrieval
+    if not (task and task.mask_seen):
+        return None
+    assert rows.timelines is not None
+    name = next((n for n, f in config.history_features.items() if f.of == task.item), None)
+    items, spans = rows.timelines.seen(rows, task.item, name)
+    return SeenItems(torch.from_numpy(items), torch.from_numpy(spans[:real_rows]))

@@ -1,0 +1,127 @@
+"""Give a batch the items that it needs vectors for, under a sampled softmax.
+
+Rows name an item by its position in the catalogue. Only the catalogue has its id for the table,
+and its features, so each distinct item of a step is looked up once.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from recpatch.config.feature_roles import FeatureRoles, item_key
+from recpatch.config.root import Config
+from recpatch.config.schema.tasks import SamplingMix
+from recpatch.data.batch import Batch, Negatives, StepItems, split_rows
+from recpatch.data.collate import collate, feature_group, with_keys
+from recpatch.data.rows import Rows
+from recpatch.data.sampler import random_words
+from recpatch.data.timelines import by_feature
+
+# Keep the draws apart from each other, and from the shuffle of the epoch with the step's number.
+_UNIFORM, _FREQUENCY, _IN_BATCH = 2**40, 2**40 + 1, 2**40 + 2
+
+
+class NegativeSampler:
+    """Draws among the items that have a training row. No step's cost grows with their number."""
+
+    def __init__(self, config: Config, catalogue: Rows) -> None:
+        task = config.retrieval
+        assert task is not None
+        assert task.negatives is not None
+        self._config = config
+        self._catalogue = catalogue
+        self._readers = FeatureRoles(config).item_readers
+        self._item = task.item
+        self._counts = catalogue.matrices["counts"]
+        self._candidates = np.flatnonzero(self._counts)
+        self._cumulative_counts = np.cumsum(self._counts)
+        if not len(self._candidates):
+            raise config.error(("features", task.item), "no training row has an item")
+        self._draws = _divide(task.negatives, task.sampling or SamplingMix(uniform=1))
+
+    def add_to(self, batch: Batch, whole: Batch) -> Batch:
+        """Add the negatives, and this rank's share of the items of `whole`, the global batch."""
+        targets = _ids_of(whole, [self._item])
+        in_sequences = _ids_of(whole, self._readers)
+        if self._config.model.trains_on_windows:
+            targets = np.concatenate([in_sequences, targets])
+        drawn, uniform_draws = self._draw(whole.step, targets)
+        negatives, repeats = np.unique(drawn, return_counts=True)
+        positions = np.unique(np.concatenate([targets, in_sequences, negatives]))
+
+        # How often each item is expected among the draws. A batch's targets follow the frequencies.
+        frequencies = self._counts[positions].clip(min=1) / self._cumulative_counts[-1]
+        expected = uniform_draws / len(self._candidates)
+        expected = expected + (len(drawn) - uniform_draws) * frequencies
+        sampled = Negatives(
+            places=torch.from_numpy(np.searchsorted(positions, negatives)),
+            log_repeats=torch.from_numpy(np.log(repeats, dtype=np.float32)),
+            log_expected=torch.from_numpy(np.log(expected, dtype=np.float32)),
+            global_targets=len(targets),
+        )
+        shares = split_rows(range(len(positions)), len(batch.rows_by_rank))
+        return _with_items(self._config, self._catalogue, batch, positions, shares, sampled)
+
+    def _draw(self, step: int, targets: np.ndarray) -> tuple[np.ndarray, int]:
+        """Return the step's negatives, with repeats, and how many of them are uniform."""
+        uniform, by_frequency, in_batch = self._draws
+        seed = self._config.seed
+
+        def below(limit: int, count: int, stream: int) -> np.ndarray:
+            return (random_words(count, seed, step, stream) % np.uint64(limit)).astype(np.int64)
+
+        parts = [self._candidates[below(len(self._candidates), uniform, _UNIFORM)]]
+        rows = below(self._cumulative_counts[-1], by_frequency, _FREQUENCY)
+        parts.append(np.searchsorted(self._cumulative_counts, rows, side="right"))
+        if in_batch:
+            order = np.argsort(random_words(len(targets), seed, step, _IN_BATCH))
+            # A step needs a negative even if none of its rows has an item.
+            parts.append(targets[order[:in_batch]] if len(targets) else self._candidates[:1])
+        return np.concatenate(parts), uniform
+
+
+def _divide(count: int, mix: SamplingMix) -> list[int]:
+    """Return the number of uniform, frequency and in-batch draws, which add up to `count`."""
+    shares = np.cumsum([0, mix.uniform, mix.frequency, mix.in_batch])
+    return np.diff(np.rint(count * shares / shares[-1]).astype(np.int64)).tolist()
+
+
+def with_query_items(config: Config, catalogue: Rows | None, batch: Batch) -> Batch:
+    """For scoring: add the items that this rank's queries read, if the model needs any."""
+    if not config.samples_negatives or batch.items:
+        return batch
+    assert catalogue is not None
+    positions = np.unique(_ids_of(batch, FeatureRoles(config).item_readers))
+    return _with_items(config, catalogue, batch, positions)
+
+
+def catalogue_batch(config: Config, catalogue: Rows, positions: np.ndarray) -> Batch:
+    """Return a batch for which the model's first outputs "items" are those at these positions."""
+    if config.samples_negatives:
+        filler = collate(config, catalogue.take(np.zeros(1, np.int64)), 0, 0, training=True)
+        return _with_items(config, catalogue, filler, positions)
+    rows = catalogue.take(positions if len(positions) else np.zeros(1, np.int64))
+    return collate(config, rows, len(positions), len(positions), training=True)
+
+
+def _with_items(
+    config: Config,
+    catalogue: Rows,
+    batch: Batch,
+    positions: np.ndarray,
+    shares: tuple[range, ...] = (),
+    negatives: Negatives | None = None,
+) -> Batch:
+    share = shares[batch.rank] if shares else range(len(positions))
+    names = FeatureRoles(config).of_items
+    entries = by_feature(config, catalogue, names).take(positions[share.start : share.stop])
+    # Any row will do for an item's ids. Even rows are what the kernels are best at.
+    rows = len(batch.numbers)
+    group, by_name = feature_group(config, entries, names, np.arange(rows + 1) * len(share) // rows)
+    batch = with_keys(batch, {item_key(name): bags for name, bags in by_name.items()})
+    return replace(batch, items=StepItems(torch.from_numpy(positions), group, shares, negatives))
+
+
+def _ids_of(batch: Batch, keys: list[str]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(batch.feature(key)[0] for key in keys)])

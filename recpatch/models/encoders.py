@@ -1,0 +1,129 @@
+"""Causal encoders of a sequence: SASRec's transformer, and HSTU."""
+
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from recpatch.config.schema.sequences import EncoderType
+from recpatch.models.jagged import LengthGroups, Tokens
+
+# Differences of time fall into buckets that grow by half an octave, from a second to 130 years.
+TIME_BUCKETS = 65
+
+
+def time_buckets(seconds: torch.Tensor) -> torch.Tensor:
+    """A difference below a second, or one that is not known, is in bucket 0."""
+    # Comparing is exact, where a logarithm might round differently in another batch.
+    limits = seconds.new_tensor([2 ** (index / 2) for index in range(TIME_BUCKETS - 1)])
+    return torch.bucketize(seconds.nan_to_num().abs(), limits, right=True)
+
+
+class CausalEncoder(nn.Module):
+    """Turns each prefix of each row's events into a state, the empty prefix included."""
+
+    def __init__(
+        self, kind: EncoderType, dim: int, max_length: int, layers: int, heads: int, dropout: float
+    ) -> None:
+        super().__init__()
+        # The first position has no event, and gives the state of a user without a history.
+        self.positions = nn.Parameter(0.02 * torch.randn(1 + max_length, dim))
+        self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))
+        self.blocks = nn.ModuleList(
+            _HSTUBlock(dim, heads, dropout, max_length)
+            if kind == "hstu"
+            else _TransformerBlock(dim, heads, dropout)
+            for _ in range(layers)
+        )
+        self.exit = nn.LayerNorm(dim)
+        self._reads_times = kind == "hstu"
+
+    def encode(
+        self, values: torch.Tensor, times: torch.Tensor | None, tokens: Tokens
+    ) -> torch.Tensor:
+        """Turn the events' vectors and times into [tokens, dim]."""
+        groups = LengthGroups(tokens)
+        elapsed = None
+        if self._reads_times and times is not None:
+            by_group = groups.split(tokens.spread(times, torch.nan))
+            elapsed = [time_buckets(part[:, :, None] - part[:, None]) for part in by_group]
+        with tokens.as_rows():
+            positions = self.positions.index_select(0, tokens.positions)
+            hidden = self.entry(tokens.spread(values, 0) + positions)
+            for block in self.blocks:
+                hidden = block(hidden, groups, elapsed)
+        return self.exit(hidden)
+
+
+def _inner_width(dim: int, heads: int) -> int:
+    return -(-dim // heads) * heads
+
+
+def _by_head(group: torch.Tensor, heads: int) -> tuple[torch.Tensor, ...]:
+    """Cut [rows, length, 3 * width] into queries, keys and values: [rows, heads, length, ...]."""
+    return group.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+
+
+class _TransformerBlock(nn.Module):
+    """As in SASRec (Kang and McAuley, 2018), with the norms before each part."""
+
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        width = _inner_width(dim, heads)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        # A softmax would cancel the keys' bias, whose gradient would be rounding alone.
+        self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * width, bias=False))
+        self.merge = nn.Linear(width, dim)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim)
+        )
+
+    def forward(self, hidden: torch.Tensor, groups: LengthGroups, elapsed: None) -> torch.Tensor:
+        attended = []
+        for group in groups.split(self.project(hidden)):
+            queries, keys, values = _by_head(group, self.heads)
+            by_head = scaled_dot_product_attention(queries, keys, values, is_causal=True)
+            attended.append(by_head.transpose(1, 2).flatten(2))
+        hidden = hidden + self.dropout(self.merge(groups.join(attended)))
+        return hidden + self.dropout(self.feed(hidden))
+
+
+class _HSTUBlock(nn.Module):
+    """Equations 1 to 3 of Zhai et al. (2024): attention without a softmax, and a gate."""
+
+    def __init__(self, dim: int, heads: int, dropout: float, max_length: int) -> None:
+        super().__init__()
+        self.width = _inner_width(dim, heads)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * self.width), nn.SiLU())
+        # By how many events, and how long, a key is before its query.
+        self.position_bias = nn.Parameter(torch.zeros(1 + max_length))
+        self.time_bias = nn.Parameter(torch.zeros(TIME_BUCKETS))
+        self.norm = nn.LayerNorm(self.width, elementwise_affine=False)
+        self.merge = nn.Linear(self.width, dim)
+
+    def forward(
+        self, hidden: torch.Tensor, groups: LengthGroups, elapsed: list[torch.Tensor] | None
+    ) -> torch.Tensor:
+        gates, projected = self.project(hidden).split([self.width, 3 * self.width], dim=1)
+        attended = []
+        for index, group in enumerate(groups.split(projected)):
+            queries, keys, values = _by_head(group, self.heads)
+            steps = torch.arange(group.shape[1], device=group.device)
+            distances = steps[:, None] - steps
+            bias = _look_up(self.position_bias, distances.clamp(min=0))
+            if elapsed is None:  # Without times, all events are at once.
+                bias = bias + self.time_bias[0]
+            else:
+                bias = bias + _look_up(self.time_bias, elapsed[index])[:, None]
+            # The divisor is a constant, so that the weights keep how many events there are.
+            scale = (distances >= 0) / len(self.position_bias)
+            weights = silu(queries @ keys.transpose(2, 3) + bias) * scale
+            attended.append((weights.to(values.dtype) @ values).transpose(1, 2).flatten(2))
+        return hidden + self.merge(self.dropout(self.norm(groups.join(attended)) * gates))
+
+
+def _look_up(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Plain indexing has a slower backward pass, which on several threads is not repeatable."""
+    return table.index_select(0, indices.flatten()).view(indices.shape)
