@@ -54,7 +54,9 @@ def check_retrieval(config: Config) -> None:
         if model.trains_on_windows:
             raise config.error(("model", "type"), "trains_on_windows needs encode_items too")
         if task:
-            choices = "sasrec or two_tower, hstu, or a model of your own with encode_items"
+            choices = "sasrec, hstu, two_tower, or a model of your own with encode_items"
+            if is_own_type(model.type):
+                choices = "the method encode_items, and in a ModelConfig encodes_items = True"
             raise config.error(("model", "type"), f"a retrieval task needs {choices}")
         return
     if task is None and is_own_type(model.type) and not model.trains_on_windows:

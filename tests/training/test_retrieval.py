@@ -156,7 +156,7 @@ def test_two_tower_loss_and_metrics(shop, timelines):
         ("sasrec", "model.heads=3", r"embedding_dim \(8\) must be a multiple of heads \(3\)"),
         ("two_tower", "features.item.hash=9", "needs a vocabulary"),
         ("two_tower", "model.item_features=[tag]", "did you mean 'tags'"),
-        ("two_tower", "model={type: deepfm}", "needs sasrec or two_tower"),
+        ("two_tower", "model={type: deepfm}", "needs sasrec, hstu, two_tower"),
         ("din", "data.history=null", "needs data.history"),
         ("din", "features.history=null", "din needs a feature"),
         ("mmoe", "model.top_k=6", "more than the 5 experts"),

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import recpatch
+from examples.gru4rec import GRU4Rec
 from recpatch import UserError
 from recpatch.config.loader import load_config
 from recpatch.data.loader import TrainingBatches
@@ -251,6 +253,16 @@ def test_the_example_of_an_own_model_learns(shop, shelves, tmp_path, monkeypatch
     run = train(config, *settings, "features.clicks.where=null", "train.epochs=10", ranks=2)
     # Guessing finds 10 of 44 items, and knowing the user's shelf 10 of 11.
     assert run.result["test"]["next_click"]["hr@10"] > 0.8
+
+
+class WithRawPrice(GRU4Rec):
+    raw_columns: ClassVar = {"price": "number"}
+
+
+def test_a_query_cannot_read_a_raw_column_of_its_item(shop):
+    config = load_config(shop, [*SAMPLED, f"model={{type: '{__name__}:WithRawPrice'}}"])
+    with pytest.raises(UserError, match="'price' is the item's, so it gives a query its answer"):
+        open_source(config)
 
 
 @pytest.mark.parametrize(

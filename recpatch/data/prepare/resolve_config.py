@@ -28,6 +28,7 @@ def open_source(config: Config) -> DataSource:
             if history.of == task.item:
                 named += history.item_features or ()
         names = _item_features(source, task.item, named)
+        _check_raw_query_columns(source, task.item, names)
         model = model.with_item_tower_features(names)
         if task.negatives:
             tasks = dict.fromkeys(tasks, task.model_copy(update={"item_features": names}))
@@ -47,6 +48,17 @@ def _check_raw_item_columns(source: DataSource, item: str, item_features: list[s
         if column in item_columns - replaced:
             problem = f"the model's raw column {column!r} is the item's, so a feature must read it"
             raise config.error(("data", "negatives"), problem)
+
+
+def _check_raw_query_columns(source: DataSource, item: str, item_features: list[str]) -> None:
+    """A retrieval model's raw columns go to its queries, which must not know the row's item."""
+    config = source.config
+    of_item = source.columns_joined_on(config.sparse_features[item].column)
+    of_item.update(c for name in item_features for c in config.features[name].value_columns)
+    for column in config.model.raw_columns:
+        if column in of_item:
+            problem = f"the raw column {column!r} is the item's, so it gives a query its answer"
+            raise config.error(("model", "type"), f"{problem}; read it as a feature")
 
 
 def _item_features(source: DataSource, item: str, named: list[str]) -> list[str]:
