@@ -15,6 +15,7 @@ from recpatch.config.root import Config
 from recpatch.data.columns.decimal_marks import normalize_numbers
 from recpatch.data.columns.missing import MISSING_OBJECT_NAMES
 from recpatch.data.columns.validation import is_text
+from recpatch.data.features.given_histories import reject_misspelt_lists
 from recpatch.data.features.inference_encoder import InferenceEncoder, nulled
 from recpatch.data.io.base import folded, plain
 from recpatch.data.io.chunk import Chunk
@@ -32,6 +33,7 @@ class InputConverter:
     """Accepts an Arrow table, a pandas DataFrame, a list of dicts or a dict of lists."""
 
     def __init__(self, config: Config, encoder: InferenceEncoder) -> None:
+        self._config = config
         self._encoder = encoder
         self._decimal_mark = config.data.format.decimal
         self._numeric_columns = wanted_columns(config).numeric
@@ -64,6 +66,7 @@ class InputConverter:
         Only a list of dicts may lack a column. As in JSON, a key that is left out is a missing
         value, unless it looks misspelt.
         """
+        reject_misspelt_lists(self._config, _INPUT_NAME, map(str, input_names))
         find_name = _name_finder(input_names)
         present, absent = self._encoder.columns(lambda column: find_name(column) is not None)
         if absent and not are_row_keys:

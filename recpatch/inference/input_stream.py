@@ -14,6 +14,7 @@ from recpatch.config.schema.data import Files
 from recpatch.data.batch import Batch
 from recpatch.data.collate import collate
 from recpatch.data.columns.ids import MISSING
+from recpatch.data.features.given_histories import reject_misspelt_lists
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.io.base import Block, ColumnRequest, DataFile
 from recpatch.data.io.chunk import Chunk
@@ -130,6 +131,8 @@ class InputStream:
         return {name: found.pop() if len(found) == 1 else None for name, found in types.items()}
 
     def _columns_to_read(self, file: DataFile) -> list[str]:
+        not_kept = [name for name in file.column_names() if name not in self.keep]
+        reject_misspelt_lists(self._config, file.name, not_kept)
         present, lacking = self._encoder.columns(partial(_has_column, file))
         lacking += [name for name in self.keep if not _has_column(file, name)]
         if lacking:

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from recpatch import UserError
+from recpatch.bundle.input_conversion import InputConverter
 from recpatch.data.collate import collate, rank_batch
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.serving_context import ServingContext
-from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_arrays
 from tests.data.conftest import everything
@@ -83,7 +84,8 @@ def encode(dataset, rows):
     histories = ServingContext.from_arrays(map_arrays(dataset.context_file)).histories
     encoder = InferenceEncoder(dataset.encoder, DataSource(config).side_tables, histories, False)
     assert encoder.required_columns == ["item", "user"]
-    encoded = encoder.encode(Chunk.in_memory("new", pa.Table.from_pylist(rows)))
+    chunk = InputConverter(config, encoder).as_chunk(pa.Table.from_pylist(rows))
+    encoded = encoder.encode_clean(chunk)
     return collate(config, encoded, len(rows), len(rows), training=False)
 
 
@@ -115,6 +117,37 @@ def test_a_row_may_bring_its_events(dataset, log):
         encode(dataset, [bringing, {**bringing, "clicks.stars": "1|2"}])
     with pytest.raises(UserError, match=r"row 2, in clicks.*'stars'.*'many'"):
         encode(dataset, [bringing, {**bringing, "clicks.stars": "0|1|2|3|many"}])
+
+
+def test_a_misspelt_list_is_refused(dataset):
+    with pytest.raises(UserError, match=r"'clicks.star'.*did you mean 'clicks.stars'"):
+        encode(dataset, [{"user": 0, "item": 1, "clicks": "0|1", "clicks.star": "3|4"}])
+
+
+def test_given_events_are_the_rows_users_and_keep_ids_that_look_missing(load, tmp_path):
+    log = {"user": ["a", "b", "b"], "item": [1, 2, 3], "region": ["EU", "NA", "EU"], "y": [0, 1, 0]}
+    pq.write_table(pa.table(log), tmp_path / "log.parquet")
+    carried = ["user", "age", "region"]
+    dataset = load(
+        {"users.csv": "user,age\na,20\nb,30"},
+        data={
+            "train": "log.parquet",
+            "history": {"user": "user"},
+            "join": [{"path": "users.csv", "key": "user"}],
+        },
+        features={
+            **{name: {"type": "id"} for name in ("item", "user", "region")},
+            "age": {"type": "number", "transform": "none"},
+            "past": {"type": "history", "of": "item", "event_features": carried},
+        },
+    )
+    row = {"user": "b", "item": 1}
+    batch = encode(dataset, [{**row, "past": [2, 3], "past.region": ["NA", "EU"]}, row])
+    for key in ("past", "user in past", "region in past"):
+        given, stored = lists(batch, key)
+        assert len(stored) == 2
+        assert given == stored
+    assert batch.events["past"].numbers.flatten().tolist() == [30] * 4
 
 
 def test_the_mask_holds_each_item_that_a_user_has_seen_once(load):

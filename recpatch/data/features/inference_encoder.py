@@ -117,8 +117,7 @@ class InferenceEncoder:
     def encode(self, chunk: Chunk, is_csv: bool = False) -> Rows:
         """Encode rows as a file has them, without changing `chunk`. Raises `BadRows`."""
         columns = {
-            name: nulled(column, self.missing_words(name, is_csv))
-            for name, column in chunk.columns.items()
+            name: self._clean(name, column, is_csv) for name, column in chunk.columns.items()
         }
         return self.encode_clean(Chunk(columns, chunk.locators))
 
@@ -133,6 +132,9 @@ class InferenceEncoder:
         if "raw" in row.matrices:
             row.matrices["raw"][:] = 0  # A model whose data lacks no id may use it as an index.
         return row
+
+    def _clean(self, name: str, column: pa.Array, is_csv: bool) -> pa.Array:
+        return nulled(column, self.missing_words(name, is_csv))
 
     def _encode(self, chunk: Chunk, labelled: bool) -> Rows:
         chunk, count = self._joined(chunk), len(chunk)
@@ -162,13 +164,12 @@ class InferenceEncoder:
         for name in self._history_features:
             if name in chunk.columns:
                 matrices[given_spans(name)], given[name] = read_given_history(
-                    self._encoder, chunk, name, partial(self._encode_events, name)
+                    self._encoder, chunk, name, self._clean, partial(self._encode_events, name)
                 )
         return Rows(matrices, rows.bags, replace(histories.timelines, given=given))
 
     def _encode_events(self, history: str, events: Chunk) -> Rows:
-        columns = {n: nulled(c, self.missing_words(n, True)) for n, c in events.columns.items()}
-        events = self._joined(Chunk(columns, events.locators))
+        events = self._joined(events)
         # Only what the events carry is parsed, since an id outside its table is no mistake here.
         carried = [self._config.features[name] for name in self._event_features[history]]
         read = {use.name for feature in carried for use in feature.used_columns()}
