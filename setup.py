@@ -22,8 +22,8 @@ setup(
         "recpatch.configs": ["*.yaml"],
         "recpatch.reporting": ["*.jinja"],
     },
-    # This config imports from `examples/`, which only a checkout has.
-    exclude_package_data={"recpatch.configs": ["demo_own_model.yaml"]},
+    # These configs import from `examples/`, which only a checkout has.
+    exclude_package_data={"recpatch.configs": ["demo_own_*.yaml"]},
     extras_require={
         "cuda": [
             f"torch=={pinned.torch}",

@@ -1,6 +1,7 @@
 """`recpatch.load`, and the `Bundle` that it returns."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import pyarrow as pa
 import torch
 from safetensors import SafetensorError
 
-from recpatch.bundle.input_conversion import InputConverter
+from recpatch.bundle.input_conversion import InputConverter, as_ids
 from recpatch.bundle.manifest import Manifest
 from recpatch.bundle.onnx_graph import onnx_feeds
 from recpatch.bundle.scorer import Scorer
+from recpatch.bundle.similar_items import SimilarItems
+from recpatch.bundle.user_events import UserEvents
 from recpatch.data.collate import collate
+from recpatch.data.features.item_options import ItemOptions, read_ids
 from recpatch.data.rows import Rows
 from recpatch.errors import UserError
 from recpatch.tasks.predictions import PredictionColumns
@@ -53,13 +57,33 @@ class Bundle:
         """The columns that an input needs."""
         return self._scorer.inference_encoder.required_columns
 
+    @property
+    def optional_columns(self) -> list[str]:
+        """The other columns that an input may have: histories, times, and joined columns."""
+        return self._scorer.inference_encoder.optional_columns
+
     @torch.inference_mode()
-    def predict(self, table: Any, *, k: int | None = None) -> pa.Table:
+    def predict(
+        self,
+        table: Any,
+        *,
+        k: int | None = None,
+        exclude: Any = None,
+        candidates: Any = None,
+        recent: Any = None,
+    ) -> pa.Table:
         """Predict each row.
+
+        Each of `exclude`, `candidates` and `recent` is a list of raw ids for all rows, or the name
+        of a column with a list for each row. A null there gives none.
 
         Args:
             table: An Arrow table, a pandas DataFrame, a list of dicts or a dict of lists.
             k: For a retrieval task, the number of items to find. By default the task's largest.
+            exclude: For a retrieval task, items not to recommend.
+            candidates: For a retrieval task, the only items to recommend.
+            recent: The user's items since the export, oldest first. They follow the history, and
+                count as seen.
 
         Returns:
             One row for each input row, in order, with a column named after each task. A
@@ -70,12 +94,66 @@ class Bundle:
         """
         scorer, columns = self._scorer, self._prediction_columns
         k = columns.resolve_k(k)
+        options = self._options(exclude=exclude, candidates=candidates, recent=recent)
+        rows = self._encode(table, options)
         predictions = [
             scorer.objective.predict(outputs, batch, k).numpy()
-            for batch, outputs in scorer.score(self._encode(table))
+            for batch, outputs in scorer.score(rows, options)
         ]
         values = np.concatenate(predictions) if predictions else np.empty((0, columns.width(k)))
         return pa.table(columns.to_arrow(values, k))
+
+    @torch.inference_mode()
+    def similar(
+        self, items: Any, *, k: int | None = None, exclude: Any = None, candidates: Any = None
+    ) -> pa.Table:
+        """Find the items whose vectors have the highest cosine with each of some items.
+
+        Args:
+            items: A list of raw ids.
+            k: The number of items to find for each. By default the task's largest.
+            exclude: A list of items not to find.
+            candidates: A list of the only items to find.
+
+        Returns:
+            A row for each of `items`, as `predict` gives. An item is not among its own, and one
+            that is not in the catalogue gets none.
+
+        Raises:
+            UserError: The model is not one for retrieval, or an id cannot be read.
+        """
+        if not self._scorer.config.retrieval:
+            raise UserError("similar is for a retrieval task; for a table, see `recpatch vectors`")
+        k = self._prediction_columns.resolve_k(k)
+        lists = {"exclude": exclude, "candidates": candidates}
+        given = {name: as_ids(name, ids) for name, ids in lists.items() if ids is not None}
+        options = ItemOptions(self._scorer.encoder, **given)
+        found = self._similar_items.of(read_ids("items", as_ids("items", items)), k, options)
+        return pa.table(self._prediction_columns.to_arrow(found, k))
+
+    def history(self, user: Any) -> pa.Table:
+        """Show the events that the bundle has of a user.
+
+        Args:
+            user: A raw id.
+
+        Returns:
+            A row for each event, oldest first: its item, its time in seconds if the data has
+            times, and for each history with a `where` whether that keeps it.
+
+        Raises:
+            UserError: The model has neither a history nor `mask_seen`.
+        """
+        (code,) = read_ids("user", as_ids("user", [user]))
+        return self._user_events.of(code)
+
+    @cached_property
+    def _similar_items(self) -> SimilarItems:
+        return SimilarItems(self._scorer)
+
+    @cached_property
+    def _user_events(self) -> UserEvents:
+        return UserEvents(self._scorer.encoder, self._scorer.context.histories)
 
     def onnx_inputs(self, table: Any) -> dict[str, np.ndarray]:
         """Encode rows for the bundle's `model.onnx`.
@@ -94,8 +172,17 @@ class Bundle:
             raise UserError("model.onnx is for ranking models, and takes at least one row")
         return onnx_feeds(self._scorer, collate(config, rows, len(rows), len(rows), training=False))
 
-    def _encode(self, table: Any) -> Rows:
+    def _options(self, **lists: Any) -> ItemOptions | None:
+        given = {
+            name: value if isinstance(value, str) else as_ids(name, value)
+            for name, value in lists.items()
+            if value is not None
+        }
+        return ItemOptions(self._scorer.encoder, **given) if given else None
+
+    def _encode(self, table: Any, options: ItemOptions | None = None) -> Rows:
         try:
-            return self._scorer.inference_encoder.encode_clean(self._converter.as_chunk(table))
+            chunk = self._converter.as_chunk(table, options)
+            return self._scorer.inference_encoder.encode_clean(chunk, options)
         except (pa.ArrowException, UnicodeError) as error:
             raise UserError(f"the table holds a value that cannot be read: {error}") from None

@@ -1,7 +1,7 @@
 """Convert the table that a caller passes to `predict` into Arrow columns."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from datetime import datetime
 from difflib import get_close_matches
@@ -15,8 +15,8 @@ from recpatch.config.root import Config
 from recpatch.data.columns.decimal_marks import normalize_numbers
 from recpatch.data.columns.missing import MISSING_OBJECT_NAMES
 from recpatch.data.columns.validation import is_text
-from recpatch.data.features.given_histories import reject_misspelt_lists
 from recpatch.data.features.inference_encoder import InferenceEncoder, nulled
+from recpatch.data.features.item_options import ItemOptions
 from recpatch.data.io.base import folded, plain
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.source import wanted_columns
@@ -25,15 +25,14 @@ from recpatch.errors import UserError, suggest
 # What messages call the input.
 _INPUT_NAME = "the table"
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
-# From `_match_columns` up to the code that called the bundle's public method.
-_CALLER_STACK_LEVEL = 5
+# From `as_chunk` up to the code that called the bundle's public method.
+_CALLER_STACK_LEVEL = 4
 
 
 class InputConverter:
     """Accepts an Arrow table, a pandas DataFrame, a list of dicts or a dict of lists."""
 
     def __init__(self, config: Config, encoder: InferenceEncoder) -> None:
-        self._config = config
         self._encoder = encoder
         self._decimal_mark = config.data.format.decimal
         self._numeric_columns = wanted_columns(config).numeric
@@ -43,15 +42,24 @@ class InputConverter:
         # Most requests have the same keys.
         self._match_columns_cached = lru_cache(maxsize=64)(self._match_columns)
 
-    def as_chunk(self, table: Any) -> Chunk:
+    def as_chunk(self, table: Any, options: ItemOptions | None = None) -> Chunk:
         """Return the columns that the model reads, with nulls for missing values."""
-        if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
-            keys = tuple({key: None for row in table for key in row})
-            matched, absent = self._match_columns_cached(keys, are_row_keys=True)
+        is_rows = isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table)
+        names = (
+            tuple({key: None for row in table for key in row}) if is_rows else _column_names(table)
+        )
+        if is_rows and not table and options:
+            names = options.columns
+        if options is None:
+            matched, absent, doubts = self._match_columns_cached(names, is_rows)
+        else:
+            matched, absent, doubts = self._match_columns(names, is_rows, options)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=_CALLER_STACK_LEVEL)
+        if is_rows:
             inputs = {column: [row.get(key) for row in table] for column, key in matched.items()}
             inputs |= dict.fromkeys(absent, pa.nulls(len(table)))
         else:
-            matched, _ = self._match_columns_cached(_column_names(table), are_row_keys=False)
             inputs = {column: table[name] for column, name in matched.items()}
         columns = {column: self._as_array(column, values) for column, values in inputs.items()}
         if len(set(map(len, columns.values()))) > 1:
@@ -59,34 +67,31 @@ class InputConverter:
         return Chunk(columns, dict.fromkeys(columns, lambda row: f"{_INPUT_NAME}, row {row + 1}"))
 
     def _match_columns(
-        self, input_names: tuple[Any, ...], are_row_keys: bool
-    ) -> tuple[dict[str, Any], list[str]]:
-        """Return the input's name for each column to read, and the columns that it lacks.
+        self, input_names: tuple[Any, ...], are_row_keys: bool, options: ItemOptions | None = None
+    ) -> tuple[dict[str, Any], list[str], list[str]]:
+        """Return the input's name for each column to read, the columns that it lacks, and warnings.
 
         Only a list of dicts may lack a column. As in JSON, a key that is left out is a missing
         value, unless it looks misspelt.
         """
-        reject_misspelt_lists(self._config, _INPUT_NAME, map(str, input_names))
-        find_name = _name_finder(input_names)
-        present, absent = self._encoder.columns(lambda column: find_name(column) is not None)
-        if absent and not are_row_keys:
-            hint = suggest(absent[0], map(str, input_names))
-            raise UserError(f"{_INPUT_NAME} has no column {absent[0]!r}; {hint}")
-        if absent:
-            known_keys = set(map(find_name, self._encoder.known_columns))
-            unknown_keys = [str(key) for key in input_names if key not in known_keys]
-            if unknown_keys:
-                _raise_if_misspelt(absent, unknown_keys, has_known_key=bool(known_keys - {None}))
-                warnings.warn(
-                    f"no row has {absent}, and the model does not read {unknown_keys}",
-                    stacklevel=_CALLER_STACK_LEVEL,
-                )
-        return {column: find_name(column) for column in present}, absent
+        encoder, find_name = self._encoder, _name_finder(input_names)
+        present, absent = encoder.columns(lambda column: find_name(column) is not None, options)
+        for column in absent:
+            if not are_row_keys or (options and column in options.columns):
+                hint = suggest(column, map(str, input_names))
+                raise UserError(f"{_INPUT_NAME} has no column {column!r}; {hint}")
+        known_keys = set(map(find_name, (*encoder.known_columns, *present)))
+        unknown_keys = [str(key) for key in input_names if key not in known_keys]
+        doubts = encoder.check_spelling(_INPUT_NAME, list(map(str, input_names)), options)
+        if absent and unknown_keys:
+            _raise_if_misspelt(absent, unknown_keys, has_known_key=bool(known_keys - {None}))
+            doubts.append(f"no row has {absent}, and the model does not read {unknown_keys}")
+        return {column: find_name(column) for column in present}, absent, doubts
 
     def _as_array(self, column: str, values: Any) -> pa.Array:
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
             raise UserError(f"column {column!r} is no list of values; for one row, pass [{{...}}]")
-        missing_words = self._missing_words[column]
+        missing_words = self._missing_words.get(column) or self._encoder.missing_words(column)
         if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
             array = _from_objects(column, values, missing_words)
         else:
@@ -94,6 +99,19 @@ class InputConverter:
         if self._decimal_mark and column in self._numeric_columns and is_text(array):
             return normalize_numbers(array, self._decimal_mark)
         return array
+
+
+def as_ids(name: str, ids: Any) -> pa.Array:
+    """Convert an argument that lists raw ids."""
+    if isinstance(ids, str | bytes | Mapping) or not hasattr(ids, "__len__"):
+        raise UserError(f"{name} takes a list of ids, not {ids!r:.60}")
+    if isinstance(ids, list | tuple | Set) or str(getattr(ids, "dtype", "")) == "object":
+        array = _from_objects(name, ids, missing_words=frozenset())
+    else:
+        array = plain(_from_typed_array(ids))
+    if pa.types.is_nested(array.type):
+        raise UserError(f"{name} takes one list for all rows; for a list a row, name a column")
+    return array
 
 
 def _column_names(table: Any) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from recpatch.data.batch import Batch
 from recpatch.data.collate import collate
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
+from recpatch.data.features.item_options import ItemOptions
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.mmap_arrays import map_arrays
@@ -73,12 +74,14 @@ class Scorer:
         if head := self.objective.item_tower_head:
             head.item_vectors = item_vectors
 
-    def score(self, rows: Rows) -> Iterator[tuple[Batch, ModelOutputs]]:
+    def score(
+        self, rows: Rows, options: ItemOptions | None = None
+    ) -> Iterator[tuple[Batch, ModelOutputs]]:
         """Yield each batch of the rows with the model's outputs."""
         for part in _split_into_batches(rows):
             batch = collate(self.config, part, len(part), len(part), training=False)
             batch = with_query_items(self.config, self.context.catalogue, batch)
-            yield batch, self._outputs(batch)
+            yield options.add_to_batch(batch) if options else batch, self._outputs(batch)
 
     def compute_item_vectors(self) -> torch.Tensor:
         """Run the item tower on the whole catalogue."""

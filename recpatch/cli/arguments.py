@@ -21,6 +21,11 @@ _COMMANDS = {
 }
 _DATA = "a file, a folder, a glob or a URL"
 _OUTPUT = "ends in .parquet or .csv"
+_ITEM_LISTS = {
+    "exclude": "items not to recommend",
+    "candidates": "the only items to recommend",
+    "recent": "the users' events since training",
+}
 _EXAMPLES = """\
 examples:
   recpatch init clicks.csv
@@ -111,6 +116,11 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         metavar="N",
         help="for retrieval: items to find; default: the task's k",
     )
+    for name, meaning in _ITEM_LISTS.items():
+        predict.add_argument(
+            f"--{name}", metavar="IDS", help=f"{meaning}: a list column, a file of ids, or A,B,C"
+        )
+    _add_items(predict)
     _add_nproc(predict)
 
     export = command("export", "write a model that needs no TorchRec", "runs/demo bundles/demo")
@@ -118,6 +128,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     export.add_argument("bundle", type=Path, metavar="BUNDLE", help="a new folder, or a bundle")
     export.add_argument("--int8", action="store_true", help="make the tables a quarter the size")
     export.add_argument("--onnx", action="store_true", help="add model.onnx, for a ranking model")
+    _add_items(export)
 
     vectors = command(
         "vectors", "write a table's or a tower's vectors", "runs/demo item --output items.parquet"
@@ -126,6 +137,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     vectors.add_argument("feature", metavar="FEATURE", help="an id feature, or the users' column")
     vectors.add_argument("--output", type=Path, metavar="FILE", required=True, help=_OUTPUT)
     vectors.add_argument("--table", action="store_true", help="the table's rows, not the tower's")
+    _add_items(vectors)
 
     command("schema", "print a JSON Schema of the config, for editors", "> recpatch.schema.json")
 
@@ -162,6 +174,12 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KEY=VALUE",
         help="such as data.root, if the data has moved",
+    )
+
+
+def _add_items(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--items", metavar="FILE", help="for retrieval: all items as they are now, one a row"
     )
 
 

@@ -49,12 +49,17 @@ def _report_evaluation(result: dict[str, Any], output: Path | None) -> None:
 def predict(arguments: Namespace) -> int:
     names = [name.strip() for listed in arguments.keep for name in listed.split(",")]
     keep = list(dict.fromkeys(name for name in names if name))
+    given = {name: getattr(arguments, name) for name in ("exclude", "candidates", "recent")}
+    lists = {name: text for name, text in given.items() if text is not None}
 
     def work(world: "World") -> int:
-        from recpatch.inference.api import predict_in
+        from recpatch.inference.api import predict_in, use_current_items
 
         run = _open_run(arguments, world)
-        rows, bad_rows = predict_in(world, run, arguments.data, arguments.output, keep, arguments.k)
+        use_current_items(world, run, arguments.items)
+        rows, bad_rows = predict_in(
+            world, run, arguments.data, arguments.output, keep, arguments.k, lists
+        )
         if world.rank == 0:
             remark = f", of which {bad_rows:,} are bad and have no prediction" if bad_rows else ""
             print(printable(f"Wrote {rows:,} rows to {arguments.output}{remark}"))
@@ -65,9 +70,11 @@ def predict(arguments: Namespace) -> int:
 
 def export(arguments: Namespace) -> int:
     with _single_process() as world:
+        from recpatch.inference.api import use_current_items
         from recpatch.inference.bundle_writer import export
 
         run = _open_run(arguments, world)
+        use_current_items(world, run, arguments.items)
         measurements = export(run, arguments.bundle, world, arguments.int8, arguments.onnx)
     if "int8" in measurements:
         print(_format_int8_cost(measurements["int8"]))
@@ -97,7 +104,9 @@ def vectors(arguments: Namespace) -> int:
         from recpatch.inference.vectors import write_vectors
 
         run = _open_run(arguments, world)
-        for line in write_vectors(run, arguments.feature, arguments.output, arguments.table):
+        for line in write_vectors(
+            run, arguments.feature, arguments.output, arguments.table, arguments.items
+        ):
             print(printable(line))
     return 0
 

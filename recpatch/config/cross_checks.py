@@ -72,9 +72,13 @@ def _check_negatives(config: Config) -> None:
         return
     path = "data", "negatives"
     require_catalogue(config, (*path, "item"), negatives.item)
-    suitable = [task for task in config.pointwise_tasks.values() if task.takes_negatives]
-    if len(config.tasks) != 1 or not suitable:
-        raise config.error(path, "negatives go with one task, of type binary")
+    suitable = [name for name, task in config.pointwise_tasks.items() if task.takes_negatives]
+    if not suitable:
+        raise config.error(path, "negatives need a task of type binary")
+    if negatives.task and negatives.task not in suitable:
+        raise config.error(
+            (*path, "task"), f"not a binary task; {suggest(negatives.task, suitable)}"
+        )
     for name in negatives.features:
         if name not in config.features:
             problem = f"no feature {name!r}; {suggest(name, config.features)}"

@@ -71,6 +71,14 @@ class FeatureRoles:
         ]
 
     @property
+    def of_timelines(self) -> list[str]:
+        """The features that the users' stored events have."""
+        config = self._config
+        names = {config.event_item, *(history.of for history in config.history_features.values())}
+        names.update(*self.of_events.values())
+        return [name for name in config.features if name in names]
+
+    @property
     def lookups(self) -> dict[str, Lookup]:
         """By the batch's key, what reads the tables outside the dense model."""
         config = self._config

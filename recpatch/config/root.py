@@ -121,6 +121,32 @@ class Config(Section):
         features = self.sparse_features.items()
         return {name: f.pretrained_file for name, f in features if f.pretrained_file}
 
+    @property
+    def tables_with_all_pretrained_ids(self) -> list[str]:
+        """The features whose vocabulary has every id of their pretrained file."""
+        return [
+            name
+            for name, file in self.pretrained_files.items()
+            if self.table_owner(name).lookup == "vocabulary"
+            and (file.ids == "all" if file.ids else self.table_owner(name).frozen)
+        ]
+
+    @property
+    def hides_ties(self) -> bool:
+        """Whether a row's history ends before the user's other rows of the same time."""
+        history = self.data.history
+        if history and history.ties:
+            return history.ties == "hidden"
+        return bool(history and history.time and not self.retrieval)
+
+    @property
+    def event_item(self) -> str | None:
+        """The id feature that users' events are named by, if the run keeps any events."""
+        task, histories = self.retrieval, self.history_features.values()
+        if task and (task.mask_seen or histories):
+            return task.item
+        return next((history.of for history in histories), None)
+
     def table_of(self, name: str) -> str:
         """Return the name of the feature that owns the table which this feature reads."""
         # Twice, since a sequence's id feature may itself share a table.
@@ -158,6 +184,14 @@ class Config(Section):
     @property
     def pointwise_tasks(self) -> dict[str, PointwiseTask]:
         return {name: t for name, t in self.tasks.items() if isinstance(t, PointwiseTask)}
+
+    @property
+    def click_task(self) -> str | None:
+        """Under `data.negatives`, the task whose label is 1 for every row of the log."""
+        negatives = self.data.negatives
+        if negatives and len(self.tasks) == 1:
+            return next(iter(self.tasks))
+        return negatives.task if negatives else None
 
     @property
     def class_tasks(self) -> dict[str, ClassTask]:

@@ -110,6 +110,9 @@ def _check_windows(config: Config, item: str) -> None:
     ((name, history),) = config.history_features.items()
     if history.encoder:
         raise config.error(("features", name, "encoder"), f"{model} is the encoder; remove this")
+    if config.hides_ties:
+        problem = f"{model} learns each row from the one before it, so it needs file_order"
+        raise config.error(("data", "history", "ties"), problem)
     if config.data.split.interleaves_sets:
         problem = f"{model} would train on held-out rows through the histories; use {{by: last}}"
         raise config.error(("data", "split"), problem)

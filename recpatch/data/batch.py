@@ -54,8 +54,8 @@ class StepItems:
 
 
 @dataclass(frozen=True)
-class SeenItems:
-    """For each real row, the start and the stop of the `items` that its user has seen."""
+class ItemLists:
+    """Positions in the catalogue, and for each real row the start and the stop of its own."""
 
     items: torch.Tensor
     spans: torch.Tensor
@@ -87,8 +87,12 @@ class Batch:
     # A rank without rows gets a filler row, so that no model sees an empty batch. This is then 0.
     real_rows: int
     global_rows: int
-    # Only for `mask_seen`, outside training.
-    seen: SeenItems | None = None
+    # For retrieval, outside training: the items to leave out of each row's ranking, the only ones
+    # that the rows with candidates may get, and a flag for each item that all rows may get.
+    left_out: tuple[ItemLists, ...] = ()
+    candidates: ItemLists | None = None
+    has_candidates: torch.Tensor | None = None
+    allowed_items: torch.Tensor | None = None
     # One for each id, if any feature has weights.
     id_weights: torch.Tensor | None = None
     sample_weights: torch.Tensor | None = None
@@ -160,6 +164,8 @@ def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
         return function(value)
     if isinstance(value, dict):
         return {key: _map_tensors(item, function) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_map_tensors(item, function) for item in value)
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **_map_tensors(vars(value), function))
     return value

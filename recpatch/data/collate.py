@@ -7,10 +7,15 @@ import torch
 
 from recpatch.config.feature_roles import FeatureRoles, event_key
 from recpatch.config.root import Config
-from recpatch.data.batch import Batch, FeatureGroup, SeenItems, split_rows
+from recpatch.data.batch import Batch, FeatureGroup, ItemLists, split_rows
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.rows import Bags, Rows
 from recpatch.data.timelines import TIMES
+
+# Where new rows have their own `exclude` and `candidates`. No feature has these names.
+EXCLUDED = "\0excluded"
+CANDIDATES = "\0candidates"
+HAS_CANDIDATES = "\0has_candidates"
 
 
 def rank_batch(
@@ -33,7 +38,8 @@ def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, traini
     """Missing ids are dropped, and so are those of a filler row."""
     roles = FeatureRoles(config)
     id_keys, single_ids = config.single_id_features, rows.matrices["ids"]
-    numbers, bags_by_key = rows.matrices["numbers"], dict(rows.bags)
+    numbers = rows.matrices["numbers"]
+    bags_by_key = {name: bags for name, bags in rows.bags.items() if name in config.features}
     if len(roles.of_rows) < len(config.features):
         # The row's item stays, as the target.
         kept = {*roles.of_rows, *([config.retrieval.item] if config.retrieval else [])}
@@ -65,11 +71,12 @@ def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, traini
         groups=torch.from_numpy(rows.matrices["groups"]),
         real_rows=real_rows,
         global_rows=global_rows,
-        seen=None if training else _seen_items(config, rows, real_rows),
         sample_weights=None if sample_weights is None else torch.from_numpy(sample_weights),
         raw=torch.from_numpy(rows.matrices["raw"]) if "raw" in rows.matrices else None,
         events=events,
     )
+    if config.retrieval and not training:
+        batch = _with_item_lists(config, rows, batch)
     present = {
         key: bags.where((bags.values != MISSING) & (real_rows > 0))
         for key, bags in bags_by_key.items()
@@ -141,11 +148,22 @@ def _history(
     return ids.where(is_known), events.take(np.flatnonzero(is_known))
 
 
-def _seen_items(config: Config, rows: Rows, real_rows: int) -> SeenItems | None:
-    task = config.retrieval
-    if not (task and task.mask_seen):
-        return None
-    assert rows.timelines is not None
-    name = next((n for n, f in config.history_features.items() if f.of == task.item), None)
-    items, spans = rows.timelines.seen(rows, task.item, name)
-    return SeenItems(torch.from_numpy(items), torch.from_numpy(spans[:real_rows]))
+def _with_item_lists(config: Config, rows: Rows, batch: Batch) -> Batch:
+    """Add what a retrieval task leaves out of each row's ranking, or keeps it to."""
+
+    def lists(items: np.ndarray, spans: np.ndarray) -> ItemLists:
+        return ItemLists(torch.from_numpy(items), torch.from_numpy(spans[: batch.real_rows]))
+
+    def of_bags(bags: Bags) -> ItemLists:
+        return lists(bags.values, np.stack([bags.offsets[:-1], bags.offsets[1:]], axis=1))
+
+    task, left_out = config.retrieval, []
+    if task and task.mask_seen:
+        assert rows.timelines is not None
+        left_out += [lists(*seen) for seen in rows.timelines.seen(rows, task.item)]
+    if EXCLUDED in rows.bags:
+        left_out.append(of_bags(rows.bags[EXCLUDED]))
+    if CANDIDATES in rows.bags:
+        flags = torch.from_numpy(rows.matrices[HAS_CANDIDATES][: batch.real_rows].copy())
+        batch = replace(batch, candidates=of_bags(rows.bags[CANDIDATES]), has_candidates=flags)
+    return replace(batch, left_out=tuple(left_out))

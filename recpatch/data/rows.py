@@ -63,6 +63,14 @@ class Bags:
         weights = None if self.weights is None else self.weights[is_kept]
         return Bags(kept_before[self.offsets], self.values[is_kept], weights)
 
+    def followed_by(self, other: "Bags") -> "Bags":
+        """Append `other`'s list to each row's."""
+        count = len(self.lengths)
+        in_turn = _concatenate_bags([self, other]).take(
+            np.arange(2 * count).reshape(2, -1).T.ravel()
+        )
+        return Bags(in_turn.offsets[::2], in_turn.values, in_turn.weights)
+
     def replace_rows(self, where: np.ndarray, other: "Bags") -> "Bags":
         """Take `other`'s list for the rows where `where` is true."""
         rows = np.arange(len(where))
@@ -101,6 +109,8 @@ class Rows:
     timelines: "Timelines | None" = None
 
     def __len__(self) -> int:
+        if not self.matrices:
+            return len(next(iter(self.bags.values())).offsets) - 1
         return len(next(iter(self.matrices.values())))
 
     def take(self, rows: np.ndarray) -> "Rows":

@@ -8,13 +8,21 @@ from recpatch.config.root import Config, columns_of
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.rows import Bags, Rows, concatenate_rows
 
-# The matrix of the events' times. No feature has this name. It is a stored format.
+# The events' matrices that are no feature's. No feature has these names. They are a stored format.
 TIMES = "\0times"
+# The code of each event's item, which a later run may know even if this one does not.
+CODES = "\0codes"
+# Its position in the catalogue, where that is not its encoded id.
+POSITIONS = "\0positions"
+# 1 for an event that came from a warm start's run.
+CARRIED = "\0carried"
+# The name in `Timelines.given` of the events that follow every history.
+RECENT = "\0recent"
 
 
-def given_spans(history: str) -> str:
-    """Name the matrix with each row's span in `Timelines.given`, or -1 if it brings no history."""
-    return f"given/{history}"
+def given_spans(name: str) -> str:
+    """Name the matrix with each row's span in `Timelines.given[name]`, or -1 if it gives none."""
+    return f"given/{name}"
 
 
 @dataclass(frozen=True)
@@ -22,58 +30,64 @@ class Timelines:
     """The events that rows' histories are made of.
 
     Events are `Rows` with a matrix or bags for each feature, by its name. Under the name of a
-    history that has a `where`, `stored` says which of them it keeps.
+    history that has a `where`, they say which of them it keeps.
 
     Attributes:
         stored: All sets' rows, sorted by user and time. A row's "spans" point into these.
-        given: By history, the events that some new rows have brought along.
+        given: The events that new rows have brought along: whole histories by name, and RECENT.
     """
 
     stored: Rows
     given: dict[str, Rows] = field(default_factory=dict)
-    # By history with a `where`, the positions of its events. It is filled on first use.
+    # By history with a `where`, the positions of its stored events. It is filled on first use.
     kept: dict[str, np.ndarray] = field(default_factory=dict)
 
     def history(
         self, rows: Rows, name: str, columns: list[str], limit: int
     ) -> tuple[np.ndarray, Rows]:
         """Return each row's number of events, and these columns of the newest `limit` of them."""
-        starts, stops = rows.matrices["spans"].T
-        if name in self.stored.matrices:
-            if name not in self.kept:
-                self.kept[name] = np.flatnonzero(self.stored.matrices[name])
-            kept = self.kept[name]
-            starts, stops = np.searchsorted(kept, [starts, stops])
-            positions = Bags.from_spans(kept, starts, stops, limit)
-        else:
-            positions = Bags.of_ranges(starts, stops, limit)
+        if name in self.stored.matrices and name not in self.kept:
+            self.kept[name] = np.flatnonzero(self.stored.matrices[name])
+        positions = _newest(rows.matrices["spans"], self.kept.get(name), limit)
         events = self.stored.select(columns).take(positions.values)
-        if name not in self.given:
-            return positions.lengths, events
+        chosen = Bags(positions.offsets, np.arange(len(events)))
+        sources = [source for source in (name, RECENT) if source in self.given]
+        for source in sources:
+            given, spans = self.given[source], rows.matrices[given_spans(source)]
+            kept = np.flatnonzero(given.matrices[name]) if name in given.matrices else None
+            positions = _newest(spans, kept, limit)
+            added = Bags(positions.offsets, len(events) + np.arange(len(positions.values)))
+            events = concatenate_rows([events, given.select(columns).take(positions.values)])
+            if source == RECENT:
+                chosen = chosen.followed_by(added).newest(limit)
+            else:
+                chosen = chosen.replace_rows(spans[:, 0] >= 0, added)
+        return chosen.lengths, events.take(chosen.values) if sources else events
 
-        starts, stops = rows.matrices[given_spans(name)].T
-        given = Bags.of_ranges(starts, stops, limit)
-        both = concatenate_rows([events, self.given[name].select(columns).take(given.values)])
-        of_stored = Bags(positions.offsets, np.arange(len(events)))
-        of_given = Bags(given.offsets, np.arange(len(events), len(both)))
-        chosen = of_stored.replace_rows(starts >= 0, of_given)
-        return chosen.lengths, both.take(chosen.values)
+    def seen(self, rows: Rows, item: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return the distinct items that each row's user has seen, stored or given.
 
-    def seen(self, rows: Rows, feature: str, history: str | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return ids, and [rows, 2] spans of them: each row's distinct earlier ids.
-
-        The rows of one user share theirs. A row that brings its own `history` has the ids of that.
+        Each entry has positions in the catalogue, and [rows, 2] spans of them, which the rows of
+        one user share.
         """
-        stored, spans = self.stored.matrices[feature], rows.matrices["spans"]
-        firsts = _first_occurrences(stored, *spans.T)
-        ids, spans = stored[firsts], np.searchsorted(firsts, spans)
-        if history not in self.given:
-            return ids, spans
-        given = rows.matrices[given_spans(history)]
-        listed = Bags.from_spans(self.given[history].matrices[feature], *given.T)
-        listed = listed.where(listed.values != MISSING)
-        listed_spans = len(ids) + np.stack([listed.offsets[:-1], listed.offsets[1:]], axis=1)
-        return np.append(ids, listed.values), np.where(given >= 0, listed_spans, spans)
+        stored = self.stored.matrices
+        sources = [(stored.get(POSITIONS, stored[item]), rows.matrices["spans"])]
+        for name, events in self.given.items():
+            if POSITIONS in events.matrices:
+                sources.append((events.matrices[POSITIONS], rows.matrices[given_spans(name)]))
+        seen = []
+        for items, spans in sources:
+            firsts = _first_occurrences(items, *spans.T)
+            seen.append((items[firsts], np.searchsorted(firsts, spans)))
+        return seen
+
+
+def _newest(spans: np.ndarray, kept: np.ndarray | None, limit: int) -> Bags:
+    """Return the last `limit` positions of each span, among those that are `kept`."""
+    if kept is None:
+        return Bags.of_ranges(spans[:, 0], spans[:, 1], limit)
+    starts, stops = np.searchsorted(kept, spans.T)
+    return Bags.from_spans(kept, starts, stops, limit)
 
 
 def _first_occurrences(ids: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from torchrec.distributed.planner import Topology
 from torchrec.distributed.types import ShardingPlan
 
 from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.pretrained import read_pretrained
+from recpatch.data.features.pretrained import add_pretrained_ids, read_pretrained
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.parse_files import Heartbeat, parse_files
@@ -47,6 +47,7 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
         parsed = ParsedData(config, parse_files(source, Path(folder), heartbeat), heartbeat)
         encoder = fit_encoder(source, parsed)
         yield "\n".join([*parsed.report.lines(), describe_data(parsed, encoder)])
+    encoder, _ = add_pretrained_ids(encoder)
     for name in config.pretrained_files:
         yield f"{name}: {len(read_pretrained(encoder, name)):,} rows are pretrained"
     with quiet_libraries(rank=0):

@@ -37,7 +37,7 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
                 f"{name!r} has labels that look alike, and each is a class of its own: "
                 f"{', '.join(map(str, lookalikes)):.200}"
             )
-        if config.data.negatives:
+        if name == config.click_task:
             continue  # The labels come from the sampling, and not from a column.
         label_columns = {use.name for use in task.used_columns()}
         for feature_name in FeatureRoles(config).of_rows:

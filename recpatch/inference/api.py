@@ -6,6 +6,9 @@ What needs TorchRec is imported late, so that a mistake in the input does not wa
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
+from recpatch.data.features.item_options import ItemOptions, Items
 from recpatch.distributed.world import World
 from recpatch.inference.input_stream import InputStream
 from recpatch.runs.trained_run import TrainedRun
@@ -13,11 +16,31 @@ from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.utils.formatting import printable
 
 
+def use_current_items(world: World, run: TrainedRun, items_path: str | None = None) -> None:
+    with world.failures.fail_together():
+        notes = run.use_current_items(items_path)
+    if world.rank == 0:
+        for note in notes:
+            print(printable(f"Note: {note}."), flush=True)
+
+
+def _as_items(run: TrainedRun, text: str) -> Items:
+    """A file of ids, ids with commas between them, or else the name of a column."""
+    if Path(text).is_file():
+        return run.read_item_table(text).keys
+    if "," in text:
+        return pa.array([id_ for id_ in text.split(",") if id_.strip()], pa.string())
+    return text
+
+
 def evaluate_in(
     world: World, run: TrainedRun, data_path: str | None, output: Path | None
 ) -> dict[str, Any]:
     """Return the metrics by set. Without `data_path`, those are the run's eval and test sets."""
-    stream = InputStream(run, data_path, world, labelled=True, keep=[]) if data_path else None
+    stream = None
+    if data_path:
+        use_current_items(world, run)
+        stream = InputStream(run, data_path, world, labelled=True, keep=[])
     with world.failures.fail_together():
         if output:
             run.check_output(output, stream.files if stream else ())
@@ -29,16 +52,28 @@ def evaluate_in(
 
 
 def predict_in(
-    world: World, run: TrainedRun, data_path: str, output: Path, keep: list[str], k: int | None
+    world: World,
+    run: TrainedRun,
+    data_path: str,
+    output: Path,
+    keep: list[str],
+    k: int | None,
+    lists: dict[str, str],
 ) -> tuple[int, int]:
-    """Write the predictions. Return the number of rows, and of the bad ones among them."""
-    stream = InputStream(run, data_path, world, labelled=False, keep=keep)
+    """Write the predictions. Return the number of rows, and of the bad ones among them.
+
+    `lists` has those of `exclude`, `candidates` and `recent` that were given, as they were typed.
+    """
+    with world.failures.fail_together():
+        ItemOptions(run.encoder, **lists)  # Raises for a model that cannot take them.
+        options = ItemOptions(run.encoder, **{k: _as_items(run, text) for k, text in lists.items()})
+    stream = InputStream(run, data_path, world, labelled=False, keep=keep, options=options)
     with torchrec_session(world, run.config):
         from recpatch.inference.predict import write_predictions
 
         write_predictions(run, stream, output, k, world)
-    notes = stream.unknown_id_notes()
+    notes = stream.notes()
     if world.rank == 0:
         for note in notes:
-            print(printable(f"Note: {note}."))
+            print(printable(f"Note: {note}" if note.endswith("?") else f"Note: {note}."))
     return stream.rows_read, stream.rows_skipped

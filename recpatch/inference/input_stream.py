@@ -14,8 +14,8 @@ from recpatch.config.schema.data import Files
 from recpatch.data.batch import Batch
 from recpatch.data.collate import collate
 from recpatch.data.columns.ids import MISSING
-from recpatch.data.features.given_histories import reject_misspelt_lists
 from recpatch.data.features.inference_encoder import InferenceEncoder
+from recpatch.data.features.item_options import ItemOptions
 from recpatch.data.io.base import Block, ColumnRequest, DataFile
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
@@ -55,7 +55,13 @@ class InputStream:
     """
 
     def __init__(
-        self, run: TrainedRun, path: str, world: World, labelled: bool, keep: list[str]
+        self,
+        run: TrainedRun,
+        path: str,
+        world: World,
+        labelled: bool,
+        keep: list[str],
+        options: ItemOptions | None = None,
     ) -> None:
         self.keep = keep
         self.rows_read = 0
@@ -64,7 +70,9 @@ class InputStream:
         self._config = run.config
         self._world = world
         self._labelled = labelled
+        self._options = options
         self._rows_batched = 0
+        self._doubts: set[str] = set()
         self._unknown_id_counts = np.zeros(len(run.config.single_id_features), np.int64)
         with sync_errors(world.control):
             self._encoder = InferenceEncoder(
@@ -90,11 +98,11 @@ class InputStream:
             for name, dtype in self._kept_types.items()
         }
 
-    def unknown_id_notes(self) -> list[str]:
-        """Name each feature whose ids are mostly unknown, as when they are spelled differently."""
+    def notes(self) -> list[str]:
+        """Name the columns that look misspelt, and the features whose ids are mostly unknown."""
         local_counts = torch.from_numpy(self._unknown_id_counts)
         counts = sum_over_ranks(local_counts, self._world.control).tolist()
-        return [
+        return sorted(self._doubts) + [
             f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
             for name, count in zip(self._config.single_id_features, counts, strict=True)
             if count > self.rows_read / 2 and name not in self._encoder.unused_features
@@ -104,7 +112,15 @@ class InputStream:
 
     def _open(self, info: FileInfo) -> DataFile:
         data = self._config.data
-        names = list(dict.fromkeys([*self._encoder.known_columns, *self.keep]))
+        names = list(
+            dict.fromkeys(
+                [
+                    *self._encoder.known_columns,
+                    *self._encoder.option_columns(self._options),
+                    *self.keep,
+                ]
+            )
+        )
         request = ColumnRequest(names, wanted_columns(self._config).numeric)
         # The reader keeps the words for a missing value, since the encoder applies training's.
         options = Files(columns=data.columns, format=data.format.model_copy(update={"missing": []}))
@@ -132,12 +148,14 @@ class InputStream:
 
     def _columns_to_read(self, file: DataFile) -> list[str]:
         not_kept = [name for name in file.column_names() if name not in self.keep]
-        reject_misspelt_lists(self._config, file.name, not_kept)
-        present, lacking = self._encoder.columns(partial(_has_column, file))
+        self._doubts.update(self._encoder.check_spelling(file.name, not_kept, self._options))
+        present, lacking = self._encoder.columns(partial(_has_column, file), self._options)
         lacking += [name for name in self.keep if not _has_column(file, name)]
         if lacking:
             hint = suggest(lacking[0], file.column_names())
-            if isinstance(file, CsvFile) and not present:
+            if self._options and lacking[0] in self._options.columns:
+                hint += ". For one id, put a comma after it"
+            elif isinstance(file, CsvFile) and not present:
                 hint += ". If it has no header, add --set data.columns=[...]"
             raise UserError(f"{file.name} has no column {lacking[0]!r}; {hint}")
         columns = list(dict.fromkeys([*present, *self.keep]))
@@ -171,7 +189,7 @@ class InputStream:
         )
         with sync_errors(world.control):
             good_rows, encoded = chunk.take(local_rows).convert_good_rows(
-                partial(self._encoder.encode, is_csv=is_csv),
+                partial(self._encoder.encode, is_csv=is_csv, options=self._options),
                 on_bad_rows=lambda bad: self._raise_unless_skipping(bad.describe),
             )
         local_rows = local_rows[good_rows]
@@ -205,7 +223,8 @@ class InputStream:
             rows = with_negatives(config, rows, catalogue, _NEGATIVES_SALT, first_row)
             global_rows *= config.data.negatives.count + 1
         rows_or_filler = rows if len(rows) else self._filler_row
-        return collate(config, rows_or_filler, len(rows), global_rows, training=False)
+        batch = collate(config, rows_or_filler, len(rows), global_rows, training=False)
+        return self._options.add_to_batch(batch) if self._options else batch
 
 
 def _has_column(file: DataFile, column: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from recpatch.bundle.tables import BLOCK_ROWS, StoredTable
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import is_hashed
+from recpatch.data.features.encoder import UNAVAILABLE
 from recpatch.data.features.vocabulary import codes_as_raw_ids, raw_ids, raw_item_ids
 from recpatch.data.io.writers import table_writer
 from recpatch.data.prepare.distinct_ids import distinct_ids, last_rows
@@ -25,7 +27,9 @@ _Block = tuple[pa.Array, torch.Tensor]
 
 
 @torch.no_grad()
-def write_vectors(run: TrainedRun, name: str, output: Path, table_only: bool) -> list[str]:
+def write_vectors(
+    run: TrainedRun, name: str, output: Path, table_only: bool, items_path: str | None = None
+) -> list[str]:
     """Write the vectors of a feature, or of a retrieval task's users. Return lines to print."""
     config = run.config
     user = None if table_only else _user_feature(config)
@@ -37,16 +41,25 @@ def write_vectors(run: TrainedRun, name: str, output: Path, table_only: bool) ->
     run.check_output(output)
 
     is_item = config.retrieval and name == config.retrieval.item
+    is_item = bool(is_item) and not table_only
     notes: list[str] = []
-    count = 0
+    if is_item or name == user:
+        notes = [f"Note: {note}." for note in run.use_current_items(items_path)]
+    elif items_path:
+        raise UserError("--items goes with a retrieval task's item or user, and without --table")
+    unavailable: Any = run.encoder.fitted.get(UNAVAILABLE, []) if is_item else []
+    count = first = 0
     with table_writer(output) as write, scratch_beside(output) as scratch:
         if name == user:
             kind, blocks = "query", _query_vectors(run, name, scratch)
-        elif is_item and config.has_item_tower and not table_only:
+        elif is_item and config.has_item_tower:
             kind, blocks = "item tower's", _item_tower_vectors(run, name, scratch)
         else:
             kind, blocks = "table's", _table_vectors(run, name, scratch, notes)
         for ids, vectors in blocks:
+            is_kept = ~np.isin(first + np.arange(len(ids)), unavailable)
+            first += len(ids)
+            ids, vectors = ids.filter(is_kept), vectors[torch.from_numpy(is_kept)]
             if pa.types.is_large_string(ids.type):
                 ids = ids.cast(pa.string())
             lists = pa.FixedSizeListArray.from_arrays(vectors.flatten().numpy(), vectors.shape[1])

@@ -129,10 +129,15 @@ def logit_chunks(
             if bias is not None:
                 logits += bias[ids]
             if excluded is not None:
-                offsets = excluded - excluded.new_tensor([first_row, first_id])
-                is_in_chunk = in_range(offsets, offsets.new_tensor(logits.shape)).all(dim=1)
-                logits[offsets[is_in_chunk].unbind(dim=1)] = -torch.inf
+                logits[pairs_in_chunk(excluded, rows, ids)] = -torch.inf
             yield rows, ids, logits
+
+
+def pairs_in_chunk(pairs: torch.Tensor, rows: slice, ids: slice) -> tuple[torch.Tensor, ...]:
+    """Turn [count, 2] pairs of a row and a local id into an index for one chunk's logits."""
+    offsets = pairs - pairs.new_tensor([rows.start, ids.start])
+    shape = offsets.new_tensor([rows.stop - rows.start, ids.stop - ids.start])
+    return offsets[in_range(offsets, shape).all(dim=1)].unbind(dim=1)
 
 
 def target_logits(

@@ -1,5 +1,7 @@
 """Rank the ids of a vocabulary that is sharded over the ranks: the top k, or a target's place."""
 
+from typing import NamedTuple
+
 import torch
 
 from recpatch.distributed.groups import Group
@@ -11,6 +13,7 @@ from recpatch.parallel.logits import (
     VocabSharding,
     in_range,
     logit_chunks,
+    pairs_in_chunk,
     target_logits,
 )
 
@@ -61,6 +64,51 @@ def vocab_parallel_topk(
             `per_rank_batch`.
     """
     group = RankGroup.of(group)
+    return _topk(hidden, weight, k, bias, exclude, group, None, None, per_rank_batch, chunk_size)
+
+
+class Candidates(NamedTuple):
+    """The only ids that some of a rank's queries may get."""
+
+    # [queries], true for those that have candidates.
+    is_limited: torch.Tensor
+    pairs: RowsAndIds
+
+
+@torch.no_grad()
+def best_ids(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    k: int,
+    group: RankGroup,
+    exclude: RowsAndIds | None,
+    allowed: torch.Tensor | None,
+    candidates: Candidates | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`vocab_parallel_topk` with a batch on each rank, and more ways to leave ids out.
+
+    `allowed` has a flag for each id of the full vocabulary. All ranks pass `candidates`, or none.
+    """
+    return _topk(hidden, weight, k, None, exclude, group, allowed, candidates, True, CHUNK_SIZE)
+
+
+def _bias_of(allowed: torch.Tensor, sharding: VocabSharding) -> torch.Tensor:
+    local = allowed.split(sharding.shard_sizes)[sharding.group.rank]
+    return torch.where(local, 0.0, -torch.inf)
+
+
+def _topk(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    k: int,
+    bias: torch.Tensor | None,
+    exclude: RowsAndIds | None,
+    group: RankGroup,
+    allowed: torch.Tensor | None,
+    candidates: Candidates | None,
+    per_rank_batch: bool,
+    chunk_size: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
     batch_shape = hidden.shape[:-1]
     queries = hidden.reshape(batch_shape.numel(), hidden.shape[-1])
     sharding = VocabSharding.gather(group, weight, len(queries), per_rank_batch)
@@ -72,15 +120,25 @@ def vocab_parallel_topk(
     queries = sharding.gather_batch(queries)
     device = queries.device
     excluded = sharding.gather_exclusions(exclude, device)
+    if allowed is not None:
+        bias = _bias_of(allowed, sharding)
+    if candidates:
+        is_limited = sharding.gather_batch(candidates.is_limited.long()).bool()
+        included = sharding.gather_exclusions(candidates.pairs, device)
 
     best_keys = torch.full((len(queries), k), torch.iinfo(torch.int64).min, device=device)
     for rows, local_ids, scores in logit_chunks(queries, weight, bias, chunk_size, excluded):
+        if candidates:
+            is_out = is_limited[rows, None].expand_as(scores).clone()
+            if included is not None:
+                is_out[pairs_in_chunk(included, rows, local_ids)] = False
+            scores.masked_fill_(is_out, -torch.inf)
         ids = sharding.first_id + torch.arange(local_ids.start, local_ids.stop, device=device)
-        candidates = torch.cat([best_keys[rows], _to_sort_keys(scores, ids)], dim=1)
-        best_keys[rows] = candidates.topk(k).values
+        keys = torch.cat([best_keys[rows], _to_sort_keys(scores, ids)], dim=1)
+        best_keys[rows] = keys.topk(k).values
 
-    candidates = gather_shards(best_keys, group, [k] * group.size, dim=1)
-    best_keys = sharding.local_batch(candidates).topk(k).values
+    keys = gather_shards(best_keys, group, [k] * group.size, dim=1)
+    best_keys = sharding.local_batch(keys).topk(k).values
     return _from_sort_keys(best_keys.view(*batch_shape, k))
 
 
@@ -111,6 +169,7 @@ def places_of_targets(
     target: torch.Tensor,
     group: RankGroup,
     exclude: RowsAndIds | None,
+    allowed: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return the place of each query's target when all ids are sorted by score, counted from 1.
 
@@ -122,6 +181,7 @@ def places_of_targets(
         target: [queries] ids within the full vocabulary.
         group: The ranks over which the vocabulary is sharded.
         exclude: The rows and ids to leave out of the ranking, as in `vocab_parallel_topk`.
+        allowed: A flag for each id of the full vocabulary. The others are left out for all rows.
 
     Returns:
         [queries] places in fp64. A target comes last among the ids that tie with it. Its place
@@ -146,7 +206,8 @@ def places_of_targets(
     if excluded is not None:
         skipped = torch.cat([skipped, excluded])
     ids_ahead = torch.zeros(len(queries), dtype=torch.float64, device=queries.device)
-    for rows, _, scores in logit_chunks(queries, weight, None, CHUNK_SIZE, skipped):
+    bias = None if allowed is None else _bias_of(allowed, sharding)
+    for rows, _, scores in logit_chunks(queries, weight, bias, CHUNK_SIZE, skipped):
         # With `scores >= thresholds`, a model that outputs NaN would rank every target first.
         is_behind = scores < thresholds[rows, None]
         ids_ahead[rows] += (~is_behind).sum(dim=1)
@@ -156,4 +217,7 @@ def places_of_targets(
         ids_ahead[excluded_rows[is_target]] = torch.inf
 
     places = group.reduce(ids_ahead) + 1
-    return sharding.local_batch(places.masked_fill(targets < 0, torch.inf))
+    is_miss = targets < 0
+    if allowed is not None:
+        is_miss |= ~allowed[targets.clamp(min=0)]
+    return sharding.local_batch(places.masked_fill(is_miss, torch.inf))

@@ -7,14 +7,18 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from recpatch.config.loader import with_overrides
 from recpatch.config.root import Config
+from recpatch.config.schema.data import Join
 from recpatch.data.features import serving_context
-from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.encoder import UNAVAILABLE, Encoder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table_file import SideTableFile
-from recpatch.data.io.source import DataSource
+from recpatch.data.io.source import DataSource, wanted_columns
 from recpatch.data.mmap_arrays import map_arrays
+from recpatch.data.prepare.current_items import current_items
 from recpatch.data.prepare.dataset import Dataset, prepare_dataset
 from recpatch.data.prepare.parse_files import Heartbeat
 from recpatch.distributed.world import World
@@ -65,6 +69,40 @@ class TrainedRun:
         if not path.exists():
             raise UserError(f"{self.folder} lacks its {serving_context.FILE}")
         return ServingContext.from_arrays(map_arrays(path))
+
+    def use_current_items(self, items_path: str | None = None) -> list[str]:
+        """Have a retrieval task's catalogue follow the side tables, or a file. Returns notes."""
+        if not self.config.retrieval:
+            if items_path:
+                raise UserError("--items is for a retrieval task; this model has no catalogue")
+            return []
+        self._mark_unused_rows()
+        self.side_tables()
+        items = self.read_item_table(items_path) if items_path else None
+        current = current_items(self.encoder, self.context, self.source, items)
+        self.encoder, self.context = current.encoder, current.context
+        return current.notes
+
+    def read_item_table(self, path: str) -> SideTableFile:
+        """Open a file with a row for each of some items, which may hold their features too."""
+        config = self.config
+        item = config.retrieval.item if config.retrieval else str(config.event_item)
+        join = Join(
+            path=path if is_url(path) else os.path.abspath(path),
+            key=config.sparse_features[item].column,
+        )
+        return SideTableFile(config, join, ("features", item), wanted_columns(config))
+
+    def _mark_unused_rows(self) -> None:
+        """An earlier release did not record them. Without a warm start, the counts tell."""
+        config, fitted = self.config, self.encoder.fitted
+        assert config.retrieval is not None
+        table = config.table_owner(config.retrieval.item)
+        has_other_items = bool(config.train.warm_start or table.pretrained_file)
+        has_other_items = has_other_items or config.sequence_features != config.history_features
+        if table.lookup == "size" and UNAVAILABLE not in fitted and not has_other_items:
+            unused = np.flatnonzero(fitted["item_counts"] == 0)
+            self.encoder = Encoder(config, {**fitted, UNAVAILABLE: unused})
 
     def side_tables(self) -> list[SideTableFile]:
         with self.reading_data():

@@ -1,17 +1,20 @@
 """What the trainer saves beside the model, so that a checkpoint is enough to go on from."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from recpatch.checkpoint.dcp import SavedCheckpoint
 from recpatch.checkpoint.serialization import unpack
 from recpatch.config.loader import config_from_values
+from recpatch.config.run_defaults import as_saved
 from recpatch.config.source_locations import SourceLocations
+from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import Encoder, EncoderWarmStart
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.errors import UserError
 from recpatch.runs.metrics_log import Record
-from recpatch.runs.run_folder import FORMAT_VERSION
+from recpatch.runs.run_folder import CHECKPOINTS_FOLDER, FORMAT_VERSION
 
 _VERSION_KEY = "recpatch_run"
 
@@ -63,14 +66,20 @@ class TrainerCheckpoint:
         if state[_VERSION_KEY] > FORMAT_VERSION:
             raise UserError(f"{checkpoint.folder} needs a newer recpatch")
         self.checkpoint = checkpoint
-        self.config = config_from_values(state["config"], SourceLocations(str(checkpoint.folder)))
+        locations = SourceLocations(str(checkpoint.folder))
+        self.config = as_saved(config_from_values(state["config"], locations))
+        # The serving context of the run whose folder the checkpoint is in, if it is in one.
+        parent = Path(checkpoint.folder).resolve().parent
+        is_in_run = parent.name == CHECKPOINTS_FOLDER
+        self.context_file = parent.parent / serving_context.FILE if is_in_run else None
         self.encoder = Encoder(self.config, state["fitted"])
         self.progress = Progress(**state["progress"])
         self.parts = state["parts"]
         self.fingerprint: str = state["data"]["fingerprint"]
         # Its own encoder holds all that it inherited, so the older run need not exist any more.
         inherited = state["data"]["inherited"]
-        self.encoder_warm_start = EncoderWarmStart(inherited, self.encoder) if inherited else None
+        own = EncoderWarmStart(inherited, self.encoder, self.context_file, is_resumed=True)
+        self.encoder_warm_start = own if inherited else None
 
     @classmethod
     def of(cls, checkpoint: SavedCheckpoint) -> "TrainerCheckpoint | None":

@@ -196,11 +196,10 @@ def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
         return [PointwiseHead(encoder, name, task) for name, task in spec.tasks.items()]
     (name,) = config.tasks
     if config.samples_negatives:
-        return [SampledSoftmaxHead(name, config, spec.group)]
+        return [SampledSoftmaxHead(name, encoder, spec.group)]
     if config.model.trains_on_windows:
-        return [NextItemHead(name, config, spec.group)]
-    item_counts = torch.tensor(encoder.fitted["item_counts"])
-    return [InBatchHead(name, config, spec.group, item_counts)]
+        return [NextItemHead(name, encoder, spec.group)]
+    return [InBatchHead(name, encoder, spec.group)]
 
 
 def _total_loss(losses: list[torch.Tensor], outputs: ModelOutputs, batch: Batch) -> torch.Tensor:

@@ -28,13 +28,15 @@ class PointwiseHead(TaskHead):
         # Checkpoints store the parameters of a loss under this attribute's name.
         self.own_loss = import_loss(config, name)
         self._label_columns = columns_of(name, config.label_columns)
+        is_unknown_for_negatives = bool(config.data.negatives) and not self.task.takes_negatives
+        self._may_lack_labels = self.task.missing == "skip" or is_unknown_for_negatives
         self._own_metrics = import_metrics(config, name)
         self._group_columns = {key: index for index, key in enumerate(config.group_columns)}
 
     def forward(self, outputs: ModelOutputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         output = self._output(outputs, batch)
         labels = self._labels(batch)
-        if self.task.missing == "skip":
+        if self._may_lack_labels:
             losses = self._row_losses(output, labels.nan_to_num())
             losses = losses.masked_fill(self._lacks_label(batch), 0)
         else:

@@ -54,7 +54,7 @@ class PredictionColumns:
 
     def _top_k_columns(self, scores: np.ndarray, item_rows: np.ndarray) -> dict[str, pa.Array]:
         (name,) = self._encoder.config.tasks
-        is_listed = scores > -np.inf  # An item that is masked as seen is not.
+        is_listed = scores > -np.inf  # An item that is left out is not.
         offsets = pa.array(np.append(0, is_listed.sum(axis=1).cumsum()), pa.int32())
         items = self._items.take(item_rows[is_listed].astype(np.int64))
         if pa.types.is_large_string(items.type):

@@ -7,17 +7,18 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from recpatch.config.root import Config
 from recpatch.data.batch import NO_ID, Batch
+from recpatch.data.features.encoder import UNAVAILABLE, Encoder
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
 from recpatch.parallel.logits import RowsAndIds
-from recpatch.parallel.topk import places_of_targets, vocab_parallel_topk
+from recpatch.parallel.topk import Candidates, best_ids, places_of_targets
 from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
 from recpatch.tasks.metrics import RetrievalMetrics
 from recpatch.tasks.sampled_softmax import sampled_softmax_losses
@@ -28,11 +29,17 @@ _PAIRS_AT_ONCE = 2**19
 
 
 class RetrievalHead(TaskHead):
-    def __init__(self, name: str, config: Config, group: RankGroup) -> None:
+    def __init__(self, name: str, encoder: Encoder, group: RankGroup) -> None:
         super().__init__(name)
+        config = encoder.config
         assert config.retrieval is not None
         self.task = config.retrieval
         self.group = group
+        self.is_available: torch.Tensor | None
+        is_available = None
+        if len(unavailable := encoder.fitted.get(UNAVAILABLE, ())):
+            is_available = torch.tensor(~np.isin(np.arange(encoder.item_count), unavailable))
+        self.register_buffer("is_available", is_available, persistent=False)
         # For a model that has a query at each position of a history.
         self._history: str | None = None
         self._padded_length: int | None = None
@@ -67,32 +74,48 @@ class RetrievalHead(TaskHead):
     ) -> torch.Tensor:
         queries, items = self.queries(outputs, batch), self.catalogue(outputs)
         targets = self._targets(batch)
-        for rows, seen in self._parts(batch):
-            metric.update(places_of_targets(queries[rows], items, targets[rows], self.group, seen))
+        allowed = self.available_among(batch.allowed_items)
+        for rows, left_out, _ in self._parts(batch):
+            parts = queries[rows], items, targets[rows]
+            metric.update(places_of_targets(*parts, self.group, left_out, allowed))
         return self._full_softmax_loss(queries, items, targets, batch)
 
     def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
-        """Return the best `k` scores of each row, followed by their items' rows in the table."""
+        """Return the best `k` scores of each row, followed by their items' positions."""
         queries, items = self.queries(outputs, batch), self.catalogue(outputs)
-        found = []
-        for rows, seen in self._parts(batch):
-            scores, best = vocab_parallel_topk(
-                queries[rows], items, k, exclude=seen, group=self.group, per_rank_batch=True
-            )
-            found.append(torch.cat([scores.double(), best.double()], dim=1))
+        allowed, found = self.available_among(batch.allowed_items), []
+        for rows, left_out, candidates in self._parts(batch):
+            best = best_ids(queries[rows], items, k, self.group, left_out, allowed, candidates)
+            found.append(torch.cat([part.double() for part in best], dim=1))
         return torch.cat(found)
 
-    def _parts(self, batch: Batch) -> Iterator[tuple[slice, RowsAndIds | None]]:
-        """Yield the rows in as many parts on every rank, each with its pairs to leave out."""
-        if batch.seen is None:
-            yield slice(None), None
-            return
-        totals = batch.seen.counts.cumsum(0)
-        (pairs_by_rank,) = self.group.all_gather_ints(int(batch.seen.counts.sum()))
-        limits = range(_PAIRS_AT_ONCE, max(pairs_by_rank), _PAIRS_AT_ONCE)
+    def available_among(self, allowed: torch.Tensor | None) -> torch.Tensor | None:
+        """Flag the items that may be recommended. None stands for all."""
+        if self.is_available is None:
+            return allowed
+        return self.is_available if allowed is None else self.is_available & allowed
+
+    def _parts(self, batch: Batch) -> Iterator[tuple[slice, RowsAndIds | None, Candidates | None]]:
+        """Yield the rows in as many parts on every rank, with what to leave out and to keep to."""
+        no_pairs = batch.ids.new_zeros(batch.real_rows)
+        totals = sum((lists.counts for lists in batch.left_out), no_pairs).cumsum(0)
+        pair_counts, limit_flags = self.group.all_gather_ints(
+            int(totals[-1:].sum()), batch.candidates is not None
+        )
+        limits = range(_PAIRS_AT_ONCE, max(pair_counts), _PAIRS_AT_ONCE)
         cuts = torch.searchsorted(totals, totals.new_tensor(limits)).tolist()
         for start, stop in pairwise([0, *cuts, len(totals)]):
-            yield slice(start, stop), batch.seen.pairs(slice(start, stop))
+            rows, left_out, candidates = slice(start, stop), None, None
+            if batch.left_out:
+                of_rows, of_items = zip(
+                    *(lists.pairs(rows) for lists in batch.left_out), strict=True
+                )
+                left_out = torch.cat(of_rows), torch.cat(of_items)
+            if batch.candidates and batch.has_candidates is not None:
+                candidates = Candidates(batch.has_candidates[rows], batch.candidates.pairs(rows))
+            elif any(limit_flags):  # This rank has only a filler row.
+                candidates = Candidates(no_pairs[rows].bool(), (no_pairs[:0], no_pairs[:0]))
+            yield rows, left_out, candidates
 
     def _targets(self, batch: Batch) -> torch.Tensor:
         """Return each real row's item, or NO_ID if it is unknown."""
@@ -182,10 +205,9 @@ class SampledSoftmaxHead(ItemTowerHead):
 class InBatchHead(ItemTowerHead):
     """Trains with a softmax over the items of the global batch's rows."""
 
-    def __init__(
-        self, name: str, config: Config, group: RankGroup, item_counts: torch.Tensor
-    ) -> None:
-        super().__init__(name, config, group)
+    def __init__(self, name: str, encoder: Encoder, group: RankGroup) -> None:
+        super().__init__(name, encoder, group)
+        item_counts = torch.tensor(encoder.fitted["item_counts"])
         frequency = item_counts.clamp(min=1) / item_counts.sum()
         self.log_frequency = nn.Buffer(frequency.log(), persistent=False)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from recpatch import patches
 from recpatch.config.loader import ConfigSource, config_from_json, config_to_json, load_config
+from recpatch.config.run_defaults import with_defaults
 from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.dataset import Dataset, data_key, prepare_dataset
@@ -90,12 +91,18 @@ def train_in(world: World, source: DataSource, on_log: OnLog | None = None) -> d
 
 
 def _train_or_resume(world: World, source: DataSource, on_log: OnLog | None) -> dict[str, Any]:
-    config = source.config
+    as_written = source.config
+    config = with_defaults(as_written)
+    source = source.with_config(config)
     key = _on_rank_0(world, lambda: data_key(source))
     if result := _on_rank_0(world, lambda: read_result_if_unchanged(config, key)):
         return _finished_already(world, result)
 
     saved = CheckpointManager(Path(config.output_dir), world).open_newest()
+    if saved:
+        config = with_defaults(as_written, saved.config)
+        source = source.with_config(config)
+        key = _on_rank_0(world, lambda: data_key(source))
     _on_rank_0(world, lambda: check_resumable(config, saved))
     start: TrainerCheckpoint | WarmStart | None = saved
     if saved is None and config.train.warm_start:

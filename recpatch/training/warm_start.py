@@ -41,9 +41,9 @@ class WarmStart:
         self._world = world
         self._path = Path(config.train.warm_start or "")
         self._reader, self._old_run = self._open()
-        self.encoder_warm_start = (
-            EncoderWarmStart.of(self._old_run.encoder) if self._old_run else None
-        )
+        self.encoder_warm_start = None
+        if old := self._old_run:
+            self.encoder_warm_start = EncoderWarmStart.of(old.encoder, old.context_file)
 
     def load_into(self, model: "ShardedModel", dataset: Dataset) -> list[str]:
         """Load the weights that fit, and return the lines that say which those were."""
@@ -78,7 +78,8 @@ class WarmStart:
         if self._old_run is None or self._config.sparse_features[name].frozen:
             return True
         old_file = self._old_run.config.pretrained_files.get(name)
-        return old_file != self._config.pretrained_files[name]
+        file = self._config.pretrained_files[name]
+        return old_file is None or old_file.model_copy(update={"ids": file.ids}) != file
 
     def _open(self) -> tuple[TensorReader, TrainerCheckpoint | None]:
         """Return the weights, and the trainer's state if they are a run's."""

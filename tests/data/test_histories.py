@@ -168,5 +168,6 @@ def test_the_mask_holds_each_item_that_a_user_has_seen_once(load):
         for index, row in enumerate(chosen)
         for item in np.unique(items[:row][users[:row] == users[row]])
     ]
-    assert sorted(torch.stack(batch.seen.pairs(slice(None)), dim=1).tolist()) == expected
-    assert len(batch.seen.items) <= len(set(zip(users, items))), "a user's rows share their items"
+    (seen,) = batch.left_out
+    assert sorted(torch.stack(seen.pairs(slice(None)), dim=1).tolist()) == expected
+    assert len(seen.items) <= len(set(zip(users, items))), "a user's rows share their items"

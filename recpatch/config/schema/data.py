@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from recpatch.config.schema.base import (
     ConfigKeyError,
     Fraction,
+    NonNegativeInt,
     PositiveInt,
     Section,
     Text,
@@ -114,6 +115,25 @@ class History(Section):
     time: Text | None = Field(
         default=None, description="the column of times; without it, the order in the files decides"
     )
+    ties: Literal["hidden", "file_order"] | None = Field(
+        default=None,
+        description="whether rows of one time are `hidden` from each other; by default they are, "
+        "except in retrieval",
+    )
+    max_carried: NonNegativeInt | None = Field(
+        default=None,
+        description="a warm start carries this many of a user's newest events; by default 10,000",
+    )
+
+    @model_validator(mode="after")
+    def _check_ties_have_times(self) -> Self:
+        if self.ties == "hidden" and not self.time:
+            raise ConfigKeyError(("ties",), "needs time; without it, every history would be empty")
+        return self
+
+    @property
+    def carried_limit(self) -> int:
+        return 10_000 if self.max_carried is None else self.max_carried
 
 
 class Negatives(Section):
@@ -126,6 +146,10 @@ class Negatives(Section):
     features: list[Text] = Field(
         default=[],
         description="more features to replace with the item; those joined on it always are",
+    )
+    task: Text | None = Field(
+        default=None,
+        description="of several tasks, the one without labels; by default the one without a column",
     )
 
 

@@ -37,6 +37,10 @@ class Pretrained(Files):
         default=None,
         description="its column of vectors; without it, all other columns make the vector",
     )
+    ids: Literal["all", "training"] | None = Field(
+        default=None,
+        description="the vocabulary has `all` its ids, as by default if frozen, or `training`'s",
+    )
 
 
 class ZchOptions(NamedTuple):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from hashlib import file_digest
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,11 @@ _RESERVED_NAMES = ("mean", "std", "spellings", "spelling_ends")
 RAW_SAMPLE = "raw_sample"
 # The key of the items' sorted codes under a sampled softmax. Otherwise the table's rows are items.
 CATALOGUE = "catalogue"
+# Of a retrieval task: the sorted codes of the items that came after training, and stand after
+# the others; the positions never to recommend; and the codes that a side table has ever listed.
+ADDED = "added_items"
+UNAVAILABLE = "unavailable_items"
+LISTED = "listed_items"
 
 
 class _ColumnGroup(NamedTuple):
@@ -168,10 +174,36 @@ class Encoder:
     def item_count(self) -> int:
         """The size of the catalogue of a retrieval task, or of `data.negatives`."""
         if CATALOGUE in self.fitted:
-            return len(self.fitted[CATALOGUE])
-        needs_items = self.config.retrieval or self.config.data.negatives
-        assert needs_items is not None
-        return self.table_rows(needs_items.item)
+            trained = len(self.fitted[CATALOGUE])
+        else:
+            needs_items = self.config.retrieval or self.config.data.negatives
+            assert needs_items is not None
+            trained = self.table_rows(needs_items.item)
+        return trained + len(self.fitted.get(ADDED, ()))
+
+    @property
+    def item_codes(self) -> np.ndarray:
+        """The code of each item in a retrieval task's catalogue."""
+        assert self.config.retrieval is not None
+        added = self.fitted.get(ADDED, np.empty(0, np.int64))
+        positions = np.arange(self.item_count - len(added))
+        trained = self.decode_ids(self.config.retrieval.item, positions)
+        assert trained is not None
+        return np.append(trained, added)
+
+    def item_positions(self, codes: np.ndarray) -> np.ndarray:
+        """Return each item's position in a retrieval task's catalogue, or MISSING."""
+        assert self.config.retrieval is not None
+        if CATALOGUE in self.fitted:
+            positions = positions_among(self.fitted[CATALOGUE], codes)
+        else:
+            positions = self.table_ids(self.config.retrieval.item, codes)
+        if not len(added := self.fitted.get(ADDED, ())):
+            return positions
+        among_added = positions_among(self.fitted[ADDED], codes)
+        return np.where(
+            among_added == MISSING, positions, among_added + self.item_count - len(added)
+        )
 
     def label_moments(self, task: str) -> tuple[float, float]:
         """Return the training labels' mean and standard deviation, averaged over their columns."""
@@ -207,8 +239,26 @@ class Encoder:
     def encode_ids(self, name: str, codes: np.ndarray) -> np.ndarray:
         """Like `look_up`, but under a sampled softmax an item is its position in the catalogue."""
         if name in self._item_features:
-            return positions_among(self.fitted[CATALOGUE], codes)
-        return self.look_up(name, codes)
+            return self.item_positions(codes)
+        return self.table_ids(name, codes)
+
+    def decode_ids(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        """Undo `encode_ids`. Returns None where that cannot be done, as after hashing."""
+        lookup = self.config.table_owner(name).lookup
+        if name in self._item_features:
+            codes = self.fitted[CATALOGUE]
+        elif lookup == "vocabulary":
+            codes = self.fitted_of(self.config.table_of(name))["vocabulary"]
+        else:
+            return ids if lookup in ("zch", "size") else None
+        return np.append(codes, MISSING)[np.where(ids == MISSING, -1, ids)]
+
+    def table_ids(self, name: str, codes: np.ndarray) -> np.ndarray:
+        """Like `look_up`, but an id outside a `size` is unknown, where parsing would refuse it."""
+        rows = self.look_up(name, codes)
+        if self.config.table_owner(name).lookup != "size":
+            return rows
+        return np.where((rows >= 0) & (rows < self.table_rows(name)), rows, MISSING)
 
     def look_up(self, name: str, codes: np.ndarray) -> np.ndarray:
         """Return the row of a feature's table for each code."""
@@ -262,18 +312,24 @@ class Encoder:
 
 @dataclass(frozen=True)
 class EncoderWarmStart:
-    """An older run's encoder, from which a new one inherits."""
+    """An older run's encoder and serving context, from which a new one inherits."""
 
-    # Tells apart the caches of runs that start from different encoders.
+    # Tells apart the caches of runs that start from different ones.
     key: str
     encoder: Encoder
+    context: Path | None = None
+    # Whether they are the run's own, which hold all that it inherited when it began.
+    is_resumed: bool = False
 
     @classmethod
-    def of(cls, encoder: Encoder) -> "EncoderWarmStart":
+    def of(cls, encoder: Encoder, context: Path | None) -> "EncoderWarmStart":
         digest = xxh3_64(encoder.config.model_dump_json(include={"features"}).encode())
         for name, values in sorted(encoder.fitted.items()):
             digest.update(name.encode() + values.tobytes())
-        return cls(digest.hexdigest(), encoder)
+        if context and context.exists():
+            with context.open("rb") as file:
+                file_digest(file, lambda: digest)
+        return cls(digest.hexdigest(), encoder, context)
 
 
 def codes_by_feature(config: Config, rows: Rows) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ A row's result depends on that row alone, so all of them agree at any batch size
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 
 import numpy as np
@@ -17,14 +18,19 @@ from recpatch.data.columns.missing import MISSING_WORDS
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import is_text
 from recpatch.data.features.encoder import Encoder
-from recpatch.data.features.given_histories import listed_columns, read_given_history
+from recpatch.data.features.given_histories import EventList
+from recpatch.data.features.item_options import ItemOptions, Items, read_ids
 from recpatch.data.features.parsing import RowParser, blank_labels
 from recpatch.data.features.serving_context import Histories
+from recpatch.data.io.base import folded
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.io.source import column_uses
 from recpatch.data.rows import Rows
-from recpatch.data.timelines import given_spans
+from recpatch.data.timelines import RECENT, given_spans
+
+# The column into which one `recent` for all rows is copied. No input has this name.
+_SHARED_RECENT = "recent "
 
 
 class InferenceEncoder:
@@ -46,10 +52,10 @@ class InferenceEncoder:
         self._labelled = labelled
         self._missing_words = encoder.missing_words
         roles = FeatureRoles(config)
-        self._event_features = roles.of_events
+        self._event_lists = {n: EventList.of_history(config, n) for n in self._history_features}
         self._history_columns = [*self._history_features]
-        for of_history in listed_columns(config).values():
-            self._history_columns += of_history
+        for events in self._event_lists.values():
+            self._history_columns += events.listed_columns
         self.unused_features = set(config.features) - set(roles.of_rows)
         if config.retrieval and labelled:
             self.unused_features.discard(config.retrieval.item)
@@ -83,7 +89,22 @@ class InferenceEncoder:
         _, lacking = self.columns(has=lambda column: False)
         return lacking
 
-    def columns(self, has: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    @property
+    def optional_columns(self) -> list[str]:
+        """The other columns that an input may have."""
+        to_read, _ = self.columns(has=lambda column: True)
+        required = self.required_columns
+        return [column for column in to_read if column not in required]
+
+    def option_columns(self, options: ItemOptions | None) -> tuple[str, ...]:
+        """The columns that the options name, and those that may stand beside that of `recent`."""
+        if options is None or not isinstance(options.recent, str):
+            return options.columns if options else ()
+        return *options.columns, *EventList.of_recent(self._config, options.recent).listed_columns
+
+    def columns(
+        self, has: Callable[[str], bool], options: ItemOptions | None = None
+    ) -> tuple[list[str], list[str]]:
         """Return the columns to read from an input, and the required ones that it lacks.
 
         `has` says whether the input has a column. For a joined column, its key will do.
@@ -104,26 +125,54 @@ class InferenceEncoder:
             request(column, True)
         history = self._config.data.history
         if self._histories and history:
-            request(history.user, is_required=not all(map(has, self._history_features)))
+            brings_events = all(map(has, self._history_features))
+            brings_events |= options is not None and options.recent is not None
+            request(history.user, is_required=not brings_events)
             for column in filter(None, [history.time, *self._history_columns]):
                 request(column, False)
+        for column in self.option_columns(options):
+            request(column, is_required=options is not None and column in options.columns)
         return list(to_read), list(lacking)
+
+    def check_spelling(
+        self, input_name: str, columns: list[str], options: ItemOptions | None
+    ) -> list[str]:
+        """Return a warning for each column that looks like a misspelt optional one.
+
+        Raises UserError for a misspelt `LIST.COLUMN`.
+        """
+        event_lists = list(self._event_lists.values())
+        if options and isinstance(options.recent, str):
+            event_lists.append(EventList.of_recent(self._config, options.recent))
+        for events in event_lists:
+            events.reject_misspelt(input_name, columns)
+        known = set(map(folded, [*self.known_columns, *self.option_columns(options)]))
+        given = set(map(folded, columns))
+        not_given = [column for column in self.optional_columns if folded(column) not in given]
+        return [
+            f"the model does not read {column!r}; did you mean {close[0]!r}?"
+            for column in columns
+            if folded(column) not in known
+            and (close := get_close_matches(column, not_given, n=1, cutoff=0.8))
+        ]
 
     def missing_words(self, column: str, is_csv: bool = False) -> frozenset[str]:
         """Training's choice holds, so that no row's meaning is guessed from its neighbours."""
         default = MISSING_WORDS if is_csv or column in self._history_columns else ()
         return frozenset(["", *self._missing_words.get(column, default)])
 
-    def encode(self, chunk: Chunk, is_csv: bool = False) -> Rows:
+    def encode(
+        self, chunk: Chunk, is_csv: bool = False, options: ItemOptions | None = None
+    ) -> Rows:
         """Encode rows as a file has them, without changing `chunk`. Raises `BadRows`."""
         columns = {
             name: self._clean(name, column, is_csv) for name, column in chunk.columns.items()
         }
-        return self.encode_clean(Chunk(columns, chunk.locators))
+        return self.encode_clean(Chunk(columns, chunk.locators), options)
 
-    def encode_clean(self, chunk: Chunk) -> Rows:
+    def encode_clean(self, chunk: Chunk, options: ItemOptions | None = None) -> Rows:
         """Like `encode`, for rows whose missing values are nulls already."""
-        return self._encode(chunk, self._labelled)
+        return self._encode(chunk, self._labelled, options)
 
     def filler_row(self) -> Rows:
         """Return one row in which everything is missing."""
@@ -136,7 +185,7 @@ class InferenceEncoder:
     def _clean(self, name: str, column: pa.Array, is_csv: bool) -> pa.Array:
         return nulled(column, self.missing_words(name, is_csv))
 
-    def _encode(self, chunk: Chunk, labelled: bool) -> Rows:
+    def _encode(self, chunk: Chunk, labelled: bool, options: ItemOptions | None = None) -> Rows:
         chunk, count = self._joined(chunk), len(chunk)
         rows = self._parser.parse_features(chunk)
         labels = self._parser.parse_labels(chunk) if labelled else blank_labels(self._config, count)
@@ -144,7 +193,10 @@ class InferenceEncoder:
         if labelled and self._config.keeps_only_events:
             rows.matrices["is_event"] = self._parser.parse_filters(chunk)
         rows = self._encoder.encode(rows)
-        return self._with_histories(rows, chunk, self._histories) if self._histories else rows
+        if self._histories:
+            recent = options.recent if options else None
+            rows = self._with_histories(rows, chunk, self._histories, recent)
+        return options.add_to_rows(rows, chunk) if options else rows
 
     def _joined(self, chunk: Chunk) -> Chunk:
         """Return a copy with the side tables' columns, and nulls for any that it still lacks."""
@@ -157,25 +209,43 @@ class InferenceEncoder:
                 chunk.columns[column] = pa.nulls(len(chunk))
         return chunk
 
-    def _with_histories(self, rows: Rows, chunk: Chunk, histories: Histories) -> Rows:
+    def _with_histories(
+        self, rows: Rows, chunk: Chunk, histories: Histories, recent: Items
+    ) -> Rows:
         """A row may bring its own history, in a column with that feature's name."""
         matrices = {**rows.matrices, "spans": self._history_spans(chunk, histories)}
         given = {}
-        for name in self._history_features:
+        for name, events in self._event_lists.items():
             if name in chunk.columns:
-                matrices[given_spans(name)], given[name] = read_given_history(
-                    self._encoder, chunk, name, self._clean, partial(self._encode_events, name)
-                )
+                read = events.read(self._encoder, chunk, self._clean, self.encode_features)
+                matrices[given_spans(name)], given[name] = read
+        if recent is not None:
+            matrices[given_spans(RECENT)], given[RECENT] = self._recent(chunk, histories, recent)
         return Rows(matrices, rows.bags, replace(histories.timelines, given=given))
 
-    def _encode_events(self, history: str, events: Chunk) -> Rows:
-        events = self._joined(events)
-        # Only what the events carry is parsed, since an id outside its table is no mistake here.
-        carried = [self._config.features[name] for name in self._event_features[history]]
-        read = {use.name for feature in carried for use in feature.used_columns()}
+    def _recent(
+        self, chunk: Chunk, histories: Histories, recent: pa.Array | str
+    ) -> tuple[np.ndarray, Rows]:
+        """An event without a time is as late as the latest stored one."""
+        if not isinstance(recent, str):
+            read_ids("recent", recent)
+            lists = pa.ListArray.from_arrays([0, len(recent)], recent)
+            chunk, recent = chunk.copy(), _SHARED_RECENT
+            chunk.columns[recent] = lists.take(np.zeros(len(chunk), np.int64))
+            chunk.locators[recent] = lambda row: "the list"
+        events = EventList.of_recent(self._config, recent)
+        latest = histories.times[-1]
+        return events.read(self._encoder, chunk, self._clean, self.encode_features, latest)
+
+    def encode_features(self, chunk: Chunk, features: list[str]) -> tuple[Chunk, Rows]:
+        """Join the side tables, and encode only these features. The others come out as missing."""
+        joined = self._joined(chunk)
+        # So an id outside its table's `size` is no mistake here.
+        read = {use.name for name in features for use in self._config.features[name].used_columns()}
+        chunk = joined.copy()
         for column in set(self._parsed_columns) - read:
-            events.columns[column] = pa.nulls(len(events))
-        return self._encoder.encode(self._parser.parse_features(events))
+            chunk.columns[column] = pa.nulls(len(chunk))
+        return joined, self._encoder.encode(self._parser.parse_features(chunk))
 
     def _history_spans(self, chunk: Chunk, histories: Histories) -> np.ndarray:
         data = self._config.data

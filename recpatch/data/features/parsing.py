@@ -89,11 +89,11 @@ class RowParser:
     def parse_labels(self, chunk: Chunk) -> dict[str, np.ndarray]:
         """Parse what only losses and metrics read: labels, groups and sample weights."""
         config, count = self._config, len(chunk)
-        if config.data.negatives:
-            labels = [np.ones(count)]
-        else:
-            columns = InputColumns(config.data.day_first, chunk)
-            labels = [self._parse_task_labels(name, columns) for name in config.pointwise_tasks]
+        columns = InputColumns(config.data.day_first, chunk)
+        labels = [
+            np.ones(count) if name == config.click_task else self._parse_task_labels(name, columns)
+            for name in config.pointwise_tasks
+        ]
         groups = [chunk.read(column, id_codes) for column in config.group_columns.values()]
         matrices = {
             "labels": _stack(count, labels, np.float32),

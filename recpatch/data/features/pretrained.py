@@ -11,6 +11,7 @@ from recpatch.data.features.encoder import Encoder
 from recpatch.data.io.base import ColumnRequest
 from recpatch.data.io.side_table_file import SideTableFile
 from recpatch.data.rows import Rows
+from recpatch.errors import UserError
 
 
 def read_pretrained(encoder: Encoder, name: str) -> Rows:
@@ -28,8 +29,27 @@ def read_pretrained(encoder: Encoder, name: str) -> Rows:
     rows = encoder.look_up(name, codes)
     is_known = (rows >= 0) & (rows < encoder.table_rows(name))
     if not is_known.any():
-        raise config.error(key, f"none of the ids in {table.name} is in the training rows")
+        raise _no_id_error(config, name, table)
     return Rows({"rows": rows[is_known], "vectors": vectors[file_rows[is_known]]}, {})
+
+
+def add_pretrained_ids(encoder: Encoder) -> tuple[Encoder, list[tuple[str, pa.Array]]]:
+    """Add every id of its file to each vocabulary that takes them. Also returns those raw ids."""
+    config, fitted, columns = encoder.config, dict(encoder.fitted), []
+    for name in config.tables_with_all_pretrained_ids:
+        table = _open(config, name)
+        codes, _ = table.index
+        vocabulary = fitted[f"vocabulary/{name}"]
+        if not np.isin(codes, vocabulary).any():
+            raise _no_id_error(config, name, table)
+        fitted[f"vocabulary/{name}"] = np.union1d(vocabulary, codes)
+        columns.append((name, table.keys))
+    return Encoder(config, fitted), columns
+
+
+def _no_id_error(config: Config, name: str, table: SideTableFile) -> UserError:
+    problem = f"none of the ids in {table.name} is in the training rows"
+    return config.error(("features", name, "pretrained"), problem)
 
 
 def _open(config: Config, name: str) -> SideTableFile:

@@ -30,6 +30,10 @@ class Histories:
         order = np.argsort(events, kind="stable")
         return cls(users, times, events[order], Timelines(features.take(order)))
 
+    def users_and_times(self, events: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        user_indices, time_indices = np.divmod(self.events[events], len(self.times) + 1)
+        return self.users[user_indices], self.times[time_indices]
+
     def spans(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Return [rows, 2]: the start and the stop of each user's events before that time.
 

@@ -4,7 +4,7 @@ A vocabulary is sorted by code, and hashed codes are the highest, so its text id
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +14,11 @@ import pyarrow.compute as pc
 
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import as_text, id_codes, is_hashed, positions_among
-from recpatch.data.features.encoder import CATALOGUE, Encoder
+from recpatch.data.features.encoder import ADDED, CATALOGUE, Encoder
+from recpatch.data.io.side_table import concatenated
 
+# The key of the sorted codes of those text ids in the users' events that no other list has.
+OTHER_ITEMS = "other_items"
 _FILE = "spellings.bin"
 _SCHEMA = pa.schema({"table": pa.string(), "code": pa.int64(), "text": pa.large_string()})
 
@@ -25,7 +28,10 @@ class RawIdCollector:
 
     def __init__(self, config: Config) -> None:
         self._tables = {n for n, f in config.sparse_features.items() if f.lookup == "vocabulary"}
-        self._tables.update(ids.table for ids in _lists_with_raw_ids(config))
+        if config.retrieval:
+            self._tables.add(config.table_of(config.retrieval.item))
+        if config.event_item:
+            self._tables.add(config.table_of(config.event_item))
         self._tables.update(map(label_table, config.tasks_without_classes))
         self._batches: list[pa.RecordBatch] = []
 
@@ -77,37 +83,48 @@ def _vocabulary(name: str) -> _IdList:
     return _IdList(name, f"vocabulary/{name}", f"spellings/{name}", f"spelling_ends/{name}")
 
 
-def _catalogue(config: Config) -> _IdList:
-    assert config.retrieval is not None
-    return _IdList(
-        config.retrieval.item, CATALOGUE, "catalogue_spellings", "catalogue_spelling_ends"
-    )
+def _item_list(config: Config, key: str) -> _IdList:
+    item = config.retrieval.item if config.retrieval else str(config.event_item)
+    return _IdList(config.table_of(item), key, f"{key}_spellings", f"{key}_spelling_ends")
 
 
-def _lists_with_raw_ids(config: Config) -> list[_IdList]:
-    features = config.sparse_features.items()
+def _lists_with_raw_ids(encoder: Encoder) -> list[_IdList]:
+    config, features = encoder.config, encoder.config.sparse_features.items()
     lists = [_vocabulary(n) for n, f in features if f.lookup == "vocabulary" and not f.is_cross]
-    return [*lists, _catalogue(config)] if config.samples_negatives else lists
+    keys = CATALOGUE, OTHER_ITEMS, ADDED
+    return lists + [_item_list(config, key) for key in keys if key in encoder.fitted]
 
 
 def store_raw_ids(
     encoder: Encoder,
     folders: Iterable[Path],
     older: Encoder | None,
-    item_columns: Iterable[pa.Array] = (),
+    columns: Iterable[tuple[str, pa.Array]] = (),
 ) -> None:
     """Add to `encoder.fitted` the first text that was collected for each id that it lists.
 
-    `item_columns` hold items of the catalogue that may be in no row.
+    `columns` hold more ids of a table, which may be in no row.
     """
-    lists = _lists_with_raw_ids(encoder.config)
+    batches = chain(_collected_batches(older, folders), starmap(_batch_of_column, columns))
+    _store_first_texts(encoder, _lists_with_raw_ids(encoder), batches)
+
+
+def store_added_ids(encoder: Encoder, columns: Iterable[pa.Array]) -> None:
+    """The same for the items that came after training, which these columns hold."""
+    added = _item_list(encoder.config, ADDED)
+    _store_first_texts(encoder, [added], (_batch_of_column(added.table, of) for of in columns))
+
+
+def _batch_of_column(table: str, column: pa.Array) -> pa.RecordBatch:
+    return _record_batch(table, id_codes(column), id_texts(column))
+
+
+def _store_first_texts(
+    encoder: Encoder, lists: list[_IdList], collected: Iterable[pa.RecordBatch]
+) -> None:
     lacks_text = {ids: is_hashed(encoder.fitted[ids.codes]) for ids in lists}
     batches: dict[_IdList, list[pa.RecordBatch]] = {ids: [] for ids in lists}
-    of_items = (
-        _record_batch(_catalogue(encoder.config).table, id_codes(column), id_texts(column))
-        for column in item_columns
-    )
-    for batch in chain(_collected_batches(older, folders), of_items):
+    for batch in collected:
         for ids in lists:
             if ids.table == batch["table"][0].as_py():
                 rows = positions_among(encoder.fitted[ids.codes], batch["code"].to_numpy())
@@ -131,8 +148,21 @@ def raw_item_ids(encoder: Encoder) -> pa.Array:
     config = encoder.config
     assert config.retrieval is not None
     if config.samples_negatives:
-        return _raw_ids(encoder, _catalogue(config))
-    return raw_ids(encoder, config.retrieval.item)
+        parts = [_raw_ids(encoder, _item_list(config, CATALOGUE))]
+    else:
+        parts = [raw_ids(encoder, config.retrieval.item)]
+    if ADDED in encoder.fitted:
+        parts.append(_raw_ids(encoder, _item_list(config, ADDED)))
+    return concatenated(parts)
+
+
+def event_item_ids(encoder: Encoder) -> tuple[np.ndarray, pa.Array]:
+    """Return the codes and the raw ids of all items whose text the users' events may need."""
+    table = encoder.config.table_of(str(encoder.config.event_item))
+    lists = [ids for ids in _lists_with_raw_ids(encoder) if ids.table == table]
+    codes = [np.empty(0, np.int64), *(encoder.fitted[ids.codes] for ids in lists)]
+    raw = [pa.array([], pa.int64()), *(_raw_ids(encoder, ids) for ids in lists)]
+    return np.concatenate(codes), concatenated(raw)
 
 
 def _raw_ids(encoder: Encoder, ids: _IdList) -> pa.Array:
@@ -169,7 +199,7 @@ def _load_texts(encoder: Encoder, ids: _IdList) -> pa.Array:
 
 def _collected_batches(older: Encoder | None, folders: Iterable[Path]) -> Iterator[pa.RecordBatch]:
     if older:
-        for ids in _lists_with_raw_ids(older.config):
+        for ids in _lists_with_raw_ids(older):
             codes = older.fitted[ids.codes]
             if is_hashed(codes).any():
                 yield _record_batch(ids.table, codes[is_hashed(codes)], _load_texts(older, ids))

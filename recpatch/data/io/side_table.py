@@ -30,6 +30,11 @@ class SideTable:
         side_table.rows = Chunk.in_memory(name, table)
         return side_table
 
+    @property
+    def keys(self) -> pa.Array:
+        _ = self.index  # Raises for a key that is bad, or repeats.
+        return self.rows.read(self.key, lambda column: column)
+
     def extend(self, chunk: Chunk) -> None:
         """Left-join this table's columns to `chunk`, in place.
 

@@ -30,7 +30,7 @@ def column_uses(config: Config) -> list[tuple[str, KeyPath, ColumnKind]]:
         is_number = where.positive is None
         uses.append((where.column, ("features", name, "where"), "number" if is_number else "other"))
     for name, task in config.tasks.items():
-        if not data.negatives:  # A log of clicks alone has no labels.
+        if name != config.click_task:  # A log of clicks alone has no labels for it.
             add("tasks", name, task)
     for key, column in config.group_columns.items():
         uses.append((column, key, "id"))

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,33 +14,45 @@ from xxhash import xxh3_64_hexdigest
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.registry import is_own_type
 from recpatch.config.root import Config
+from recpatch.data.columns.ids import id_codes
 from recpatch.data.features import serving_context
-from recpatch.data.features.encoder import CATALOGUE, RAW_SAMPLE, Encoder, EncoderWarmStart
-from recpatch.data.features.pretrained import read_pretrained
-from recpatch.data.features.serving_context import Histories, ServingContext
+from recpatch.data.features.encoder import (
+    CATALOGUE,
+    LISTED,
+    RAW_SAMPLE,
+    UNAVAILABLE,
+    Encoder,
+    EncoderWarmStart,
+)
+from recpatch.data.features.pretrained import add_pretrained_ids, read_pretrained
+from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.features.vocabulary import store_raw_ids
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import save_arrays
+from recpatch.data.prepare.carried_events import read_carried_events
 from recpatch.data.prepare.file_lock_jobs import run_once_across_processes
 from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.item_catalogue import (
     find_items,
+    item_table_keys,
     join_items_without_rows,
     listed_items,
     make_catalogue,
+    unused_rows,
 )
 from recpatch.data.prepare.negative_sampling import with_negatives
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport, parse_files
 from recpatch.data.prepare.parsed_data import Fingerprint, ParsedData
 from recpatch.data.prepare.split import SETS
+from recpatch.data.prepare.stored_events import write_timelines
 from recpatch.data.prepare.user_timeline import window_ends
 from recpatch.data.rows import Rows, map_rows, write_rows
-from recpatch.data.timelines import TIMES, Timelines
+from recpatch.data.timelines import Timelines
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 _RAW_SAMPLE_ROWS = 500
 
 
@@ -109,7 +122,7 @@ def prepare_dataset(
     folder = source.config.cache_dir / (f"{key}-{inherited}" if inherited else key)
     try:
         if not (folder / "encoded").exists():
-            _build_cache(source, folder, heartbeat, warm_start.encoder if warm_start else None)
+            _build_cache(source, folder, heartbeat, warm_start)
         return Dataset.open(source.config, folder / "encoded", key, inherited)
     except OSError as error:
         raise UserError(f"cannot use the cache {folder} (data.cache moves it): {error}") from None
@@ -136,7 +149,8 @@ def data_key(source: DataSource) -> str:
         "has_item_tower": config.has_item_tower,
         "samples_negatives": config.samples_negatives,
         "item_features": sorted(config.item_features) if config.samples_negatives else None,
-        "events": [roles.of_events, roles.timed, config.keeps_only_events],
+        "pretrained_ids": config.tables_with_all_pretrained_ids,
+        "events": [config.hides_ties, roles.of_events, roles.timed, config.keeps_only_events],
     }
     # Only where there are any, so that other configs keep their caches.
     if config.model.raw_columns:
@@ -155,11 +169,11 @@ def _module_text(cls: type) -> str:
 
 
 def _build_cache(
-    source: DataSource, folder: Path, heartbeat: Heartbeat, older: Encoder | None
+    source: DataSource, folder: Path, heartbeat: Heartbeat, warm_start: EncoderWarmStart | None
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     parts = parse_files(source, folder, heartbeat)
-    encode = partial(_encode, source, parts, heartbeat, older)
+    encode = partial(_encode, source, parts, heartbeat, warm_start)
     run_once_across_processes({folder / "encoded": encode}, lambda: heartbeat("Encoding the data"))
     # The parts' folders stay, to tell a slower process that those jobs are done.
     for parsed_array in folder.glob("raw-*/*.bin"):
@@ -170,18 +184,27 @@ def _encode(
     source: DataSource,
     parts: dict[str, list[Path]],
     heartbeat: Heartbeat,
-    older: Encoder | None,
+    warm_start: EncoderWarmStart | None,
     folder: Path,
 ) -> None:
     """Fit the encoder on the parsed parts, and write all that `Dataset.open` reads."""
     config = source.config
-    parsed = ParsedData(config, parts, heartbeat)
-    encoder = fit_encoder(source, parsed, older)
+    older, carried, notes = None, None, list[str]()
+    if warm_start:
+        older = warm_start.encoder
+        carried, notes = read_carried_events(
+            config, older, warm_start.context, warm_start.is_resumed
+        )
+    parsed = ParsedData(config, parts, heartbeat, carried)
+    encoder, id_columns = add_pretrained_ids(fit_encoder(source, parsed, older))
     encoder.missing_words = source.missing_words()
-    listed = listed_items(config, source.side_tables)
-    if config.samples_negatives:
+    if config.retrieval and config.samples_negatives:
+        listed = listed_items(config, source.side_tables)
         encoder.fitted[CATALOGUE] = find_items(encoder, parsed.rows("train"), listed, older)
-    store_raw_ids(encoder, parts["train"], older, listed)
+        id_columns += [(config.retrieval.item, column) for column in listed]
+    histories = write_timelines(encoder, parsed, carried, folder / "timelines")
+    parsed.report.notes += carried.notes if carried else notes
+    store_raw_ids(encoder, chain.from_iterable(parts.values()), older, id_columns)
     for name, task in config.pointwise_tasks.items():
         mean, _ = encoder.label_moments(name)
         with config.locating_errors("tasks", name):
@@ -196,8 +219,9 @@ def _encode(
         raw = map_rows(folder / "train").matrices["raw"]
         encoder.fitted[RAW_SAMPLE] = raw[:: max(1, len(raw) // _RAW_SAMPLE_ROWS)].copy()
 
-    histories = _write_timelines(encoder, parsed, folder)
     catalogue = _write_catalogue(source, encoder, parsed.report, folder)
+    if config.retrieval:
+        _record_items(source, encoder, older, folder)
     if catalogue and config.data.negatives:
         _add_negatives(encoder, catalogue, [folder / name for name in parsed.set_names])
     for index, name in enumerate(config.pretrained_files):
@@ -209,29 +233,6 @@ def _encode(
         catalogue.matrices["spans"][:] = 0
     save_arrays(folder / serving_context.FILE, ServingContext(histories, catalogue).to_arrays())
     parsed.report.save(folder)
-
-
-def _write_timelines(encoder: Encoder, parsed: ParsedData, folder: Path) -> Histories | None:
-    config = encoder.config
-    roles = FeatureRoles(config)
-    features = {history.of for history in config.history_features.values()}
-    features.update(*roles.of_events.values())
-    if config.retrieval and config.retrieval.mask_seen:
-        features.add(config.retrieval.item)
-    if not features:
-        return None
-
-    def as_events(rows: Rows) -> Rows:
-        events = encoder.encode_by_feature(rows, sorted(features))
-        if roles.timed:
-            events.matrices[TIMES] = rows.matrices["times"][:, 0]
-        for column, history in enumerate(config.history_filters):
-            events.matrices[history] = rows.matrices["is_event"][:, column]
-        return events
-
-    events = parsed.in_timeline_order(as_events)
-    write_rows(folder / "timelines", [events])
-    return Histories.of(*parsed.timeline_users_and_times(), events)
 
 
 def _write_catalogue(
@@ -246,11 +247,28 @@ def _write_catalogue(
     if config.has_item_tower:
         report.notes += join_items_without_rows(catalogue, encoder, source.side_tables)
     if config.samples_negatives:
-        codes = encoder.fitted[CATALOGUE]
-        catalogue.matrices["ids"][:, column] = encoder.look_up(needs_items.item, codes)
+        catalogue.matrices["ids"][:, column] = encoder.look_up(needs_items.item, encoder.item_codes)
     encoder.fitted["item_counts"] = catalogue.matrices["counts"]
     write_rows(folder / "catalogue", [catalogue])
     return catalogue
+
+
+def _record_items(
+    source: DataSource, encoder: Encoder, older: Encoder | None, folder: Path
+) -> None:
+    """Record which items a side table has ever listed, and which rows of a `size` are no items."""
+    config = source.config
+    assert config.retrieval is not None
+    codes = list(map(id_codes, item_table_keys(config, source.side_tables)))
+    if older and LISTED in older.fitted:
+        codes.append(older.fitted[LISTED])
+    encoder.fitted[LISTED] = np.unique(np.concatenate([np.empty(0, np.int64), *codes]))
+    table = config.table_of(config.retrieval.item)
+    if config.table_owner(table).lookup == "size":
+        more = list(map(id_codes, listed_items(config, source.side_tables)))
+        if table in config.pretrained_files:
+            more.append(read_pretrained(encoder, table).matrices["rows"])
+        encoder.fitted[UNAVAILABLE] = unused_rows(encoder, map_rows(folder / "train"), more, older)
 
 
 def _add_negatives(encoder: Encoder, catalogue: Rows, set_folders: list[Path]) -> None:
@@ -266,4 +284,4 @@ def _add_negatives(encoder: Encoder, catalogue: Rows, set_folders: list[Path]) -
         write_rows(folder, sampled)
         shutil.rmtree(clicks)
     training_labels = map_rows(set_folders[0]).matrices["labels"]
-    encoder.fitted["mean/labels"] = training_labels.mean(axis=0, dtype=np.float64)
+    encoder.fitted["mean/labels"] = np.asarray(np.nanmean(training_labels, 0, np.float64))

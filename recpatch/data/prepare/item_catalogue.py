@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import MISSING, id_codes
-from recpatch.data.features.encoder import CATALOGUE, Encoder, codes_by_feature
+from recpatch.data.features.encoder import CATALOGUE, UNAVAILABLE, Encoder, codes_by_feature
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.statistics import IdCounts
 from recpatch.data.features.vocabulary import raw_item_ids
@@ -17,18 +18,44 @@ from recpatch.data.io.side_table import SideTable
 from recpatch.data.rows import Rows
 
 
+def item_table_keys(config: Config, side_tables: Sequence[SideTable]) -> list[pa.Array]:
+    """Return the keys of each side table that is joined on a retrieval task's item."""
+    return [side.keys for side in _item_tables(config, side_tables)]
+
+
 def listed_items(config: Config, side_tables: Sequence[SideTable]) -> list[pa.Array]:
-    """Return the keys of the side tables that give a sampled softmax's items their features."""
-    if not (config.retrieval and config.samples_negatives):
-        return []
-    item = config.sparse_features[config.retrieval.item]
+    """The same, for those that give the items their features."""
     columns = {c for name in config.item_features for c in config.features[name].value_columns}
-    keys = {side.key for side in side_tables}
-    return [
-        side.rows.read(side.key, lambda column: column)
-        for side in side_tables
-        if side.key == item.column and (columns | keys).intersection(side.columns)
-    ]
+    columns.update(side.key for side in side_tables)
+    return [s.keys for s in _item_tables(config, side_tables) if columns.intersection(s.columns)]
+
+
+def _item_tables(config: Config, side_tables: Sequence[SideTable]) -> list[SideTable]:
+    if not config.retrieval or config.features[config.retrieval.item].is_cross:
+        return []
+    column = config.sparse_features[config.retrieval.item].column
+    return [side for side in side_tables if side.key == column]
+
+
+def unused_rows(
+    encoder: Encoder, training_rows: Rows, more_items: list[np.ndarray], older: Encoder | None
+) -> np.ndarray:
+    """Return the rows of an item table with `size` that belong to no item."""
+    config = encoder.config
+    assert config.retrieval is not None
+    table = config.table_of(config.retrieval.item)
+    if older and older.config.retrieval and older.config.retrieval.item == config.retrieval.item:
+        more_items = [*more_items, np.delete(older.item_codes, older.fitted.get(UNAVAILABLE, []))]
+    is_used = np.zeros(encoder.item_count, bool)
+    in_rows = (
+        ids
+        for _, rows in training_rows.slices()
+        for name, ids in codes_by_feature(config, rows).items()
+        if config.table_of(name) == table
+    )
+    for ids in chain(more_items, in_rows):
+        is_used[ids[(ids >= 0) & (ids < len(is_used))]] = True
+    return np.flatnonzero(~is_used)
 
 
 def find_items(
@@ -74,12 +101,16 @@ def make_catalogue(training_rows: Rows, item_column: int, size: int) -> Rows:
     # An item that only occurs inside sequences, or in an older run, has nothing but its id so far.
     has_no_row = counts == 0
     catalogue = training_rows.take(np.where(has_no_row, 0, first_rows))
-    catalogue.matrices["ids"][has_no_row] = MISSING
+    blank_items(catalogue, has_no_row)
     catalogue.matrices["ids"][:, item_column] = np.arange(size)
-    catalogue.matrices["numbers"][has_no_row] = 0
-    for bags in catalogue.bags.values():
-        bags.values[np.repeat(has_no_row, bags.lengths)] = MISSING
     return replace(catalogue, matrices={**catalogue.matrices, "counts": counts})
+
+
+def blank_items(catalogue: Rows, is_blank: np.ndarray) -> None:
+    catalogue.matrices["ids"][is_blank] = MISSING
+    catalogue.matrices["numbers"][is_blank] = 0
+    for bags in catalogue.bags.values():
+        bags.values[np.repeat(is_blank, bags.lengths)] = MISSING
 
 
 def join_items_without_rows(
@@ -99,7 +130,7 @@ def join_items_without_rows(
         encode = InferenceEncoder(encoder, side_tables, None, labelled=False).encode
         good, rows = chunk.convert_good_rows(encode)
         if rows is not None:
-            _overwrite(catalogue, items[good], rows)
+            copy_features(config, catalogue, items[good], rows, list(config.features))
 
     available = {item_feature.column, *(name for side in side_tables for name in side.columns)}
     lacking = [
@@ -112,12 +143,15 @@ def join_items_without_rows(
     return [f"{len(items):,} items have no training row, and so lack {', '.join(lacking)}"]
 
 
-def _overwrite(catalogue: Rows, items: np.ndarray, rows: Rows) -> None:
-    for name in ("ids", "numbers"):
-        catalogue.matrices[name][items] = rows.matrices[name]
+def copy_features(
+    config: Config, catalogue: Rows, items: np.ndarray, rows: Rows, features: list[str]
+) -> None:
+    """Give the items at these sorted positions some features of `rows`, in place."""
+    for matrix, owners in (("ids", config.single_id_features), ("numbers", config.number_columns)):
+        columns = np.flatnonzero(np.isin(owners, features))
+        catalogue.matrices[matrix][np.ix_(items, columns)] = rows.matrices[matrix][:, columns]
     is_replaced = np.isin(np.arange(len(catalogue)), items)
     source_rows = (np.cumsum(is_replaced) - 1).clip(min=0)
-    for name, bags in rows.bags.items():
-        catalogue.bags[name] = catalogue.bags[name].replace_rows(
-            is_replaced, bags.take(source_rows)
-        )
+    for name in rows.bags.keys() & set(features):
+        new = rows.bags[name].take(source_rows)
+        catalogue.bags[name] = catalogue.bags[name].replace_rows(is_replaced, new)

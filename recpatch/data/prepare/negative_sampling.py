@@ -37,8 +37,15 @@ def with_negatives(
             rows.matrices["raw"][is_negative, index] = items.matrices["raw"][is_negative, index]
     for name in set(rows.bags) & set(negatives.features):
         rows.bags[name] = rows.bags[name].replace_rows(is_negative, items.bags[name])
-    rows.matrices["labels"][is_negative] = 0
+    rows.matrices["labels"][is_negative] = [_label(config, task) for task in config.label_columns]
     return rows
+
+
+def _label(config: Config, name: str) -> float:
+    """What was not clicked was not bought either, but it has no rating and no class."""
+    task = config.pointwise_tasks[name]
+    is_no = name == config.click_task or (task.takes_negatives and task.missing == "error")
+    return 0.0 if is_no else np.nan
 
 
 def _draw_others(candidates: np.ndarray, excluded: np.ndarray, seeds: np.ndarray) -> np.ndarray:

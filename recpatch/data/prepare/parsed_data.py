@@ -12,6 +12,7 @@ from recpatch.config.root import Config
 from recpatch.config.schema.tasks import ClassLabel
 from recpatch.data.columns.classes import class_positions
 from recpatch.data.columns.ids import MISSING
+from recpatch.data.prepare.carried_events import CarriedEvents
 from recpatch.data.prepare.parse_files import Heartbeat, ReadingReport
 from recpatch.data.prepare.split import SETS, sets_by_row, time_limits
 from recpatch.data.prepare.user_timeline import Timeline
@@ -24,7 +25,13 @@ _ORDERING_MATRICES = ("users", "times", "split_times")
 
 
 class ParsedData:
-    def __init__(self, config: Config, parts: dict[str, list[Path]], heartbeat: Heartbeat) -> None:
+    def __init__(
+        self,
+        config: Config,
+        parts: dict[str, list[Path]],
+        heartbeat: Heartbeat,
+        carried: CarriedEvents | None = None,
+    ) -> None:
         """`parts` has the folders of each set with files of its own, with "train" first."""
         self._config = config
         self._parts = parts
@@ -44,10 +51,7 @@ class ParsedData:
 
         self._timeline = None
         if config.data.history and self.report.rows:
-            file_sets = [np.full(len(p), SETS.index(name), np.int8) for name, p in self._mapped()]
-            self._timeline = Timeline(
-                self._users(), self._column("times"), np.concatenate(file_sets)
-            )
+            self._timeline = self._make_timeline(carried)
         for index, (name, where) in enumerate(config.history_filters.items()):
             if self.report.rows and not self._column("is_event", index).any():
                 problem = f"no row passes this, by its column {where.column!r}"
@@ -82,23 +86,31 @@ class ParsedData:
     def folders(self, file_set: str) -> list[Path]:
         return self._parts[file_set]
 
-    def in_timeline_order(self, convert: Callable[[Rows], Rows]) -> Rows:
-        """Convert all files' rows, and return them in the order that the spans point into."""
+    @property
+    def timeline(self) -> Timeline:
         assert self._timeline is not None
+        return self._timeline
+
+    def converted(self, convert: Callable[[Rows], Rows]) -> Rows:
+        """Convert all files' rows, and return them in one piece."""
         # `take` copies, so that no part keeps its files open.
         parts = [convert(rows).take(np.arange(len(rows))) for _, rows in self._mapped()]
-        return concatenate_rows(parts).take(self._timeline.order)
+        return concatenate_rows(parts)
 
-    def timeline_users_and_times(self) -> tuple[np.ndarray, np.ndarray]:
-        assert self._timeline is not None
-        order = self._timeline.order
-        return self._users()[order], self._column("times")[order]
-
-    def _users(self) -> np.ndarray:
-        users = self._column("users")
-        if self._config.keeps_only_events:
+    def _make_timeline(self, carried: CarriedEvents | None) -> Timeline:
+        config = self._config
+        users, times = self._column("users"), self._column("times")
+        if config.keeps_only_events:
             users[self._column("is_event") == 0] = MISSING
-        return users
+        file_sets = [np.full(len(p), SETS.index(name), np.int8) for name, p in self._mapped()]
+        count = 0
+        if carried:
+            column = config.single_id_features.index(str(config.event_item))
+            carried.choose(config, users, times, self._column("ids", column))
+            count = len(carried.users)
+            users, times = np.append(carried.users, users), np.append(carried.times, times)
+        file_sets.insert(0, np.zeros(count, np.int8))
+        return Timeline(users, times, np.concatenate(file_sets), config.hides_ties, count)
 
     def _with_class_positions(self, rows: Rows) -> Rows:
         """Fill the labels in, and drop the rows whose label is no class and must be one."""

@@ -9,6 +9,7 @@ def open_source(config: Config) -> DataSource:
     """Open a config's files and check their columns. The source's `config` is the complete one."""
     with config.locating_errors("model"):
         config.model.check_raw_columns()
+    config = _with_click_task(config)
     source = DataSource(config)
     list_columns = source.list_columns()
     features = {name: f.with_list_columns(list_columns) for name, f in config.features.items()}
@@ -37,6 +38,28 @@ def open_source(config: Config) -> DataSource:
     resolved = config.model_copy(update=sections)
     check_across_sections(resolved)
     return source.with_config(resolved)
+
+
+def _with_click_task(config: Config) -> Config:
+    """Of several tasks under `data.negatives`, it is the binary one whose column no file has."""
+    negatives = config.data.negatives
+    if not negatives or config.click_task:
+        return config
+    source = DataSource(config)
+    files = [source.open(source.files["train"][0]), *(side.files[0] for side in source.side_tables)]
+    unlabelled = [
+        name
+        for name, task in config.pointwise_tasks.items()
+        if task.takes_negatives and not any(file.matches(task.column) for file in files)
+    ]
+    if len(unlabelled) != 1:
+        found = f"{' and '.join(unlabelled)} lack" if unlabelled else "no binary task lacks"
+        problem = f"set task to the one whose label is 1 for every row; {found} a column"
+        raise config.error(("data", "negatives"), problem)
+    data = config.data.model_copy(
+        update={"negatives": negatives.model_copy(update={"task": unlabelled[0]})}
+    )
+    return config.model_copy(update={"data": data})
 
 
 def _check_raw_item_columns(source: DataSource, item: str, item_features: list[str]) -> None:

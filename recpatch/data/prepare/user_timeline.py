@@ -10,30 +10,49 @@ _MIN_ROWS_TO_HOLD_OUT = 3
 
 
 class Timeline:
-    """All rows sorted by user, then by the set that their file is for, the time and file order."""
+    """All events sorted by user, then by the set that their file is for, the time and file order.
 
-    def __init__(self, users: np.ndarray, times: np.ndarray, file_sets: np.ndarray) -> None:
-        self.order = np.lexsort([times, file_sets, users])
-        sorted_users = users[self.order]
-        starts_user = np.concatenate([[True], sorted_users[1:] != sorted_users[:-1]])
-        starts_user |= sorted_users == MISSING  # A row without a user is nobody's history.
+    The first `carried` events are an older run's, and the others are the rows, by their numbers.
+    With `hides_ties` the sets do not count, and a row's history is what came strictly before it.
+    """
+
+    def __init__(
+        self,
+        users: np.ndarray,
+        times: np.ndarray,
+        file_sets: np.ndarray,
+        hides_ties: bool = False,
+        carried: int = 0,
+    ) -> None:
+        self.order = np.lexsort([times, users] if hides_ties else [times, file_sets, users])
+        self.users, self.times = users[self.order], times[self.order]
+        starts_user = np.concatenate([[True], self.users[1:] != self.users[:-1]])
+        starts_user |= self.users == MISSING  # A row without a user is nobody's history.
         starts = np.flatnonzero(starts_user)
-        counts = np.diff(starts, append=len(users))
-        # For each row: its position in the order, its user's first position, and their row count.
-        self._position = np.empty_like(self.order)
-        self._position[self.order] = np.arange(len(users))
-        self._user_start = np.repeat(starts, counts)[self._position]
-        self._user_count = np.repeat(counts, counts)[self._position]
+        stops = np.append(starts[1:], len(users))
+        user_of_event = np.cumsum(starts_user) - 1
+        history_stops = np.arange(len(users))
+        if hides_ties:
+            starts_time = starts_user | (np.diff(self.times, prepend=np.nan) != 0)
+            history_stops = np.maximum.accumulate(np.where(starts_time, history_stops, 0))
+
+        positions = np.empty_like(self.order)
+        positions[self.order] = np.arange(len(users))
+        positions = positions[carried:]
+        user_starts, user_stops = starts[user_of_event[positions]], stops[user_of_event[positions]]
+        self._spans = np.stack([user_starts, history_stops[positions]], axis=1)
+        rows_before = np.concatenate([[0], np.cumsum(self.order >= carried)])
+        self._user_rows = rows_before[user_stops] - rows_before[user_starts]
+        self._later_rows = rows_before[user_stops] - rows_before[positions + 1]
 
     def spans(self, rows: np.ndarray) -> np.ndarray:
         """Return [rows, 2]: the start and the stop of each row's history."""
-        return np.stack([self._user_start[rows], self._position[rows]], axis=1)
+        return self._spans[rows]
 
     def sets_by_last(self, rows: np.ndarray) -> np.ndarray:
         """Return indices into SETS: a user's last row is test, and the one before it eval."""
-        later_rows = self._user_start[rows] + self._user_count[rows] - 1 - self._position[rows]
-        set_indices = np.maximum(len(SETS) - 1 - later_rows, 0)
-        return np.where(self._user_count[rows] >= _MIN_ROWS_TO_HOLD_OUT, set_indices, 0)
+        set_indices = np.maximum(len(SETS) - 1 - self._later_rows[rows], 0)
+        return np.where(self._user_rows[rows] >= _MIN_ROWS_TO_HOLD_OUT, set_indices, 0)
 
 
 def window_ends(spans: np.ndarray, length: int) -> np.ndarray:
@@ -41,7 +60,9 @@ def window_ends(spans: np.ndarray, length: int) -> np.ndarray:
 
     The histories of those rows then cover each of the user's rows once.
     """
-    _, users, counts = np.unique(spans[:, 0], return_inverse=True, return_counts=True)
-    earlier_rows = spans[:, 1] - spans[:, 0]
-    later_rows = counts[users] - 1 - earlier_rows
-    return np.flatnonzero((earlier_rows > 0) & (later_rows % length == 0))
+    starts, stops = spans.T
+    order = np.argsort(stops)
+    later_rows = np.empty_like(order)
+    user_ends = np.searchsorted(starts[order], starts[order], side="right")
+    later_rows[order] = user_ends - 1 - np.arange(len(order))
+    return np.flatnonzero((stops > starts) & (later_rows % length == 0))

@@ -1,0 +1,207 @@
+"""Carry the users' events of a warm start's run on into the new one."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from recpatch.config.root import Config
+from recpatch.data.columns.ids import MISSING
+from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.serving_context import Histories, ServingContext
+from recpatch.data.mmap_arrays import map_arrays
+from recpatch.data.rows import Bags, Rows
+from recpatch.data.timelines import CARRIED, CODES, TIMES
+
+
+@dataclass
+class CarriedEvents:
+    """An older run's events, sorted by user and time. `choose` narrows them down.
+
+    Attributes:
+        is_resumed: The older run is this very run, whose events were chosen when it began.
+        notes: What to tell the user.
+    """
+
+    older: Encoder
+    users: np.ndarray
+    times: np.ndarray
+    events: Rows
+    is_resumed: bool
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, older: Encoder, histories: Histories, is_resumed: bool) -> "CarriedEvents":
+        return cls(older, *histories.users_and_times(), histories.timelines.stored, is_resumed)
+
+    def choose(
+        self, config: Config, users: np.ndarray, times: np.ndarray, codes: np.ndarray
+    ) -> None:
+        """Drop the events that the new rows have too, and each user's oldest beyond the bound."""
+        history = config.data.history
+        assert history is not None
+        if self.is_resumed:
+            flags = self.events.matrices.get(CARRIED, np.zeros(len(self.users)))
+            self._keep(flags > 0)
+            return
+        self._keep(self.users != MISSING)
+        ids = self.events.matrices.get(CODES)
+        if ids is None:  # An earlier release kept only the encoded ids.
+            item = str(config.event_item)
+            ids, codes = self.events.matrices[item], self.older.encode_ids(item, codes)
+        if history.time:
+            is_repeat = _has_twin((self.users, self.times, ids), (users, times, codes))
+        else:
+            is_repeat = _overlaps(self.users, ids, users, codes)
+        self._keep(~is_repeat)
+        later_events = np.searchsorted(self.users, self.users, "right") - np.arange(len(self.users))
+        is_too_old = later_events > history.carried_limit
+        self._keep(~is_too_old)
+
+        note = f"the histories go on from {len(self.users):,} earlier events"
+        note += f" of {len(np.unique(self.users)):,} users"
+        if is_repeat.any():
+            note += f"; {is_repeat.sum():,} more are in the new files too, and count once"
+        if is_too_old.any():
+            note += f"; {is_too_old.sum():,} are dropped, by data.history.max_carried"
+        self.notes.append(note)
+
+    def _keep(self, is_kept: np.ndarray) -> None:
+        self.users, self.times = self.users[is_kept], self.times[is_kept]
+        self.events = self.events.take(np.flatnonzero(is_kept))
+
+    def encoded(self, encoder: Encoder, like: Rows) -> Rows:
+        """Return the events as `encoder` would have encoded them, with the columns of `like`."""
+        config, count = encoder.config, len(self.users)
+        matrices, bags, lacking = {}, {}, []
+        for name, new in like.matrices.items():
+            values = self._matrix(encoder, name)
+            if values is None:
+                lacking.append(name)
+                values = np.full((count, *new.shape[1:]), MISSING if new.dtype == np.int64 else 0)
+            matrices[name] = values.astype(new.dtype)
+        for name, new_bags in like.bags.items():
+            old = self.events.bags.get(name)
+            ids = None if old is None else self._ids(encoder, name, old.values)
+            if old is None or ids is None or (old.weights is None) != (new_bags.weights is None):
+                lacking.append(name)
+                empty = new_bags.take(np.arange(0))
+                bags[name] = Bags(np.zeros(count + 1, np.int64), empty.values, empty.weights)
+            else:
+                bags[name] = Bags(old.offsets, ids, old.weights)
+        for name in lacking if count else ():
+            if name in config.history_filters:
+                self.notes.append(f"{name} has a new where, and so none of the earlier events")
+            elif name in config.features:
+                self.notes.append(f"the earlier events lack {name}, which is new or has changed")
+        return Rows(matrices, bags)
+
+    def _matrix(self, encoder: Encoder, name: str) -> np.ndarray | None:
+        config, old_config, old = encoder.config, self.older.config, self.events.matrices
+        item = str(config.event_item)
+        if name == TIMES:
+            return self.times
+        if name == CARRIED:
+            return np.ones(len(self.users))
+        if name == CODES:
+            return old[CODES] if CODES in old else self.older.decode_ids(item, old[item])
+        if name in config.history_filters:
+            where = config.history_filters[name]
+            same = [other for other, of in old_config.history_filters.items() if of == where]
+            return old[same[0]] if same else None
+        if name == item and CODES in old:
+            # Some were unknown to the older run. Where it had no code, a hashed id may still hold.
+            kept = self._ids(encoder, name, old[name])
+            fallback = MISSING if kept is None else kept
+            return np.where(old[CODES] == MISSING, fallback, encoder.encode_ids(name, old[CODES]))
+        if name not in old or name not in old_config.features:
+            return None
+        if name in config.sparse_features:
+            return self._ids(encoder, name, old[name])
+        feature, old_feature = config.dense_features[name], old_config.features[name]
+        is_same = feature.is_like(old_feature) and old[name].shape[1:] == (feature.width,)
+        return old[name] if is_same else None
+
+    def _ids(self, encoder: Encoder, name: str, old_ids: np.ndarray) -> np.ndarray | None:
+        config, old_config = encoder.config, self.older.config
+        if not config.sparse_features[name].is_like(old_config.features[name]):
+            return None
+        if (codes := self.older.decode_ids(name, old_ids)) is not None:
+            return encoder.encode_ids(name, codes)
+        is_same_lookup = config.table_owner(name).lookup == old_config.table_owner(name).lookup
+        is_same_size = encoder.table_rows(name) == self.older.table_rows(name)
+        return old_ids if is_same_lookup and is_same_size else None
+
+
+def read_carried_events(
+    config: Config, older: Encoder, context: Path | None, is_resumed: bool
+) -> tuple[CarriedEvents | None, list[str]]:
+    """Return the events of the run with this serving context, or else a note that says why not."""
+    item, history, old_history = config.event_item, config.data.history, older.config.data.history
+    if not (item and history):
+        return None, []
+    histories = None
+    if context and context.exists():
+        histories = ServingContext.from_arrays(map_arrays(context)).histories
+    if not (old_history and older.config.event_item):
+        reason = "the older run kept none"
+    elif histories is None:
+        reason = "the checkpoint is not in its run's folder"
+    elif older.config.event_item != item:
+        reason = f"the older run's are of {older.config.event_item}"
+    elif bool(old_history.time) != bool(history.time):
+        reason = "only one of the runs has data.history.time"
+    else:
+        return CarriedEvents.of(older, histories, is_resumed), []
+    return None, [] if is_resumed else [f"the histories start anew, since {reason}"]
+
+
+def _has_twin(old: tuple[np.ndarray, ...], new: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Say which old events have an equal new one. Each new event stands for one old at most."""
+    old_count = len(old[0])
+    columns = [np.concatenate(pair) for pair in zip(old, new, strict=True)]
+    order = np.lexsort(columns)  # It is stable, so the old come first among equals.
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
+    groups = np.cumsum(is_first) - 1
+    new_counts = np.bincount(groups, weights=order >= old_count)
+    place_in_group = np.arange(len(order)) - np.flatnonzero(is_first)[groups]
+    has_twin = np.empty(len(order), bool)
+    has_twin[order] = place_in_group < new_counts[groups]
+    return has_twin[:old_count]
+
+
+def _overlaps(
+    old_users: np.ndarray, old_ids: np.ndarray, users: np.ndarray, ids: np.ndarray
+) -> np.ndarray:
+    """Without times: say which old events are the run of items that a user's new rows repeat."""
+    order = np.argsort(users, kind="stable")
+    users, ids = users[order], ids[order]
+    both = np.intersect1d(old_users, users)
+    bounds = [
+        places
+        for of in (old_users, users)
+        for places in (of.searchsorted(both, "left"), of.searchsorted(both, "right"))
+    ]
+    is_repeat = np.zeros(len(old_users), bool)
+    for old_start, old_stop, start, stop in zip(*bounds, strict=True):
+        old, new = old_ids[old_start:old_stop], ids[start:stop]
+        # The files may hold all that came before, or a part that was the older run's too.
+        if _find(old, new) is not None:
+            is_repeat[old_start:old_stop] = True
+        elif len(new) > 1 and (first := _find(new, old)) is not None:
+            is_repeat[old_start + first : old_start + first + len(new)] = True
+        else:
+            starts = (
+                at for at in np.flatnonzero(old == new[0]).tolist() if len(old) - at <= len(new)
+            )
+            first = next((at for at in starts if (old[at:] == new[: len(old) - at]).all()), None)
+            if first is not None:
+                is_repeat[old_start + first : old_stop] = True
+    return is_repeat
+
+
+def _find(part: np.ndarray, whole: np.ndarray) -> int | None:
+    """Return the last place at which `whole` holds all of `part` in a row."""
+    starts = np.flatnonzero(whole[: max(0, len(whole) - len(part) + 1)] == part[0])
+    return next((at for at in starts[::-1] if (whole[at : at + len(part)] == part).all()), None)

@@ -1,0 +1,151 @@
+"""Bring a trained run's catalogue up to date: new items, changed features, and those that are gone.
+
+New items go after the others, and gone ones stay in their places, since histories name them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from recpatch.data.columns.ids import MISSING, id_codes
+from recpatch.data.features.encoder import ADDED, LISTED, UNAVAILABLE, Encoder
+from recpatch.data.features.inference_encoder import InferenceEncoder
+from recpatch.data.features.serving_context import ServingContext
+from recpatch.data.features.vocabulary import raw_item_ids, store_added_ids
+from recpatch.data.io.chunk import Chunk
+from recpatch.data.io.side_table import SideTable
+from recpatch.data.io.source import DataSource
+from recpatch.data.prepare.item_catalogue import (
+    blank_items,
+    copy_features,
+    item_table_keys,
+    listed_items,
+)
+from recpatch.data.rows import Rows, concatenate_rows
+from recpatch.data.timelines import CODES, POSITIONS, Timelines, by_feature
+
+
+@dataclass(frozen=True)
+class CurrentItems:
+    encoder: Encoder
+    context: ServingContext
+    notes: list[str]
+
+
+def current_items(
+    trained: Encoder, context: ServingContext, source: DataSource, items: SideTable | None
+) -> CurrentItems:
+    """Follow the side tables as they are now. With `items`, the catalogue is that table's."""
+    config = trained.config
+    codes = trained.item_codes
+    columns = [items.keys] if items else item_table_keys(config, source.side_tables)
+    if not columns:
+        return CurrentItems(trained, context, [])
+    listed = np.concatenate(list(map(id_codes, columns)))
+    new = np.setdiff1d(listed, np.append(codes, MISSING))
+    is_gone = ~np.isin(codes, listed)
+    if not items:
+        # An item that no side table ever listed is not gone, and one that training passed over
+        # is not new. A run of an earlier release does not say which were listed.
+        ever_listed = trained.fitted.get(LISTED)
+        is_gone &= ever_listed is not None and np.isin(codes, ever_listed)
+        if ever_listed is None or not listed_items(config, source.side_tables):
+            new = new[:0]
+        elif not config.samples_negatives:
+            new = np.setdiff1d(new, ever_listed)
+
+    notes = []
+    joined = _joined_features(source, items)
+    if len(new) and not joined:
+        notes.append(f"{len(new):,} new items are left out, since the model has only their ids")
+        new = new[:0]
+    was_unavailable = np.isin(np.arange(len(codes)), trained.fitted.get(UNAVAILABLE, []))
+    # With `size`, a row that no item had may have one now.
+    is_back = was_unavailable & np.isin(codes, listed) & bool(joined)
+    unavailable = np.flatnonzero((was_unavailable & ~is_back) | is_gone)
+    encoder = Encoder(config, {**trained.fitted, UNAVAILABLE: unavailable, ADDED: new})
+    store_added_ids(encoder, columns)
+
+    changed = 0
+    if joined:
+        assert context.catalogue is not None
+        catalogue = _with_new_items(encoder, context.catalogue)
+        positions = np.flatnonzero(np.isin(encoder.item_codes, listed))
+        before = by_feature(config, catalogue, joined).take(positions[positions < len(codes)])
+        side_tables = [items, *source.side_tables] if items else source.side_tables
+        copy_features(
+            config, catalogue, positions, _encode(encoder, positions, side_tables), joined
+        )
+        after = by_feature(config, catalogue, joined).take(positions[positions < len(codes)])
+        changed = _count_changed(before, after)
+        context = _with_catalogue(encoder, context, catalogue)
+    counts = len(new) + int(is_back.sum()), changed, int((is_gone & ~was_unavailable).sum())
+    if any(counts):
+        notes.append("since training, {:,} items are new, {:,} changed, {:,} gone".format(*counts))
+    return CurrentItems(encoder, context, notes)
+
+
+def _joined_features(source: DataSource, items: SideTable | None) -> list[str]:
+    """List the item's features that its id is enough to find."""
+    config = source.config
+    assert config.retrieval is not None
+    item = config.retrieval.item
+    columns = source.columns_joined_on(config.sparse_features[item].column)
+    for column in items.columns if items else ():
+        columns |= source.columns_joined_on(column)
+    return [
+        name
+        for name in sorted(config.item_features - {item})
+        if columns.issuperset(use.name for use in config.features[name].used_columns())
+    ]
+
+
+def _with_new_items(encoder: Encoder, catalogue: Rows) -> Rows:
+    """Return a copy that may be written to."""
+    config = encoder.config
+    assert config.retrieval is not None
+    item, codes = config.retrieval.item, encoder.fitted[ADDED]
+    new = catalogue.take(np.zeros(len(codes), np.int64))
+    blank_items(new, np.ones(len(codes), bool))
+    new.matrices["ids"][:, config.single_id_features.index(item)] = encoder.table_ids(item, codes)
+    new.matrices["counts"][:] = 0
+    return concatenate_rows([catalogue, new])
+
+
+def _encode(encoder: Encoder, positions: np.ndarray, side_tables: Sequence[SideTable]) -> Rows:
+    config = encoder.config
+    assert config.retrieval is not None
+    column = config.sparse_features[config.retrieval.item].column
+    chunk = Chunk.in_memory("the items", pa.table({column: raw_item_ids(encoder).take(positions)}))
+    features = sorted(config.item_features - {config.retrieval.item})
+    _, rows = InferenceEncoder(encoder, side_tables, None, False).encode_features(chunk, features)
+    return rows
+
+
+def _count_changed(before: Rows, after: Rows) -> int:
+    is_changed = np.zeros(len(before), bool)
+    for name, old in before.matrices.items():
+        is_changed |= (old != after.matrices[name]).reshape(len(old), -1).any(axis=1)
+    for name, old_bags in before.bags.items():
+        is_changed |= old_bags.lengths != after.bags[name].lengths
+        (rows,) = np.where(~is_changed)
+        old_ids, new_ids = old_bags.take(rows), after.bags[name].take(rows)
+        is_changed[rows.repeat(old_ids.lengths)[old_ids.values != new_ids.values]] = True
+    return int(is_changed.sum())
+
+
+def _with_catalogue(encoder: Encoder, context: ServingContext, catalogue: Rows) -> ServingContext:
+    """The stored events may name items that were unknown in training."""
+    config, histories = encoder.config, context.histories
+    if histories and len(encoder.fitted[ADDED]) and CODES in histories.timelines.stored.matrices:
+        stored, item = histories.timelines.stored, str(config.event_item)
+        codes = stored.matrices[CODES]
+        known = {item: encoder.encode_ids(item, codes), POSITIONS: encoder.item_positions(codes)}
+        matrices = dict(stored.matrices)
+        for name, values in known.items():
+            matrices[name] = np.where(codes == MISSING, stored.matrices[item], values)
+        histories = replace(histories, timelines=Timelines(replace(stored, matrices=matrices)))
+    timelines = histories.timelines if histories else None
+    return ServingContext(histories, replace(catalogue, timelines=timelines))
