@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import recpatch
+from recpatch.datasets.synthetic import write_demo
 from tests.support.ranks import on_ranks
-from tests.support.runs import ROOT, command
+from tests.support.runs import ROOT, Run, command
 
 
 def run_pipeline(*args):
@@ -47,3 +48,13 @@ def test_the_quantized_model_scores_as_the_trained_one(tmp_path):
     trained = on_ranks(2, train)[0]
     (served,) = on_ranks(0, serve)
     assert served == pytest.approx(trained, abs=0.02 * max(map(abs, trained)))
+
+
+def test_two_stages_retrieve_and_rank(tmp_path):
+    write_demo(tmp_path, rows=15_000)
+    done = command("python", ROOT / "examples/two_stages.py", tmp_path, tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    alone, both = map(float, re.findall(r"HR@10 of .*: (\S+)", done.stdout))
+    tested = Run(tmp_path / "out/retriever/run").result["test"]["next"]["hr@10"]
+    assert alone == pytest.approx(tested, abs=1e-4)
+    assert both > 2 * 10 / 150  # Twice what ten random ones of the 150 items would hit.

@@ -20,6 +20,8 @@ NEXT_LOSSES = {
     "1/zch": [1.3234813, 1.110777, 1.1629758, 1.1394238],
     "1/sasrec": [2.4016733, 2.4106944, 2.3764293, 2.3867505],
     "1/two_tower": [2.2241416, 1.8969868, 2.0189321, 2.0632312],
+    # Its rows of one time see each other, and its frozen table has only the ids of training.
+    "1/ties": [0.65216, 0.7370354, 0.6196592, 0.73025],
 }
 
 
@@ -86,6 +88,34 @@ def resume(name, tmp_path, ranks=None):
 def test_a_sample_resumes_as_if_it_had_never_stopped(name, tmp_path):
     losses = [record["loss"] for record in resume(name, tmp_path)]
     assert losses == pytest.approx(NEXT_LOSSES[name], abs=1e-6)
+
+
+def test_a_sample_resumes_under_its_own_rules_from_a_config_that_names_none(tmp_path):
+    sample = copy_sample("1/ties", tmp_path)
+    overrides = [f"data.root={sample}", f"output_dir={sample / 'run'}", "train.max_steps=8"]
+    config = shutil.copy(sample / "run/config.yaml", tmp_path)
+    on_ranks(1, recpatch.train, config, overrides)
+    on_ranks(2, recpatch.train, config, [*overrides, "train.max_steps=10"])
+    assert Run(sample / "run").losses[6:] == pytest.approx(NEXT_LOSSES["1/ties"], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["1/sasrec", "1/two_tower", "1/ties"])
+def test_a_warm_start_carries_a_samples_histories_on(name, tmp_path):
+    sample = copy_sample(name, tmp_path)
+    rows = read_rows(sample / "events.csv")
+    later = [{**row, "time": int(row["time"]) + 1000} for row in rows]
+    write_rows(sample / "later.csv", rows[-5:] + later)
+    overrides = [f"data.root={sample}", "data.train=later.csv", f"output_dir={tmp_path / 'new'}"]
+    overrides.append(f"train.warm_start={sample / 'run'}")
+    on_ranks(1, recpatch.train, sample / "run/config.yaml", overrides)
+    assert cli("export", tmp_path / "new", tmp_path / "bundle") == 0
+
+    def items(folder):
+        return recpatch.load(folder).history(rows[0]["user"])["item"].to_pylist()
+
+    expected = [int(row["item"]) for row in rows if row["user"] == rows[0]["user"]]
+    assert on_ranks(0, items, sample / "bundle") == [expected]
+    assert on_ranks(0, items, tmp_path / "bundle") == [expected * 2]
 
 
 def test_a_full_zch_table_resumes_from_its_ids_and_counts_on_any_ranks(tmp_path):

@@ -198,6 +198,21 @@ def test_negatives_take_other_items_with_what_is_joined_to_them(load):
     assert dataset.encoder.label_moments("y")[0] == pytest.approx(1 / 3)
 
 
+def test_negatives_with_several_tasks_say_no_or_have_no_label(load):
+    files = {"d.csv": "item,bought,stars\n1,1,4\n2,0,3\n"}
+    tasks = {
+        "bought": {"type": "binary"},
+        "click": {"type": "binary"},
+        "stars": {"type": "regression"},
+    }
+    sections = {"features": {"item": {"type": "id"}}, "tasks": tasks}
+    sections["data"] = {"negatives": {"item": "item", "count": 1}}
+    labels = everything(load(files, **sections)).labels
+    np.testing.assert_equal(labels.numpy(), [[1, 1, 4], [0, 0, np.nan], [0, 1, 3], [0, 0, np.nan]])
+    with pytest.raises(UserError, match="bougth and click lack a column"):
+        load(files, **{**sections, "tasks": {"bougth": {"type": "binary"}, **tasks}})
+
+
 @pytest.mark.parametrize("separator", ["|", ","])
 def test_printed_lists_are_lists_under_any_separator(load, separator):
     lists = [
