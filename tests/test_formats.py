@@ -111,9 +111,9 @@ def test_a_warm_start_carries_a_samples_histories_on(name, tmp_path):
     assert cli("export", tmp_path / "new", tmp_path / "bundle") == 0
 
     def items(folder):
-        return recpatch.load(folder).history(rows[0]["user"])["item"].to_pylist()
+        return list(map(str, recpatch.load(folder).history(rows[0]["user"])["item"].to_pylist()))
 
-    expected = [int(row["item"]) for row in rows if row["user"] == rows[0]["user"]]
+    expected = [row["item"] for row in rows if row["user"] == rows[0]["user"]]
     assert on_ranks(0, items, sample / "bundle") == [expected]
     assert on_ranks(0, items, tmp_path / "bundle") == [expected * 2]
 
