@@ -42,7 +42,9 @@ def test_exclude_and_candidates_apply_before_the_cut(trained):
     shortlists = [ITEMS[:25], None, [], ITEMS[5:7] * 2, ["no such item", *ITEMS[20:]]]
     rows = [{**row, "short": short} for row, short in zip(USERS, shortlists)]
     expected = [
-        first(ranking, 5, lambda i, short=short: i not in sold_out and (short is None or i in short))
+        first(
+            ranking, 5, lambda i, short=short: i not in sold_out and (short is None or i in short)
+        )
         for ranking, short in zip(whole, shortlists)
     ]
     assert list(map(len, expected))[:3] == [5, 5, 0]

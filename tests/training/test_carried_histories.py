@@ -25,7 +25,11 @@ from tests.support.runs import killed, mistake, train
 MONDAY = make_log(150, range(12), ITEMS[:30])
 TUESDAY = make_log(100, range(6, 18), ITEMS[10:], first_time=150, seed=1)
 BOTH = pd.concat([MONDAY, TUESDAY])
-LIKED = ["tasks={liked: {type: binary, column: stars, at_least: 4}}", "model={type: din}", "train.max_steps=30"]
+LIKED = [
+    "tasks={liked: {type: binary, column: stars, at_least: 4}}",
+    "model={type: din}",
+    "train.max_steps=30",
+]
 
 
 def next_day(folder, log, older="run"):

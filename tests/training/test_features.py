@@ -41,8 +41,8 @@ def test_pretrained_vectors_go_to_their_raw_ids_and_stay_if_frozen(shop, tmp_pat
         "pretrained": pretrained,
     }
     weights = train(shop, f"sharding.item={sharding}", ranks=2).weights()
-    expected = torch.zeros(40, 8)
-    expected[[3, 39], :6] = torch.tensor([[3.0, 1, 2, 3, 4, -3], [39, 1, 2, 3, 4, -39]])
+    expected = torch.zeros(41, 8)  # The last row is that of 777, which no training row has.
+    expected[[3, 39, 40], :6] = torch.tensor([[n, 1.0, 2, 3, 4, -n] for n in (3, 39, 777)])
     assert torch.equal(weights["tables.plain.embedding_bags.t_item.weight"], expected)
 
 

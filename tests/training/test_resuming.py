@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recpatch
-from recpatch.data import batch
+from recpatch.data import loader
 from recpatch.training import trainer
 from tests.support.overrides import SASREC
 from tests.support.runs import killed, mistake, train
@@ -41,10 +41,10 @@ def test_on_the_same_ranks_a_resumed_run_is_bit_identical(shop, overrides):
 
 
 def test_killed_on_two_ranks_and_on_three_and_finished_on_one(shop, tmp_path, monkeypatch):
-    def noting_rows(config, rows, chosen, rank, ranks, training):
-        batch = rank_batch(config, rows, chosen, rank, ranks, training)
+    def noting_rows(config, rows, chosen, rank, ranks):
+        batch = rank_batch(config, rows, chosen, rank, ranks)
         with open(tmp_path / "rows", "a") as file:
-            if training and dist.get_rank() == 0:
+            if dist.get_rank() == 0:
                 print(chosen.tolist(), file=file)
         return batch
 
@@ -53,8 +53,8 @@ def test_killed_on_two_ranks_and_on_three_and_finished_on_one(shop, tmp_path, mo
         (tmp_path / "rows").unlink()
         return lines
 
-    rank_batch, longer = batch.rank_batch, [*LONGER, "train.max_steps=45"]
-    monkeypatch.setattr(batch, "rank_batch", noting_rows)
+    rank_batch, longer = loader.rank_batch, [*LONGER, "train.max_steps=45"]
+    monkeypatch.setattr(loader, "rank_batch", noting_rows)
     straight, rows = train(shop, *longer, ranks=2, name="straight"), take_rows()
     killed(shop, *longer, "sharding={user: column_wise, tags: data_parallel}", ranks=2, at=13)
     assert take_rows()[:13] == rows[:13]
