@@ -103,7 +103,7 @@ def test_a_sample_resumes_under_its_own_rules_from_a_config_that_names_none(tmp_
 def test_a_warm_start_carries_a_samples_histories_on(name, tmp_path):
     sample = copy_sample(name, tmp_path)
     rows = read_rows(sample / "events.csv")
-    later = [{**row, "time": int(row["time"]) + 1000} for row in rows]
+    later = [{**row, "time": int(row["time"]) + 10**7} for row in rows]
     write_rows(sample / "later.csv", rows[-5:] + later)
     overrides = [f"data.root={sample}", "data.train=later.csv", f"output_dir={tmp_path / 'new'}"]
     overrides.append(f"train.warm_start={sample / 'run'}")

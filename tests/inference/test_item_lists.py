@@ -78,7 +78,8 @@ def test_recent_events_follow_the_history_and_count_as_seen(trained):
     def check(bundle):
         expected = rankings(bundle.predict(whole, k=ALL))
         for row, ranking in zip(whole, expected):
-            assert ranking and not set(ranking) & set(row["past"])
+            assert ranking
+            assert not set(ranking) & set(row["past"])
         assert_same_rankings(rankings(bundle.predict(rows, k=ALL, recent="new")), expected)
         shared = bundle.predict(USERS, k=ALL, recent=ITEMS[:2])
         own = bundle.predict([{**row, "new": ITEMS[:2]} for row in USERS], k=ALL, recent="new")
