@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors import SafetensorError
 
 from recpatch.bundle.input_conversion import InputConverter, as_ids
-from recpatch.bundle.manifest import Manifest
+from recpatch.bundle.loading import read_bundle
 from recpatch.bundle.onnx_graph import onnx_feeds
 from recpatch.bundle.scorer import Scorer
 from recpatch.bundle.similar_items import SimilarItems
@@ -31,17 +30,14 @@ def load(path: str | os.PathLike[str], *, allow_code: bool = False) -> "Bundle":
         allow_code: Import the model, feature and task types of your own that the bundle names.
 
     Returns:
-        The bundle. Its tables stay on disk, and are read as they are needed.
+        One whole model, even if an export replaces it meanwhile. Its tables are checked
+        against their checksums, and then stay on disk.
 
     Raises:
         UserError: The folder is not a bundle, is damaged, or names code that is not allowed.
     """
-    folder = Path(path)
-    manifest = Manifest.load(folder, allow_code)
-    try:
-        return Bundle(Scorer(folder, manifest))
-    except (OSError, SafetensorError, pa.ArrowException, LookupError, RuntimeError) as error:
-        raise UserError(f"{folder} is damaged, or does not fit its model: {error}") from None
+    _, scorer = read_bundle(Path(path), allow_code)
+    return Bundle(scorer)
 
 
 class Bundle:

@@ -1,5 +1,6 @@
 """The files of a bundle, and what `bundle.json` says. No file name comes from the bundle itself."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from recpatch.config.registry import is_own_type, own_types
 from recpatch.config.root import Config
@@ -24,10 +27,22 @@ CONTEXT_FILE = "context.safetensors"
 _ANY_BUNDLE_FILE = re.compile(
     r"bundle\.json|model\.onnx(\.data)?|(dense|fitted|context|table-\d+)\.safetensors"
 )
+# The keys of the other files' checksums, and of the manifest's own. Early bundles have neither.
+_FILE_CHECKSUMS = "xxh3_64"
+_OWN_CHECKSUM = "checksum"
 
 
 def table_file(config: Config, feature: str) -> str:
     return f"table-{list(config.sparse_features).index(feature)}.safetensors"
+
+
+def bundle_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _ANY_BUNDLE_FILE.fullmatch(path.name))
+
+
+def backup_of(folder: Path) -> Path:
+    """Where an export keeps the old bundle until the new one has its name."""
+    return folder.with_name(f".{folder.name}.replaced")
 
 
 def is_bundle_or_empty(folder: Path) -> bool:
@@ -42,15 +57,21 @@ class Manifest:
     step: int
     # Each one's file name and key column. Their rows are in CONTEXT_FILE.
     side_tables: list[tuple[str, str]]
+    # Of a loaded bundle. It covers every file, so it tells one model from another.
+    checksum: str | None = None
 
     def save(self, folder: Path, **measurements: Any) -> None:
+        """Call this last, since it records the checksums of the folder's other files."""
+        others = [path for path in bundle_files(folder) if path.name != MANIFEST_FILE]
         contents = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "config": self.config.model_dump(exclude_none=True, exclude={"train", "sharding"}),
             "side_tables": self.side_tables,
             **measurements,
+            _FILE_CHECKSUMS: {path.name: _file_checksum(path) for path in others},
         }
+        contents[_OWN_CHECKSUM] = _own_checksum(contents)
         (folder / MANIFEST_FILE).write_text(json.dumps(contents, indent=2) + "\n")
 
     @classmethod
@@ -66,6 +87,11 @@ class Manifest:
             version = int(contents["format_version"])
         if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format {version}, which needs a newer recpatch")
+        if _FILE_CHECKSUMS in contents or _OWN_CHECKSUM in contents:
+            with _reporting_damage(path):
+                damage = _find_damage(folder, contents)
+            if damage:
+                raise UserError(f"{folder} is damaged: {damage}")
 
         # Validating the config would import these, so ask first.
         with _reporting_damage(path):
@@ -73,14 +99,38 @@ class Manifest:
         if references and not allow_code:
             raise UserError(
                 f"{folder} would import and run {', '.join(references)}; "
-                "if you trust it, pass allow_code=True"
+                "if you trust it, pass allow_code=True, or --allow-code to `recpatch serve`"
             )
         for reference in references:
             import_object(reference)
 
         with _reporting_damage(path):
             side_tables = [(name, key) for name, key in contents["side_tables"]]
-            return cls(Config.model_validate(contents["config"]), contents["step"], side_tables)
+            config = Config.model_validate(contents["config"])
+            return cls(config, contents["step"], side_tables, contents.get(_OWN_CHECKSUM))
+
+
+def _find_damage(folder: Path, contents: dict[str, Any]) -> str | None:
+    if contents[_OWN_CHECKSUM] != _own_checksum(contents):
+        return f"{MANIFEST_FILE} has the wrong checksum"
+    paths = {path.name: path for path in bundle_files(folder)}
+    for name, checksum in contents[_FILE_CHECKSUMS].items():
+        if name not in paths:
+            return f"it lacks {name!r}"
+        if _file_checksum(paths[name]) != checksum:
+            return f"{name} has the wrong checksum"
+    return None
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
+
+
+def _own_checksum(contents: dict[str, Any]) -> str:
+    """Cover the values and their order, but not the layout, which an editor or git may change."""
+    others = {key: value for key, value in contents.items() if key != _OWN_CHECKSUM}
+    return xxh3_64_hexdigest(json.dumps(others).encode())
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors.torch import load_file
 
 from recpatch.bundle.manifest import CONTEXT_FILE, DENSE_FILE, FITTED_FILE, Manifest, table_file
 from recpatch.bundle.tables import StoredTable
@@ -17,7 +16,7 @@ from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.item_options import ItemOptions
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table import SideTable
-from recpatch.data.mmap_arrays import map_arrays
+from recpatch.data.mmap_arrays import map_read_only_arrays, map_read_only_tensors
 from recpatch.data.rows import Rows
 from recpatch.data.step_items import catalogue_batch, with_query_items
 from recpatch.distributed.rank_group import RankGroup
@@ -38,8 +37,8 @@ class Scorer:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         config = manifest.config
         self.config = config
-        self.encoder = Encoder.load(config, folder / FITTED_FILE)
-        arrays = map_arrays(folder / CONTEXT_FILE)
+        self.encoder = Encoder(config, map_read_only_arrays(folder / FITTED_FILE))
+        arrays = map_read_only_arrays(folder / CONTEXT_FILE)
         self.context = ServingContext.from_arrays(arrays)
         side_tables = [
             SideTable.of(name, key, _deserialize_table(arrays[f"side/{index}"]))
@@ -62,8 +61,10 @@ class Scorer:
         self._spec_by_reader = {name: spec for spec in specs for name in spec.readers}
 
     def _load_dense_weights(self, folder: Path) -> None:
-        state = load_file(folder / DENSE_FILE)
+        state = map_read_only_tensors(folder / DENSE_FILE)
         item_vectors = state.pop(ITEM_VECTORS, None)
+        # A user's model may write to its own buffers.
+        state = {key: tensor.clone() for key, tensor in state.items()}
         of_sequences = [key for key in state if key.startswith(SEQUENCES)]
         self.objective.sequences.load_state_dict(
             {key.removeprefix(SEQUENCES): state.pop(key) for key in of_sequences}, assign=True

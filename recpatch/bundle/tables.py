@@ -1,13 +1,12 @@
-"""An embedding table as a memory-mapped file."""
+"""An embedding table as a file that is mapped into memory, read-only."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
-from recpatch.data.mmap_arrays import create_arrays, map_arrays
+from recpatch.data.mmap_arrays import create_arrays, map_read_only_arrays, map_read_only_tensors
 
 # Tables are converted in blocks of this many rows, so that none has to fit in memory.
 BLOCK_ROWS = 2**16
@@ -21,7 +20,7 @@ class StoredTable(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        tensors = load_file(path)
+        tensors = map_read_only_tensors(path)
         self.weight = nn.Buffer(tensors["weight"])
         self.scale = nn.Buffer(tensors["scale"]) if "scale" in tensors else None
         self.ids = tensors.get("ids")
@@ -57,7 +56,7 @@ class StoredTable(nn.Module):
 
 def quantize(path: Path) -> None:
     """Rewrite a table's file with each row as integers from -127 to 127 and one scale."""
-    source = map_arrays(path)
+    source = map_read_only_arrays(path)
     shape = source["weight"].shape
     layout = {name: (array.shape, array.dtype) for name, array in source.items()}
     layout["weight"] = shape, np.dtype(np.int8)

@@ -3,21 +3,38 @@
 import json
 import math
 import os
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 # The shape and the dtype of each array.
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
+# By the name that NumPy and torch give them.
 _SAFETENSORS_DTYPES = {
     "float64": "F64",
     "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
     "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
     "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
     "uint8": "U8",
+    "bool": "BOOL",
 }
+_DTYPE_NAMES = {code: name for name, code in _SAFETENSORS_DTYPES.items()}
 _ALIGNMENT = 8
 
 
@@ -25,6 +42,37 @@ def map_arrays(path: Path) -> dict[str, np.ndarray]:
     """Map a file's arrays into memory. Changes to them do not reach the file."""
     # This goes through torch, since safetensors' NumPy reader copies the data.
     return {name: tensor.numpy() for name, tensor in load_file(path).items()}
+
+
+def map_read_only_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Linux refuses a map that could be changed, such as safetensors', if it exceeds the memory."""
+    return {name: data.view(dtype).reshape(shape) for name, data, dtype, shape in _map_bytes(path)}
+
+
+def map_read_only_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """torch has no read-only tensors, so writing to one of these kills the process."""
+    tensors = {}
+    for name, data, dtype_name, shape in _map_bytes(path):
+        dtype = getattr(torch, dtype_name)
+        if len(data):
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                tensors[name] = torch.frombuffer(data, dtype=dtype).reshape(shape)
+        else:
+            tensors[name] = torch.empty(shape, dtype=dtype)
+    return tensors
+
+
+def _map_bytes(path: Path) -> Iterator[tuple[str, np.ndarray, str, list[int]]]:
+    """Yield each array's name, bytes, dtype and shape."""
+    with safe_open(path, "numpy") as file:  # It checks the header against the file's size.
+        names = file.keys()
+    mapped = np.asarray(np.memmap(path, np.uint8, "r"))
+    data_start = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
+    index = json.loads(mapped[8:data_start].tobytes())
+    for name in names:
+        start, stop = index[name]["data_offsets"]
+        data = mapped[data_start + start : data_start + stop]
+        yield name, data, _DTYPE_NAMES[index[name]["dtype"]], index[name]["shape"]
 
 
 def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

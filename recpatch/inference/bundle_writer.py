@@ -18,6 +18,7 @@ from recpatch.bundle.manifest import (
     FITTED_FILE,
     ONNX_FILE,
     Manifest,
+    backup_of,
     is_bundle_or_empty,
     portable,
     table_file,
@@ -40,7 +41,7 @@ from recpatch.patches.internal.tables import FREE
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.tasks.evaluation import evaluate
 from recpatch.tasks.objective import Objective
-from recpatch.utils.atomic_io import flush, writing_to
+from recpatch.utils.atomic_io import flush, sole_writer, writing_to
 
 # What the dense model's keys start with in a checkpoint.
 _DENSE_PREFIX = "model.objective.model."
@@ -62,9 +63,7 @@ def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) 
     held_out = next((name for name in sets if name != "train"), None)
 
     measurements: dict[str, Any] = {}
-    with scratch_beside(target) as scratch:
-        folder = scratch / "new"
-        folder.mkdir()
+    with _replacing(target) as folder:
         manifest = write_bundle(run, folder)
         if held_out:
             exact = _metrics(Scorer(folder, manifest), sets[held_out], world)
@@ -80,30 +79,49 @@ def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) 
             raw_sample = run.encoder.fitted.get(RAW_SAMPLE)
             measurements["onnx_error"] = write_onnx(scorer, folder / ONNX_FILE, raw_sample)
         manifest.save(folder, **measurements)
-        _replace_folder(target, folder, backup=scratch / "old")
     return measurements
 
 
-def _replace_folder(target: Path, new: Path, backup: Path) -> None:
-    for file in new.iterdir():
-        flush(file)
-    if target.exists():
-        target.rename(backup)
-    try:
-        new.rename(target)
-    finally:
-        if backup.exists() and not target.exists():
-            backup.rename(target)
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `target` unless the block raises."""
+    with writing_to(target), sole_writer(target), scratch_beside(target) as scratch:
+        _settle_backup(target, trash=scratch / "older")
+        new = scratch / "new"
+        new.mkdir()
+        yield new
+        for path in (*new.iterdir(), new):
+            flush(path)
+        try:
+            if target.exists():
+                target.rename(backup_of(target))
+            new.rename(target)
+            flush(target.parent)
+        finally:
+            _settle_backup(target, trash=scratch / "old")
+
+
+def _settle_backup(target: Path, trash: Path) -> None:
+    """Put the old bundle back, unless a new one has taken its place."""
+    if backup_of(target).exists():
+        backup_of(target).rename(trash if target.exists() else target)
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder on the disk of `path`, since /tmp may be too small for a table."""
-    parent = path.resolve().parent
+    """Yield a temporary folder on the disk of `path`, since /tmp may be too small for a table.
+
+    The caller must be the `sole_writer` of `path`, so what is there already is a killed command's.
+    """
+    folder = path.with_name(f".{path.name}.scratch")
     with writing_to(path):
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=parent) as folder:
-            yield Path(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        try:
+            yield Path(tempfile.mkdtemp(dir=folder))
+        finally:
+            # NFS keeps the old bundle's files for as long as a server here has them mapped.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_bundle(run: TrainedRun, folder: Path) -> Manifest:

@@ -1,8 +1,9 @@
 """Write files so that they are either complete or absent, whenever the process dies."""
 
+import fcntl
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from recpatch.errors import UserError
@@ -23,6 +24,26 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def atomic_write_text(path: Path, text: str) -> None:
     with atomic_write(path) as temporary:
         temporary.write_text(text, "utf-8")
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Create the folder of `path`, and refuse other writers until the block or its process ends."""
+    lock_path = path.with_name(f".{path.name}.writing")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # filelock would leave its file beside the user's output.
+    with lock_path.open("ab") as lock:
+        is_locked = False
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A writer that has just finished has deleted the file that was opened here.
+            is_locked = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
+        if not is_locked:
+            raise UserError(f"another command is writing {path}; wait, or choose another place")
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from recpatch.data.columns.ids import as_text
 from recpatch.errors import UserError
-from recpatch.utils.atomic_io import atomic_write, writing_to
+from recpatch.utils.atomic_io import atomic_write, sole_writer, writing_to
 
 # Text that a spreadsheet may run as a formula. The last four are full-width =, +, - and @.
 _FORMULA = r"^([\t\r\n]|[\s\p{Z}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
@@ -25,14 +25,15 @@ _SIGNED_NUMBER = r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 def table_writer(path: Path) -> Iterator[Callable[[pa.Table], None]]:
     """Yield a function that appends a table to `path`, in the format that its suffix names.
 
-    The file appears, or is replaced, only if the `with` block ends without an error.
+    The file appears, or is replaced, only if the `with` block ends without an error. A second
+    writer to the same path is refused meanwhile.
     """
     suffix = path.suffix.lower()
     if path.is_dir() or suffix not in (".csv", ".parquet", ".pq"):
         raise UserError(f"{path} must be a file that ends in .parquet or .csv")
 
     with writing_to(path), ExitStack() as stack:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(sole_writer(path))
         temporary_path = stack.enter_context(atomic_write(path))
         file = stack.enter_context(temporary_path.open("wb"))
         parquet_writer: Any = None

@@ -1,0 +1,60 @@
+"""Read one whole model from a folder that an export may replace at any moment."""
+
+import os
+from pathlib import Path
+
+import pyarrow as pa
+from safetensors import SafetensorError
+
+from recpatch.bundle.manifest import Manifest, backup_of, bundle_files
+from recpatch.bundle.scorer import Scorer
+from recpatch.errors import UserError
+
+_ATTEMPTS = 5
+# The inode, the size and the time of the last change, of a folder and of each file in it.
+Version = dict[Path, tuple[int, int, int] | None]
+
+
+def read_bundle(path: Path, allow_code: bool) -> tuple[Manifest, Scorer]:
+    """Start over if the folder changes meanwhile, since its files are opened one by one."""
+    for _ in range(_ATTEMPTS):
+        folder = _current_folder(path)
+        before = _version(folder)
+        try:
+            loaded = _read(folder, allow_code)
+        except Exception:
+            if version_of(path) == before:
+                raise
+        else:
+            if _version(folder) == before:
+                return loaded
+    raise UserError(f"{path} changed each of the {_ATTEMPTS} times that it was read; try again")
+
+
+def version_of(path: Path) -> Version:
+    """Return a value that changes whenever the bundle at `path` does."""
+    return _version(_current_folder(path))
+
+
+def _current_folder(path: Path) -> Path:
+    """Follow links once. Between an export's two renames, the old bundle is still the bundle."""
+    folder = Path(os.path.realpath(path))
+    if not os.path.exists(folder) and os.path.exists(backup_of(folder)):
+        return backup_of(folder)
+    return folder
+
+
+def _version(folder: Path) -> Version:
+    try:
+        stats = {path: path.stat() for path in (folder, *bundle_files(folder))}
+    except OSError:  # Reading it will say what is wrong.
+        return {folder: None}
+    return {path: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items()}
+
+
+def _read(folder: Path, allow_code: bool) -> tuple[Manifest, Scorer]:
+    try:
+        manifest = Manifest.load(folder, allow_code)
+        return manifest, Scorer(folder, manifest)
+    except (OSError, SafetensorError, pa.ArrowException, LookupError, RuntimeError) as error:
+        raise UserError(f"{folder} is damaged, or does not fit its model: {error}") from None
