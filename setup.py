@@ -13,6 +13,7 @@ matched_sets = runpy.run_path(str(Path(__file__).parent / "recpatch/install/matc
 pinned = matched_sets["PINNED"]
 
 onnx = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.2"]
+serve = ["fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
 
 setup(
     packages=[*find_packages(include=["recpatch*"]), "recpatch.configs"],
@@ -32,8 +33,10 @@ setup(
         ],
         "onnx": onnx,
         "s3": ["s3fs"],
+        "serve": serve,
         "test": [
             *onnx,
+            *serve,
             "jsonschema>=4.18",
             "moto[s3,server]>=5",
             "pandas>=2",

@@ -15,6 +15,7 @@ _COMMANDS = {
     "predict": inference_commands.predict,
     "export": inference_commands.export,
     "vectors": inference_commands.vectors,
+    "serve": commands.serve,
     "schema": commands.schema,
     "doctor": commands.doctor,
     "data": commands.data,
@@ -139,6 +140,16 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     vectors.add_argument("--table", action="store_true", help="the table's rows, not the tower's")
     _add_items(vectors)
 
+    serve = command("serve", "answer over HTTP with a bundle", "bundles/demo --port 8000")
+    serve.add_argument("bundle", type=Path, metavar="BUNDLE", help="what `recpatch export` wrote")
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="there is no authentication; default: %(default)s"
+    )
+    serve.add_argument(
+        "--port", type=_port, default=8000, metavar="N", help="0 picks one; default: %(default)s"
+    )
+    serve.add_argument("--allow-code", action="store_true", help="import the code that it names")
+
     command("schema", "print a JSON Schema of the config, for editors", "> recpatch.schema.json")
 
     doctor = command("doctor", "check the installation and list the patches", "--fix")
@@ -190,6 +201,12 @@ def _add_nproc(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks to start; default: one a GPU, or else 1",
     )
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 65535, not {text!r}")
+    return int(text)
 
 
 def _positive_int(text: str) -> int:

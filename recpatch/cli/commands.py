@@ -5,6 +5,7 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,18 @@ def check(arguments: Namespace) -> int:
     topology = assumed_topology(arguments.world_size, arguments.device, arguments.memory_gib)
     for paragraph in dry_run(source, topology, slow_progress()):
         print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
+    return 0
+
+
+def serve(arguments: Namespace) -> int:
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise UserError(
+            "serve needs the `serve` extra: pip install fastapi uvicorn prometheus-client"
+        )
+    require("torch")
+    from recpatch.serving.server import serve
+
+    serve(arguments.bundle, arguments.host, arguments.port, arguments.allow_code)
     return 0
 
 

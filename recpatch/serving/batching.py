@@ -1,0 +1,43 @@
+"""Score the requests that arrived while the last ones were scored. None waits for a timer."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from recpatch.serving.reloading import Reloader
+from recpatch.serving.request import MAX_ROWS, PredictRequest
+
+
+class Batcher:
+    def __init__(self, reloader: Reloader) -> None:
+        self._reloader = reloader
+        self._waiting: asyncio.Queue[tuple[PredictRequest, asyncio.Future[bytes | Exception]]]
+        self._waiting = asyncio.Queue()
+
+    async def answer(self, request: PredictRequest) -> bytes:
+        future: asyncio.Future[bytes | Exception] = asyncio.get_running_loop().create_future()
+        self._waiting.put_nowait((request, future))
+        answer = await future
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        # Always the same thread, since torch starts a pool of its own for each.
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            while True:
+                batch = await self._next_batch()
+                requests = [request for request, _ in batch]
+                answers = await loop.run_in_executor(thread, self._reloader.model.answer, requests)
+                for (_, future), answer in zip(batch, answers, strict=True):
+                    if not future.cancelled():
+                        future.set_result(answer)
+
+    async def _next_batch(self) -> list[tuple[PredictRequest, asyncio.Future[bytes | Exception]]]:
+        batch = [await self._waiting.get()]
+        rows = len(batch[0][0].rows)
+        while rows < MAX_ROWS and not self._waiting.empty():
+            request, future = self._waiting.get_nowait()
+            batch.append((request, future))
+            rows += len(request.rows)
+        return batch

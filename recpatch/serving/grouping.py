@@ -1,0 +1,122 @@
+"""Decide which requests can share a call of `Bundle.predict` and still get their own answers.
+
+`predict` gives a column one type, and judges a left-out or misspelt key by all of its rows. So
+requests go together only if they have the same keys, and the same types under each.
+"""
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from recpatch.config.root import Config
+from recpatch.data.io.base import folded
+from recpatch.data.io.source import wanted_columns
+from recpatch.serving.request import ID_OPTIONS, MAX_ROWS, PredictRequest
+
+# The keys under which requests with different lists of ids carry them in one call.
+_OPTION_COLUMNS = {name: f"request.{name}" for name in ID_OPTIONS}
+# A time such as 20240131 is a date, unless another row's is a count of seconds.
+_DIGITS_OF_A_DATE = re.compile(r"(?<![\d.])(19|20)\d{6}(\d{4}|\d{6})?(?!\d)")
+
+
+@dataclass
+class _Group:
+    # The keys of the rows, and the options.
+    layout: Hashable
+    # By key, and by whether it is that of a list's values. A null has no type.
+    types: dict[tuple[str, bool], type]
+    rows: int
+    positions: list[int]
+
+    def accepts(self, other: "_Group") -> bool:
+        return (
+            self.layout == other.layout
+            and self.rows + other.rows <= MAX_ROWS
+            and all(self.types.get(place, kind) is kind for place, kind in other.types.items())
+        )
+
+    def add(self, other: "_Group") -> None:
+        self.types |= other.types
+        self.rows += other.rows
+        self.positions += other.positions
+
+
+class RequestGrouper:
+    def __init__(self, config: Config) -> None:
+        # 2 and 2.5 in one column are read as text, which is harmless without a decimal comma.
+        self._number_columns = () if config.data.format.decimal else wanted_columns(config).numeric
+        times = [column for column, kind in config.model.raw_columns.items() if kind == "time"]
+        if config.data.history and config.data.history.time:
+            times.append(config.data.history.time)
+        self._time_columns = tuple(map(folded, times))
+
+    def group(self, requests: list[PredictRequest]) -> list[list[int]]:
+        """Return the positions of the requests of each call."""
+        if len(requests) == 1:
+            return [[0]]
+        groups: list[_Group] = []
+        alone = []
+        for position, request in enumerate(requests):
+            new = self._group_of(request, position)
+            if new is None:
+                alone.append([position])
+            elif group := next((group for group in groups if group.accepts(new)), None):
+                group.add(new)
+            else:
+                groups.append(new)
+        return [group.positions for group in groups] + alone
+
+    def _group_of(self, request: PredictRequest, position: int) -> _Group | None:
+        """Return None for a request that needs a call of its own."""
+        keys = frozenset().union(*request.rows)
+        has_lists = any(isinstance(value, list) for value in request.options.values())
+        if (has_lists and len(request.rows) > 1) or not keys.isdisjoint(_OPTION_COLUMNS.values()):
+            return None
+        if self._has_digits_of_a_date(request):
+            return None
+        rows, options = _lists_as_columns(request)
+        types: dict[tuple[str, bool], type] = {}
+        for place, kind in self._types(rows):
+            if types.setdefault(place, kind) is not kind:
+                return None
+        return _Group((keys, options), types, len(rows), [position])
+
+    def _types(self, rows: list[dict[str, Any]]) -> Iterator[tuple[tuple[str, bool], type]]:
+        for row in rows:
+            for key, value in row.items():
+                if value is not None:
+                    yield (key, False), self._as_read(key, type(value))
+                if isinstance(value, list):
+                    for kind in set(map(type, value)) - {type(None)}:
+                        yield (key, True), self._as_read(key, kind)
+
+    def _as_read(self, key: str, kind: type) -> type:
+        return float if kind is int and key in self._number_columns else kind
+
+    def _has_digits_of_a_date(self, request: PredictRequest) -> bool:
+        # The times of a history's events are under HISTORY.COLUMN.
+        return bool(self._time_columns) and any(
+            _DIGITS_OF_A_DATE.search(str(value))
+            for row in request.rows
+            for key, value in row.items()
+            if folded(key).endswith(self._time_columns)
+        )
+
+
+def merge(requests: list[PredictRequest]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Return the rows and the keywords of one call for the requests of a group."""
+    if len(requests) == 1:
+        return requests[0].rows, requests[0].options
+    parts = [_lists_as_columns(request) for request in requests]
+    _, options = parts[0]
+    return [row for rows, _ in parts for row in rows], options
+
+
+def _lists_as_columns(request: PredictRequest) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    options, columns = request.options, {}
+    for name, column in _OPTION_COLUMNS.items():
+        if isinstance(options.get(name), list):
+            columns[column] = options[name]
+            options[name] = column
+    return [row | columns for row in request.rows], options

@@ -1,0 +1,47 @@
+"""Keep the newest whole model of a bundle's folder."""
+
+import asyncio
+from pathlib import Path
+
+from recpatch.bundle.loading import version_of
+from recpatch.serving.metrics import Metrics
+from recpatch.serving.served_model import ServedModel
+from recpatch.utils.exit_codes import print_error
+from recpatch.utils.formatting import printable
+
+_POLL_S = 0.5
+
+
+class Reloader:
+    def __init__(self, path: Path, allow_code: bool, metrics: Metrics) -> None:
+        self._path = path
+        self._allow_code = allow_code
+        self._metrics = metrics
+        # Taken before each load, so that no change during it is missed.
+        self._version = version_of(path)
+        self.model = ServedModel(path, allow_code, metrics)
+        # Why the folder's bundle is not the one that is served.
+        self.error: str | None = None
+        metrics.step.set_function(lambda: self.model.manifest.step)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await asyncio.to_thread(self._reload_if_changed)
+
+    def _reload_if_changed(self) -> None:
+        version = version_of(self._path)
+        if version == self._version:
+            return
+        self._version = version
+        try:
+            self.model = ServedModel(self._path, self._allow_code, self._metrics)
+        except Exception as error:  # A user's own model may raise anything.
+            print_error(RuntimeError(f"keeping the old model: {error}"))
+            self._metrics.reloads.labels("failed").inc()
+            self.error = str(error) or repr(error)
+        else:
+            step = self.model.manifest.step
+            print(printable(f"Took up the model of step {step:,} from {self._path}"), flush=True)
+            self._metrics.reloads.labels("loaded").inc()
+            self.error = None

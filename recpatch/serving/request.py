@@ -1,0 +1,75 @@
+"""The body of `POST /predict`, and its limits."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from recpatch.errors import UserError, suggest
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_ROWS = 1000
+MAX_KEYS = 2000
+MAX_K = 1000
+MAX_LIST_LENGTH = 10_000
+
+ID_OPTIONS = ("exclude", "candidates", "recent")
+_LIST_OR_COLUMN = "A list of raw ids for all rows, or the key of a list in each row."
+_IdOption = list[int | str] | str | None
+
+
+class PredictRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    rows: Annotated[list[dict[str, Any]], Field(max_length=MAX_ROWS)]
+    k: int | None = Field(None, ge=1, le=MAX_K, description="For retrieval: the items to find.")
+    exclude: _IdOption = Field(None, description=f"Items to leave out. {_LIST_OR_COLUMN}")
+    candidates: _IdOption = Field(None, description=f"The only items to rank. {_LIST_OR_COLUMN}")
+    recent: _IdOption = Field(None, description=f"Events since the export. {_LIST_OR_COLUMN}")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords for `Bundle.predict`."""
+        values = {name: getattr(self, name) for name in ("k", *ID_OPTIONS)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def parse_request(body: bytes) -> PredictRequest:
+    """Raise a UserError that names the field, unless the body is well formed and within limits."""
+    try:
+        request = PredictRequest.model_validate_json(body)
+    except ValidationError as error:
+        raise UserError(_describe(error)) from None
+    for name, value in request.options.items():
+        if problem := _problem_with(value):
+            raise UserError(f"{name}: {problem}")
+    if len(set().union(*request.rows)) > MAX_KEYS:
+        raise UserError(f"rows: they may have at most {MAX_KEYS:,} different keys")
+    for number, row in enumerate(request.rows, start=1):
+        for key, value in row.items():
+            if problem := _problem_with(value):
+                raise UserError(f"row {number}, column {key!r:.80}: {problem}")
+    return request
+
+
+def _problem_with(value: Any) -> str | None:
+    if isinstance(value, dict):
+        return "must be a single value or a list, not an object"
+    if isinstance(value, list):
+        if len(value) > MAX_LIST_LENGTH:
+            return f"a list may have at most {MAX_LIST_LENGTH:,} values"
+        if not {list, dict}.isdisjoint(map(type, value)):
+            return "a list may hold only single values"
+    return None
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors(include_input=False)[0]
+    field, *place = first["loc"] or ["body"]
+    if first["type"] == "extra_forbidden":
+        name = str(field)[:80]
+        return f"there is no field {name!r}; {suggest(name, PredictRequest.model_fields)}"
+    if field in ID_OPTIONS:
+        return f"{field}: must be a list of ids, as text or whole numbers, or the name of a column"
+    if place:
+        return f"rows: row {int(place[0]) + 1} must be an object"
+    return f"{field}: {first['msg']}"
