@@ -1,6 +1,10 @@
 """Read one whole model from a folder that an export may replace at any moment."""
 
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,13 +19,16 @@ _ATTEMPTS = 5
 Version = dict[Path, tuple[int, int, int] | None]
 
 
-def read_bundle(path: Path, allow_code: bool) -> tuple[Manifest, Scorer]:
-    """Start over if the folder changes meanwhile, since its files are opened one by one."""
+def read_bundle(path: Path, allow_code: bool, copy: bool = False) -> tuple[Manifest, Scorer]:
+    """Start over if the folder changes meanwhile, since its files are opened one by one.
+
+    With `copy`, the model maps copies of the files, so that writing over them cannot change it.
+    """
     for _ in range(_ATTEMPTS):
         folder = _current_folder(path)
         before = _version(folder)
         try:
-            loaded = _read(folder, allow_code)
+            loaded = _read(folder, allow_code, copy)
         except Exception:
             if version_of(path) == before:
                 raise
@@ -52,9 +59,26 @@ def _version(folder: Path) -> Version:
     return {path: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items()}
 
 
-def _read(folder: Path, allow_code: bool) -> tuple[Manifest, Scorer]:
+def _read(folder: Path, allow_code: bool, copy: bool) -> tuple[Manifest, Scorer]:
     try:
         manifest = Manifest.load(folder, allow_code)
-        return manifest, Scorer(folder, manifest)
+        with _temporary_copy(folder) if copy else nullcontext(folder) as source:
+            return manifest, Scorer(source, manifest)
     except (OSError, SafetensorError, pa.ArrowException, LookupError, RuntimeError) as error:
         raise UserError(f"{folder} is damaged, or does not fit its model: {error}") from None
+
+
+@contextmanager
+def _temporary_copy(folder: Path) -> Iterator[Path]:
+    """The files lose their names after the block, and their space when the last map of them goes."""
+    with ExitStack() as stack:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="recpatch-", ignore_cleanup_errors=True)
+            copy = Path(stack.enter_context(temporary))
+            for path in folder.glob("*.safetensors"):
+                shutil.copyfile(path, copy / path.name)
+        except OSError as error:
+            raise UserError(
+                f"cannot copy {folder} to a temporary folder: {error}; TMPDIR chooses its place"
+            ) from None
+        yield copy

@@ -28,10 +28,16 @@ class Batcher:
             while True:
                 batch = await self._next_batch()
                 requests = [request for request, _ in batch]
-                answers = await loop.run_in_executor(thread, self._reloader.model.answer, requests)
+                answers = await loop.run_in_executor(thread, self._score, requests)
                 for (_, future), answer in zip(batch, answers, strict=True):
                     if not future.cancelled():
                         future.set_result(answer)
+
+    def _score(self, requests: list[PredictRequest]) -> list[bytes | Exception]:
+        try:
+            return self._reloader.model.answer(requests)
+        except Exception as error:  # If `run` ended, every later request would wait for ever.
+            return [error] * len(requests)
 
     async def _next_batch(self) -> list[tuple[PredictRequest, asyncio.Future[bytes | Exception]]]:
         batch = [await self._waiting.get()]

@@ -15,7 +15,8 @@ from recpatch.data.io.source import wanted_columns
 from recpatch.serving.request import ID_OPTIONS, MAX_ROWS, PredictRequest
 
 # The keys under which requests with different lists of ids carry them in one call.
-_OPTION_COLUMNS = {name: f"request.{name}" for name in ID_OPTIONS}
+_OPTION_PREFIX = "request."
+_OPTION_COLUMNS = {name: _OPTION_PREFIX + name for name in ID_OPTIONS}
 # A time such as 20240131 is a date, unless another row's is a count of seconds.
 _DIGITS_OF_A_DATE = re.compile(r"(?<![\d.])(19|20)\d{6}(\d{4}|\d{6})?(?!\d)")
 
@@ -71,9 +72,13 @@ class RequestGrouper:
         """Return None for a request that needs a call of its own."""
         keys = frozenset().union(*request.rows)
         has_lists = any(isinstance(value, list) for value in request.options.values())
-        if (has_lists and len(request.rows) > 1) or not keys.isdisjoint(_OPTION_COLUMNS.values()):
+        # One list for many rows is cheaper as it is than as a column.
+        if has_lists and len(request.rows) != 1:
             return None
-        if self._has_digits_of_a_date(request):
+        columns = [*keys, *(value for value in request.options.values() if isinstance(value, str))]
+        if any(folded(column).startswith(_OPTION_PREFIX) for column in columns):
+            return None
+        if not keys or self._has_digits_of_a_date(request):
             return None
         rows, options = _lists_as_columns(request)
         types: dict[tuple[str, bool], type] = {}

@@ -35,7 +35,7 @@ def docs_page() -> str:
 def predict_operation(model: ServedModel) -> dict[str, Any]:
     needed = model.bundle.columns
     inputs = {name: _VALUE | {"description": _NEEDED} for name in needed}
-    for name in getattr(model.bundle, "optional_columns", []):
+    for name in model.bundle.optional_columns:
         inputs[name] = _VALUE | {"description": "Optional."}
     request = PredictRequest.model_json_schema()
     request["properties"]["rows"]["items"]["properties"] = inputs

@@ -1,6 +1,9 @@
 """Keep the newest whole model of a bundle's folder."""
 
 import asyncio
+import gc
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from recpatch.bundle.loading import version_of
@@ -22,12 +25,18 @@ class Reloader:
         self.model = ServedModel(path, allow_code, metrics)
         # Why the folder's bundle is not the one that is served.
         self.error: str | None = None
+        self._has_dropped_model = False
         metrics.step.set_function(lambda: self.model.manifest.step)
 
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_POLL_S)
-            await asyncio.to_thread(self._reload_if_changed)
+            if self._has_dropped_model:
+                # Its reference cycles would keep its files on the disk.
+                self._has_dropped_model = False
+                gc.collect()
+            with suppress(OSError):  # A log that nobody reads any more must not end the watch.
+                await asyncio.to_thread(self._reload_if_changed)
 
     def _reload_if_changed(self) -> None:
         version = version_of(self._path)
@@ -35,13 +44,15 @@ class Reloader:
             return
         self._version = version
         try:
-            self.model = ServedModel(self._path, self._allow_code, self._metrics)
+            model = ServedModel(self._path, self._allow_code, self._metrics)
         except Exception as error:  # A user's own model may raise anything.
-            print_error(RuntimeError(f"keeping the old model: {error}"))
             self._metrics.reloads.labels("failed").inc()
             self.error = str(error) or repr(error)
+            print_error(RuntimeError(f"keeping the old model: {self.error}"))
         else:
-            step = self.model.manifest.step
-            print(printable(f"Took up the model of step {step:,} from {self._path}"), flush=True)
+            weakref.finalize(self.model, setattr, self, "_has_dropped_model", True)
             self._metrics.reloads.labels("loaded").inc()
             self.error = None
+            self.model = model
+            step = model.manifest.step
+            print(printable(f"Took up the model of step {step:,} from {self._path}"), flush=True)

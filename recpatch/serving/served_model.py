@@ -16,7 +16,8 @@ from recpatch.serving.request import PredictRequest
 
 class ServedModel:
     def __init__(self, path: Path, allow_code: bool, metrics: Metrics) -> None:
-        self.manifest, scorer = read_bundle(path, allow_code)
+        # `cp` writes into the old files, which would change or crash a model that maps them.
+        self.manifest, scorer = read_bundle(path, allow_code, copy=True)
         self.bundle = Bundle(scorer)
         self.output_schema: pa.Schema = self.bundle.predict([]).schema
         self._grouper = RequestGrouper(scorer.config)

@@ -1,5 +1,6 @@
 """Listen, load the bundle, and answer until a signal comes."""
 
+import gc
 import signal
 import socket
 import sys
@@ -21,6 +22,10 @@ _SHUTDOWN_S = 25
 
 
 def serve(path: Path, host: str, port: int, allow_code: bool) -> None:
+    # Collections then skip torch's million objects, and do not stall requests.
+    gc.freeze()
+    # Stopping during the first load must remove its temporary files.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(host, port) as listener:
         metrics = Metrics()
         reloader = Reloader(path, allow_code, metrics)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from tests.support.processes import started
 from tests.support.runs import command, train
+from tests.support.servers import running_server
 
 _FUNCTIONS_OF_A_FILE_THAT_TRAINS = 3
 
@@ -33,4 +34,4 @@ def _is_slow(item):
     if item.get_closest_marker("slow") or "real_data" in item.fixturenames:
         return True
     used_names = item.function.__code__.co_names
-    return command.__name__ in used_names or started.__name__ in used_names
+    return any(start.__name__ in used_names for start in (command, started, running_server))
