@@ -70,7 +70,7 @@ def _read(folder: Path, allow_code: bool, copy: bool) -> tuple[Manifest, Scorer]
 
 @contextmanager
 def _temporary_copy(folder: Path) -> Iterator[Path]:
-    """The files lose their names after the block, and their space when the last map of them goes."""
+    """The files are deleted after the block, and free their space once nothing maps them."""
     with ExitStack() as stack:
         try:
             temporary = tempfile.TemporaryDirectory(prefix="recpatch-", ignore_cleanup_errors=True)

@@ -5,7 +5,7 @@ requests go together only if they have the same keys, and the same types under e
 """
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ _DIGITS_OF_A_DATE = re.compile(r"(?<![\d.])(19|20)\d{6}(\d{4}|\d{6})?(?!\d)")
 @dataclass
 class _Group:
     # The keys of the rows, and the options.
-    layout: Hashable
+    layout: tuple[frozenset[str], dict[str, Any]]
     # By key, and by whether it is that of a list's values. A null has no type.
     types: dict[tuple[str, bool], type]
     rows: int

@@ -24,7 +24,14 @@ _LAZY_TORCH_MODULES = [
     "torch.utils.serialization",
 ]
 # These run the command, or load large libraries that few tests need.
-_NOT_PRELOADED = ("__main__", "charts", "onnx_export")
+_NOT_PRELOADED = (
+    "__main__",
+    "charts",
+    "onnx_export",
+    "serving.app",
+    "serving.openapi",
+    "serving.server",
+)
 _PACKAGES_THAT_USE_TORCHREC = ("torchrec", "fbgemm_gpu", "recpatch", "tests", "examples")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

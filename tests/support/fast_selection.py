@@ -31,7 +31,7 @@ def select_fast(items):
 
 def _is_slow(item):
     """A test is slow if it is marked so, reads the real data, or runs a command of its own."""
-    if item.get_closest_marker("slow") or "real_data" in item.fixturenames:
+    if item.get_closest_marker("slow") or {"real_data", "server_of"} & set(item.fixturenames):
         return True
     used_names = item.function.__code__.co_names
     return any(start.__name__ in used_names for start in (command, started, running_server))
