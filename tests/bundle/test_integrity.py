@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import sys
 import warnings
@@ -63,6 +64,15 @@ def test_damage_to_any_file_is_found(tmp_path):
     assert scores(folder) == scores(SAMPLES / "bundle")
     manifest.write_text(manifest.read_text().replace("xxh3_64", "xxh3_65"))
     assert "is damaged" in mistake(recpatch.load, folder)
+
+
+def test_checksums_that_were_written_earlier_still_hold(tmp_path):
+    folder = shutil.copytree(SAMPLES / "bundle", tmp_path / "b")
+    shutil.copyfile(SAMPLES / "bundle_with_checksums.json", folder / "bundle.json")
+    assert scores(folder) == scores(SAMPLES / "bundle")
+    table = folder / "table-1.safetensors"
+    table.write_bytes(table.read_bytes()[:-8] + bytes(8))
+    assert "table-1.safetensors has the wrong checksum" in mistake(recpatch.load, folder)
 
 
 @pytest.mark.parametrize("checksums", [False, True])
