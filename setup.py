@@ -13,7 +13,14 @@ matched_sets = runpy.run_path(str(Path(__file__).parent / "recpatch/install/matc
 pinned = matched_sets["PINNED"]
 
 onnx = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.2"]
-serve = ["fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"]
+# uvicorn uses httptools and uvloop if they are there, and is much slower without.
+serve = [
+    "fastapi>=0.115",
+    "httptools>=0.6",
+    "prometheus-client>=0.20",
+    "uvicorn>=0.30",
+    "uvloop>=0.19",
+]
 
 setup(
     packages=[*find_packages(include=["recpatch*"]), "recpatch.configs"],

@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path, nargs="?")
     parser.add_argument("rows", type=Path, nargs="?", help="a JSON object on each line")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=3)
     arguments = parser.parse_args()
     if arguments.bundle and not arguments.rows:

@@ -58,7 +58,8 @@ def check(arguments: Namespace) -> int:
 def serve(arguments: Namespace) -> int:
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise UserError(
-            "serve needs the `serve` extra: pip install fastapi uvicorn prometheus-client"
+            "serve needs the `serve` extra: "
+            "pip install fastapi httptools prometheus-client uvicorn uvloop"
         )
     require("torch")
     from recpatch.serving.server import serve

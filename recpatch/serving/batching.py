@@ -6,6 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from recpatch.serving.reloading import Reloader
 from recpatch.serving.request import MAX_ROWS, PredictRequest
 
+# Turns of the event loop for a request to get from its socket to the queue. Without waiting for
+# them, the clients split into two groups that alternate, and batches are much smaller.
+_IDLE_TURNS = 4
+
 
 class Batcher:
     def __init__(self, reloader: Reloader) -> None:
@@ -42,8 +46,14 @@ class Batcher:
     async def _next_batch(self) -> list[tuple[PredictRequest, asyncio.Future[bytes | Exception]]]:
         batch = [await self._waiting.get()]
         rows = len(batch[0][0].rows)
-        while rows < MAX_ROWS and not self._waiting.empty():
-            request, future = self._waiting.get_nowait()
-            batch.append((request, future))
-            rows += len(request.rows)
+        idle_turns = 0
+        while rows < MAX_ROWS and idle_turns < _IDLE_TURNS:
+            if self._waiting.empty():
+                idle_turns += 1
+                await asyncio.sleep(0)
+            else:
+                idle_turns = 0
+                request, future = self._waiting.get_nowait()
+                batch.append((request, future))
+                rows += len(request.rows) or 1
         return batch
