@@ -61,18 +61,23 @@ def test_new_exports_are_taken_up_under_load(tmp_path):
     expected = [answer_of(folder), answer_of(SAMPLES / "bundle"), answer_of(third)]
     temporary = tmp_path / "temporary"
     temporary.mkdir()
+    served = tmp_path / "served"
+    served.symlink_to(folder)
 
-    with running_server(folder, TMPDIR=str(temporary)) as server:
+    with running_server(served, TMPDIR=str(temporary)) as server:
         with clients(server) as answers:
 
             def wait_for_model(index):
                 wait_until(lambda: all(got[-1:] == [expected[index]] for got in answers), 60)
-                assert server.health()["checksum"] == checksum_of(folder)
+                assert server.health()["checksum"] == checksum_of(served)
 
             wait_for_model(0)
             assert cli("export", SAMPLES / "run", folder, "--set", f"data.root={SAMPLES}") == 0
             wait_for_model(1)
-            swap_in(third, folder)
+            # As when bundles are kept by date.
+            link = tmp_path / "link"
+            link.symlink_to(third)
+            link.replace(served)
             wait_for_model(2)
 
         for received in answers:
