@@ -17,7 +17,7 @@ from recpatch.serving.batching import Batcher
 from recpatch.serving.metrics import Metrics
 from recpatch.serving.openapi import docs_page, predict_operation
 from recpatch.serving.reloading import Reloader
-from recpatch.serving.request import MAX_BODY_BYTES, parse_request
+from recpatch.serving.request import MAX_BODY_BYTES, PredictRequest, parse_request
 
 
 def create_app(reloader: Reloader, metrics: Metrics) -> FastAPI:
@@ -46,6 +46,7 @@ def create_app(reloader: Reloader, metrics: Metrics) -> FastAPI:
     # A plain route, since it has no parameters for FastAPI to spend time on.
     app.add_route("/predict", predict, methods=["POST"])
 
+    @app.head("/health", include_in_schema=False)  # Some load balancers probe with it.
     @app.get("/health", summary="Say which model is served")
     async def health() -> dict[str, Any]:
         manifest = reloader.model.manifest
@@ -71,18 +72,32 @@ def create_app(reloader: Reloader, metrics: Metrics) -> FastAPI:
 
 
 async def _answer(request: Request, batcher: Batcher) -> Response:
-    body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                return _refusal(413, f"body: it may have at most {MAX_BODY_BYTES:,} bytes")
-        answer = await batcher.answer(parse_request(bytes(body)))
+        body = await _read_body(request)
+        if body is None:
+            return _refusal(413, f"body: it may have at most {MAX_BODY_BYTES:,} bytes")
+        for name in request.query_params:
+            if name in PredictRequest.model_fields:
+                return _refusal(422, f"{name}: it goes in the body, not in the URL")
+        answer = await batcher.answer(parse_request(body))
     except ClientDisconnect:
         return _refusal(400, "body: it was cut short")
     except UserError as error:
         return _refusal(422, str(error))
     return Response(answer, media_type="application/json")
+
+
+async def _read_body(request: Request) -> bytes | None:
+    """Return None if it is too large.
+
+    Even then it is read to its end, or a client that is still sending might get a reset connection
+    instead of the refusal.
+    """
+    body = bytearray()
+    async for chunk in request.stream():
+        if len(body) <= MAX_BODY_BYTES:
+            body += chunk
+    return bytes(body) if len(body) <= MAX_BODY_BYTES else None
 
 
 def _refusal(status: int, detail: str) -> Response:

@@ -25,7 +25,8 @@ _DIGITS_OF_A_DATE = re.compile(r"(?<![\d.])(19|20)\d{6}(\d{4}|\d{6})?(?!\d)")
 class _Group:
     # The keys of the rows, and the options.
     layout: tuple[frozenset[str], dict[str, Any]]
-    # By key, and by whether it is that of a list's values. A null has no type.
+    # By (key, False) for a key's values, and by (key, True) for those within its lists.
+    # A null has no type.
     types: dict[tuple[str, bool], type]
     rows: int
     positions: list[int]
@@ -45,7 +46,8 @@ class _Group:
 
 class RequestGrouper:
     def __init__(self, config: Config) -> None:
-        # 2 and 2.5 in one column are read as text, which is harmless without a decimal comma.
+        # In these columns a request with 2 may join one with 2.5. The mix is read as text, which
+        # changes no value unless the data has a decimal mark of its own.
         self._number_columns = () if config.data.format.decimal else wanted_columns(config).numeric
         times = [column for column, kind in config.model.raw_columns.items() if kind == "time"]
         if config.data.history and config.data.history.time:

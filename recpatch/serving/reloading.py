@@ -17,7 +17,8 @@ _POLL_S = 0.5
 
 class Reloader:
     def __init__(self, path: Path, allow_code: bool, metrics: Metrics) -> None:
-        self._path = path
+        # An export may replace the working folder, and a relative path would then lead nowhere.
+        self._path = path.absolute()
         self._allow_code = allow_code
         self._metrics = metrics
         # Taken before each load, so that no change during it is missed.
@@ -36,9 +37,9 @@ class Reloader:
                 self._has_dropped_model = False
                 gc.collect()
             with suppress(OSError):  # A log that nobody reads any more must not end the watch.
-                await asyncio.to_thread(self._reload_if_changed)
+                await asyncio.to_thread(self.reload_if_changed)
 
-    def _reload_if_changed(self) -> None:
+    def reload_if_changed(self) -> None:
         version = version_of(self._path)
         if version == self._version:
             return

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import warnings
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def serve(path: Path, host: str, port: int, allow_code: bool) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    if not host:  # As from a variable that is not set. Python would listen on every address.
+        raise UserError("--host is empty; give an address, or leave it out for 127.0.0.1")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -64,11 +67,15 @@ def _url(listener: socket.socket) -> str:
 
 
 def _note_warnings_about_requests() -> None:
-    """They quote a client's keys, and Python would remember each text for good."""
+    """Print each warning once, but remember only the latest.
+
+    Warnings quote a client's keys, so Python's own record of them would grow without end.
+    """
 
     @lru_cache(maxsize=1024)
     def note(text: str) -> None:
-        print(printable(f"Note: {text}"), file=sys.stderr, flush=True)
+        with suppress(OSError):  # A log that cannot be written must not fail the request.
+            print(printable(f"Note: {text}"), file=sys.stderr, flush=True)
 
     warnings.filterwarnings("always", category=UserWarning, module="recpatch")
     warnings.showwarning = lambda message, *_, **__: note(str(message)[:500])

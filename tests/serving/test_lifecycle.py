@@ -1,5 +1,6 @@
 """Starting, taking up a new export, and stopping."""
 
+import io
 import json
 import os
 import resource
@@ -9,17 +10,21 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 
-from recpatch.serving.server import serve
+import recpatch
+from recpatch.serving.metrics import Metrics
+from recpatch.serving.reloading import Reloader
+from recpatch.serving.server import _note_warnings_about_requests, serve
 from tests.serving.oracle import answers_alone, up_to_rounding
 from tests.support.bundles import SAMPLES, copy_bundle, swap_in
 from tests.support.commands import cli
 from tests.support.processes import wait_until
+from tests.support.ranks import on_ranks
 from tests.support.runs import mistake
 from tests.support.servers import read_answer, running_server
 
@@ -129,6 +134,21 @@ def test_the_old_model_stays_until_the_folder_holds_a_whole_one(tmp_path):
         assert "next_item" in server.get("/openapi.json")
 
 
+def test_a_bundle_that_is_served_from_within_is_followed(tmp_path):
+    folder = copy_bundle(tmp_path / "b")
+    new = copy_bundle(tmp_path / "new", scale=2)
+    expected = checksum_of(new)
+
+    def checksum_after_an_export():
+        os.chdir(folder)
+        reloader = Reloader(Path("."), allow_code=False, metrics=Metrics())
+        swap_in(new, folder)
+        reloader.reload_if_changed()
+        return reloader.model.manifest.checksum
+
+    assert on_ranks(0, checksum_after_an_export) == [expected]
+
+
 def test_sigterm_finishes_the_requests_in_progress():
     with running_server(SAMPLES / "bundle") as server, server.connect() as connection:
         assert server.url.startswith("http://127.0.0.1:")
@@ -178,11 +198,27 @@ def test_no_room_for_the_copy_is_not_blamed_on_the_bundle():
     assert "TMPDIR" in message
 
 
+def test_a_full_log_does_not_fail_a_request_that_gets_a_warning():
+    def predict():
+        _note_warnings_about_requests()
+        bundle = recpatch.load(SAMPLES / "bundle")
+        rows = [row | {"pasts": [1]} for row in BODY["rows"]]
+        with io.TextIOWrapper(io.FileIO("/dev/full", "w")) as log, redirect_stderr(log):
+            return {"rows": bundle.predict(rows).to_pylist()}
+
+    assert on_ranks(0, predict) == [answer_of(SAMPLES / "bundle")]
+
+
 def test_a_port_in_use_is_refused(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         message = refusal("serve", SAMPLES / "bundle", "--port", port)
     assert f"cannot listen on 127.0.0.1, port {port}: Address already in use" in message
+
+
+def test_an_empty_host_does_not_mean_every_address(refusal, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", None)
+    assert "--host is empty" in refusal("serve", SAMPLES / "bundle", "--host", "", "--port", 0)
 
 
 @pytest.mark.parametrize("module", ["fastapi", "uvicorn", "prometheus_client"])

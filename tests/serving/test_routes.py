@@ -1,4 +1,6 @@
 import json
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import jsonschema
 import pytest
@@ -82,6 +84,22 @@ def test_each_limit_is_where_the_manual_says(refusal, server_of):
     assert answer["detail"].startswith(refusal)
 
 
+def test_a_client_that_reads_only_after_sending_learns_that_its_body_is_too_large(server_of):
+    with pytest.raises(HTTPError) as caught:
+        urlopen(f"{server_of('two_tower').url}/predict", bytes(2**25), timeout=60)
+    with caught.value as response:
+        assert response.status == 413
+
+
+def test_an_option_in_the_url_is_refused_and_not_ignored(server_of):
+    body = json.dumps({"rows": [ROW]}).encode()
+    with pytest.raises(HTTPError) as caught:
+        urlopen(f"{server_of('two_tower').url}/predict?exclude=i1", body, timeout=60)
+    with caught.value as response:
+        assert response.status == 422
+        assert json.load(response)["detail"] == "exclude: it goes in the body, not in the URL"
+
+
 @pytest.mark.parametrize(
     ("sample", "columns"),
     [
@@ -109,6 +127,8 @@ def test_openapi_describes_the_bundles_columns(sample, columns, server_of):
 def test_health_and_metrics(server_of):
     server = server_of("two_tower")
     assert server.health() == {"status": "ok", "step": 6, "checksum": None, "reload_error": None}
+    with urlopen(Request(f"{server.url}/health", method="HEAD"), timeout=60) as response:
+        assert response.status == 200
 
     def counts():
         return [
