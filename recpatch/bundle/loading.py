@@ -64,6 +64,8 @@ def _read(folder: Path, allow_code: bool, copy: bool) -> tuple[Manifest, Scorer]
         manifest = Manifest.load(folder, allow_code)
         with _temporary_copy(folder) if copy else nullcontext(folder) as source:
             return manifest, Scorer(source, manifest)
+    except PermissionError as error:
+        raise UserError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     except (OSError, SafetensorError, pa.ArrowException, LookupError, RuntimeError) as error:
         raise UserError(f"{folder} is damaged, or does not fit its model: {error}") from None
 

@@ -115,10 +115,11 @@ def _find_damage(folder: Path, contents: dict[str, Any]) -> str | None:
         return f"{MANIFEST_FILE} has the wrong checksum"
     paths = {path.name: path for path in bundle_files(folder)}
     for name, checksum in contents[_FILE_CHECKSUMS].items():
-        if name not in paths:
+        if name in paths:
+            if _file_checksum(paths[name]) != checksum:
+                return f"{name} has the wrong checksum"
+        elif not name.startswith(ONNX_FILE):  # A load does not need it, so it may be moved away.
             return f"it lacks {name!r}"
-        if _file_checksum(paths[name]) != checksum:
-            return f"{name} has the wrong checksum"
     return None
 
 

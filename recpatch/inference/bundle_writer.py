@@ -1,5 +1,6 @@
 """`recpatch export`: from a checkpoint to a bundle, a block at a time and without TorchRec."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
@@ -57,6 +58,9 @@ def export(run: TrainedRun, target: Path, world: World, int8: bool, onnx: bool) 
         raise UserError(f"a bundle replaces its folder, so run this from outside {target}")
     if target.exists() and not (target.is_dir() and is_bundle_or_empty(target)):
         raise UserError(f"{target} holds something other than a bundle; choose another folder")
+    # Such a folder could be renamed, but then not removed.
+    if target.exists() and not os.access(target, os.W_OK):
+        raise UserError(f"{target} is read-only; make it writable, or choose another folder")
     if onnx:
         check_exportable(run.config)
     sets = run.dataset().sets if int8 else {}

@@ -1,12 +1,17 @@
 """Write files so that they are either complete or absent, whenever the process dies."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from recpatch.errors import UserError
+
+# What some network and FUSE file systems answer to a lock, or to the sync of a folder.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 @contextmanager
@@ -33,17 +38,26 @@ def sole_writer(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     # filelock would leave its file beside the user's output.
     with lock_path.open("ab") as lock:
-        is_locked = False
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A writer that has just finished has deleted the file that was opened here.
-            is_locked = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
-        if not is_locked:
+        if _has_other_writer(lock, lock_path):
             raise UserError(f"another command is writing {path}; wait, or choose another place")
         try:
             yield
         finally:
             lock_path.unlink(missing_ok=True)
+
+
+def _has_other_writer(lock: BinaryIO, lock_path: Path) -> bool:
+    """Take the lock if it is free. A file system without locks shows no other writer."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A writer that has just finished has deleted the file that was opened here.
+        return not os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return True
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
 
 
 @contextmanager
@@ -60,6 +74,9 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in _UNSUPPORTED and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,5 +1,7 @@
 """A load gives one whole model or an error, whatever happens to the folder."""
 
+import errno
+import fcntl
 import json
 import multiprocessing
 import os
@@ -64,6 +66,33 @@ def test_damage_to_any_file_is_found(tmp_path):
     assert scores(folder) == scores(SAMPLES / "bundle")
     manifest.write_text(manifest.read_text().replace("xxh3_64", "xxh3_65"))
     assert "is damaged" in mistake(recpatch.load, folder)
+
+
+def test_the_onnx_graph_may_be_moved_away_but_not_damaged(tmp_path):
+    folder = copy_bundle(tmp_path / "b")
+    graph_files = [folder / "model.onnx", folder / "model.onnx.data"]
+    for path in graph_files:
+        path.write_bytes(b"whole")
+    Manifest.load(folder, allow_code=False).save(folder)
+    for path in graph_files:
+        path.write_bytes(b"wrong")
+        assert f"{path.name} has the wrong checksum" in mistake(recpatch.load, folder)
+        path.unlink()
+    assert scores(folder) == scores(SAMPLES / "bundle")
+
+
+def test_a_file_that_may_not_be_read_is_not_called_damaged(tmp_path, monkeypatch):
+    folder, open_file = copy_bundle(tmp_path / "b"), Path.open
+    table = folder / "table-0.safetensors"
+
+    # Permissions would not stop root.
+    def open_unless_table(path, *arguments, **options):
+        if path == table:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return open_file(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_table)
+    assert mistake(recpatch.load, folder) == f"cannot read {table}: Permission denied"
 
 
 def test_checksums_that_were_written_earlier_still_hold(tmp_path):
@@ -206,3 +235,29 @@ def test_a_second_predict_to_one_output_is_refused(tmp_path, refusal):
     assert read_rows(output) == [{"first": "1"}]
     assert cli(*words) == 0
     assert os.listdir(tmp_path) == ["scores.csv"]
+
+
+def test_a_file_system_without_locks_or_syncs_of_folders_takes_an_export(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def fsync(descriptor):
+        if os.path.isdir(descriptor):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(os, "fsync", fsync)
+    folder = copy_bundle(tmp_path / "b", scale=2)
+    assert cli(*export_words(folder)) == 0
+    assert scores(folder) == scores(SAMPLES / "bundle")
+    assert os.listdir(tmp_path) == ["b"]
+
+
+def test_a_read_only_bundle_is_not_replaced(tmp_path, monkeypatch, refusal):
+    folder = copy_bundle(tmp_path / "b", scale=2)
+    expected = scores(folder)
+    # Permissions would not stop root.
+    monkeypatch.setattr(os, "access", lambda path, *_, **__: path != folder)
+    assert f"{folder} is read-only" in refusal(*export_words(folder))
+    assert scores(folder) == expected
+    assert os.listdir(tmp_path) == ["b"]
