@@ -146,7 +146,9 @@ def _name_finder(input_names: Sequence[Any]) -> Callable[[str], Any]:
 
 def _raise_if_misspelt(absent: list[str], unknown_keys: list[str], has_known_key: bool) -> None:
     for column in absent:
-        if not has_known_key or get_close_matches(column, unknown_keys, cutoff=0.7):
+        if close := get_close_matches(column, unknown_keys, n=1, cutoff=0.7):
+            raise UserError(f"no row has the key {column!r}; is {close[0]!r} a misspelling of it?")
+        if not has_known_key:
             raise UserError(f"no row has the key {column!r}; {suggest(column, unknown_keys)}")
 
 
