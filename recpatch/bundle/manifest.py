@@ -17,7 +17,7 @@ from recpatch.config.user_code import import_object
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import describe_missing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "bundle.json"
 ONNX_FILE = "model.onnx"
@@ -27,7 +27,7 @@ CONTEXT_FILE = "context.safetensors"
 _ANY_BUNDLE_FILE = re.compile(
     r"bundle\.json|model\.onnx(\.data)?|(dense|fitted|context|table-\d+)\.safetensors"
 )
-# The keys of the other files' checksums, and of the manifest's own. Early bundles have neither.
+# The keys of the other files' checksums, and of the manifest's own. Format 1 has neither.
 _FILE_CHECKSUMS = "xxh3_64"
 _OWN_CHECKSUM = "checksum"
 
@@ -87,7 +87,7 @@ class Manifest:
             version = int(contents["format_version"])
         if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format {version}, which needs a newer recpatch")
-        if _FILE_CHECKSUMS in contents or _OWN_CHECKSUM in contents:
+        if version > 1 or _OWN_CHECKSUM in contents:
             with _reporting_damage(path):
                 damage = _find_damage(folder, contents)
             if damage:

@@ -20,7 +20,7 @@ from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.utils.atomic_io import atomic_write, atomic_write_text, writing_to
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 CHECKPOINTS_FOLDER = "checkpoints"
 CONFIG_FILE = "config.yaml"

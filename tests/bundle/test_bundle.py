@@ -101,7 +101,7 @@ def test_clear_refusals(shop, tmp_path, refusal):
     table = folder / "table-0.safetensors"
     table.write_bytes(table.read_bytes()[:-4])
     assert "is damaged" in predict([])
-    (folder / "bundle.json").write_text('{"format_version": 2}')
+    (folder / "bundle.json").write_text('{"format_version": 3}')
     assert "newer recpatch" in predict([])
 
 

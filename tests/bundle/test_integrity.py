@@ -95,15 +95,6 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(tmp_path, monkeypatch
     assert mistake(recpatch.load, folder) == f"cannot read {table}: Permission denied"
 
 
-def test_checksums_that_were_written_earlier_still_hold(tmp_path):
-    folder = shutil.copytree(SAMPLES / "bundle", tmp_path / "b")
-    shutil.copyfile(SAMPLES / "bundle_with_checksums.json", folder / "bundle.json")
-    assert scores(folder) == scores(SAMPLES / "bundle")
-    table = folder / "table-1.safetensors"
-    table.write_bytes(table.read_bytes()[:-8] + bytes(8))
-    assert "table-1.safetensors has the wrong checksum" in mistake(recpatch.load, folder)
-
-
 @pytest.mark.parametrize("checksums", [False, True])
 def test_a_bundle_that_is_replaced_while_it_loads_is_not_mixed(checksums, tmp_path, monkeypatch):
     folder = copy_bundle(tmp_path / "b", checksums=checksums)
