@@ -94,3 +94,20 @@ def test_a_frozen_table_knows_every_id_of_its_file(tmp_path, kind):
     assert found["twin"] == pytest.approx(found["i0"], abs=1e-6)
     run = train(config, *KINDS[kind], "features.item.pretrained.ids=training", name="less")
     assert set(predicted(run, STRANGER, "--k", ALL)[0]) == set(ITEMS)
+
+
+def test_a_bad_value_stops_only_an_item_that_was_trained(tmp_path, capfd):
+    config = recommender(tmp_path, LOG)
+    items = make_items([*ITEMS, "i41"]).astype(str).set_index("item")
+    items.loc["i41", "price"] = "ask"
+    items.to_csv(tmp_path / "items.csv")
+    run = train(config, *KINDS["zch"])
+    (before,) = predicted(run, STRANGER, "--k", ALL)
+    assert set(before) == set(items.index)
+    assert "1 items keep the features that they had" in capfd.readouterr().out
+
+    items.loc["i3", "price"] = "free"
+    items.to_csv(tmp_path / "items.csv")
+    assert cli("export", run.folder, tmp_path / "bundle") == 2
+    assert "line 5, column 'price': 'free'" in capfd.readouterr().err
+    assert predicted(run, STRANGER, "--k", ALL, "--set", "data.on_bad_row=skip") == [before]

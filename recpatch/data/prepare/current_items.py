@@ -14,7 +14,7 @@ from recpatch.data.features.encoder import ADDED, LISTED, UNAVAILABLE, Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.features.vocabulary import raw_item_ids, store_added_ids
-from recpatch.data.io.chunk import Chunk
+from recpatch.data.io.chunk import BadRows, Chunk
 from recpatch.data.io.side_table import SideTable
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.item_catalogue import (
@@ -75,9 +75,7 @@ def current_items(
         positions = np.flatnonzero(np.isin(encoder.item_codes, listed))
         before = by_feature(config, catalogue, joined).take(positions[positions < len(codes)])
         side_tables = [items, *source.side_tables] if items else source.side_tables
-        copy_features(
-            config, catalogue, positions, _encode(encoder, positions, side_tables), joined
-        )
+        notes += _update_features(encoder, catalogue, positions, side_tables, joined)
         after = by_feature(config, catalogue, joined).take(positions[positions < len(codes)])
         changed = _count_changed(before, after)
         context = _with_catalogue(encoder, context, catalogue)
@@ -114,14 +112,38 @@ def _with_new_items(encoder: Encoder, catalogue: Rows) -> Rows:
     return concatenate_rows([catalogue, new])
 
 
-def _encode(encoder: Encoder, positions: np.ndarray, side_tables: Sequence[SideTable]) -> Rows:
+def _update_features(
+    encoder: Encoder,
+    catalogue: Rows,
+    positions: np.ndarray,
+    side_tables: Sequence[SideTable],
+    features: list[str],
+) -> list[str]:
+    """Give the items at these positions their joined features, in place. Returns notes."""
     config = encoder.config
     assert config.retrieval is not None
     column = config.sparse_features[config.retrieval.item].column
-    chunk = Chunk.in_memory("the items", pa.table({column: raw_item_ids(encoder).take(positions)}))
-    features = sorted(config.item_features - {config.retrieval.item})
-    _, rows = InferenceEncoder(encoder, side_tables, None, False).encode_features(chunk, features)
-    return rows
+    items = Chunk.in_memory("the items", pa.table({column: raw_item_ids(encoder).take(positions)}))
+    joiner = InferenceEncoder(encoder, side_tables, None, labelled=False)
+    is_trained = catalogue.matrices["counts"][positions] > 0
+    problems: list[str] = []
+
+    def encode(chunk: Chunk) -> Rows:
+        return joiner.encode_features(chunk, features)[1]
+
+    def note(bad: BadRows) -> None:
+        problems.append(bad.describe())
+
+    good, rows = items.convert_good_rows(encode, on_bad_rows=note)
+    is_bad = ~np.isin(np.arange(len(positions)), good)
+    # Training passes over the bad values of an item without a row, so they cannot stop its use.
+    if config.data.on_bad_row != "skip" and (is_bad & is_trained).any():
+        encode(items.take(np.flatnonzero(is_bad & is_trained)))  # Raises for the first.
+    if rows is not None:
+        copy_features(config, catalogue, positions[good], rows, features)
+    if not problems:
+        return []
+    return [f"{is_bad.sum():,} items keep the features that they had, if any: {problems[0]}"]
 
 
 def _count_changed(before: Rows, after: Rows) -> int:
