@@ -106,6 +106,15 @@ def test_only_the_newest_events_are_carried(tmp_path, capfd):
     assert histories(run) == items_by_user(pd.concat([MONDAY.groupby("user").tail(3), TUESDAY]))
 
 
+def test_the_events_of_other_users_are_not_carried(tmp_path, capfd):
+    config = recommender(tmp_path, MONDAY)
+    train(config)
+    by_session = next_day(tmp_path, TUESDAY.assign(session=TUESDAY.user))
+    run = train(config, *by_session, "data.history.user=session", name="next")
+    assert "start anew, since the older run's are by user" in capfd.readouterr().out
+    assert histories(run)["u6"] == items_by_user(TUESDAY)["u6"]
+
+
 def test_rows_of_one_time_score_as_the_test_set_as_they_do_from_a_file(tmp_path):
     pages = BOTH.assign(time=BOTH.time // 25)
     pages[:200].to_csv(tmp_path / "train.csv", index=False)

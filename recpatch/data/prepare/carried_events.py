@@ -9,6 +9,7 @@ from recpatch.config.root import Config
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.serving_context import Histories, ServingContext
+from recpatch.data.io.base import folded
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.rows import Bags, Rows
 from recpatch.data.timelines import CARRIED, CODES, TIMES
@@ -149,6 +150,8 @@ def read_carried_events(
         reason = "the checkpoint is not in its run's folder"
     elif older.config.event_item != item:
         reason = f"the older run's are of {older.config.event_item}"
+    elif folded(old_history.user) != folded(history.user):
+        reason = f"the older run's are by {old_history.user}"
     elif bool(old_history.time) != bool(history.time):
         reason = "only one of the runs has data.history.time"
     else:
