@@ -1,6 +1,7 @@
 """`recpatch.load`, and the `Bundle` that it returns."""
 
 import os
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ class Bundle:
         """Predict each row.
 
         Each of `exclude`, `candidates` and `recent` is a list of raw ids for all rows, or the name
-        of a column with a list for each row. A null there gives none.
+        of a column with a list for each row. For a row with a null there, it is as if not given.
 
         Args:
             table: An Arrow table, a pandas DataFrame, a list of dicts or a dict of lists.
@@ -140,6 +141,8 @@ class Bundle:
         Raises:
             UserError: The model has neither a history nor `mask_seen`.
         """
+        if isinstance(user, Collection) and not isinstance(user, str | bytes):
+            raise UserError(f"history takes one user's id, not {user!r:.60}")
         (code,) = read_ids("user", as_ids("user", [user]))
         return self._user_events.of(code)
 

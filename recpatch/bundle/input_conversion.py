@@ -51,11 +51,11 @@ class InputConverter:
         if is_rows and not table and options:
             names = options.columns
         if options is None:
-            matched, absent, doubts = self._match_columns_cached(names, is_rows)
+            matched, absent, spelling_warnings = self._match_columns_cached(names, is_rows)
         else:
-            matched, absent, doubts = self._match_columns(names, is_rows, options)
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=_CALLER_STACK_LEVEL)
+            matched, absent, spelling_warnings = self._match_columns(names, is_rows, options)
+        for message in spelling_warnings:
+            warnings.warn(message, stacklevel=_CALLER_STACK_LEVEL)
         if is_rows:
             inputs = {column: [row.get(key) for row in table] for column, key in matched.items()}
             inputs |= dict.fromkeys(absent, pa.nulls(len(table)))
@@ -82,11 +82,15 @@ class InputConverter:
                 raise UserError(f"{_INPUT_NAME} has no column {column!r}; {hint}")
         known_keys = set(map(find_name, (*encoder.known_columns, *present)))
         unknown_keys = [str(key) for key in input_names if key not in known_keys]
-        doubts = encoder.check_spelling(_INPUT_NAME, list(map(str, input_names)), options)
+        spelling_warnings = encoder.check_spelling(
+            _INPUT_NAME, list(map(str, input_names)), options
+        )
         if absent and unknown_keys:
             _raise_if_misspelt(absent, unknown_keys, has_known_key=bool(known_keys - {None}))
-            doubts.append(f"no row has {absent}, and the model does not read {unknown_keys}")
-        return {column: find_name(column) for column in present}, absent, doubts
+            spelling_warnings.append(
+                f"no row has {absent}, and the model does not read {unknown_keys}"
+            )
+        return {column: find_name(column) for column in present}, absent, spelling_warnings
 
     def _as_array(self, column: str, values: Any) -> pa.Array:
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
@@ -103,12 +107,18 @@ class InputConverter:
 
 def as_ids(name: str, ids: Any) -> pa.Array:
     """Convert an argument that lists raw ids."""
-    if isinstance(ids, str | bytes | Mapping) or not hasattr(ids, "__len__"):
+    if hasattr(ids, "columns"):
+        raise UserError(f"{name} takes a list of ids, not a table; pass one of its columns")
+    is_flat = getattr(ids, "ndim", 1) == 1
+    if isinstance(ids, str | bytes | Mapping) or not (is_flat and hasattr(ids, "__len__")):
         raise UserError(f"{name} takes a list of ids, not {ids!r:.60}")
-    if isinstance(ids, list | tuple | Set) or str(getattr(ids, "dtype", "")) == "object":
-        array = _from_objects(name, ids, missing_words=frozenset())
-    else:
-        array = plain(_from_typed_array(ids))
+    try:
+        if isinstance(ids, list | tuple | Set) or str(getattr(ids, "dtype", "")) == "object":
+            array = _from_objects(name, ids, missing_words=frozenset())
+        else:
+            array = plain(_from_typed_array(ids))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise UserError(f"{name} holds an id that cannot be read: {error}") from None
     if pa.types.is_nested(array.type):
         raise UserError(f"{name} takes one list for all rows; for a list a row, name a column")
     return array

@@ -6,11 +6,9 @@ What needs TorchRec is imported late, so that a mistake in the input does not wa
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from recpatch.data.features.item_options import ItemOptions, Items
 from recpatch.distributed.world import World
 from recpatch.inference.input_stream import InputStream
+from recpatch.inference.item_lists import parse_item_lists
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.utils.formatting import printable
@@ -19,18 +17,14 @@ from recpatch.utils.formatting import printable
 def use_current_items(world: World, run: TrainedRun, items_path: str | None = None) -> None:
     with world.failures.fail_together():
         notes = run.use_current_items(items_path)
+    _print_notes(world, notes)
+
+
+def _print_notes(world: World, notes: list[str]) -> None:
     if world.rank == 0:
         for note in notes:
-            print(printable(f"Note: {note}."), flush=True)
-
-
-def _as_items(run: TrainedRun, text: str) -> Items:
-    """A file of ids, ids with commas between them, or else the name of a column."""
-    if Path(text).is_file():
-        return run.read_item_table(text).keys
-    if "," in text:
-        return pa.array([id_ for id_ in text.split(",") if id_.strip()], pa.string())
-    return text
+            full_stop = "" if note.endswith("?") else "."
+            print(printable(f"Note: {note}{full_stop}"), flush=True)
 
 
 def evaluate_in(
@@ -65,15 +59,11 @@ def predict_in(
     `lists` has those of `exclude`, `candidates` and `recent` that were given, as they were typed.
     """
     with world.failures.fail_together():
-        ItemOptions(run.encoder, **lists)  # Raises for a model that cannot take them.
-        options = ItemOptions(run.encoder, **{k: _as_items(run, text) for k, text in lists.items()})
+        options, notes = parse_item_lists(run.encoder, lists)
     stream = InputStream(run, data_path, world, labelled=False, keep=keep, options=options)
     with torchrec_session(world, run.config):
         from recpatch.inference.predict import write_predictions
 
         write_predictions(run, stream, output, k, world)
-    notes = stream.notes()
-    if world.rank == 0:
-        for note in notes:
-            print(printable(f"Note: {note}" if note.endswith("?") else f"Note: {note}."))
+    _print_notes(world, notes + stream.notes())
     return stream.rows_read, stream.rows_skipped

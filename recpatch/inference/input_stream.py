@@ -72,7 +72,7 @@ class InputStream:
         self._labelled = labelled
         self._options = options
         self._rows_batched = 0
-        self._doubts: set[str] = set()
+        self._spelling_notes: set[str] = set()
         self._unknown_id_counts = np.zeros(len(run.config.single_id_features), np.int64)
         with sync_errors(world.control):
             self._encoder = InferenceEncoder(
@@ -102,7 +102,7 @@ class InputStream:
         """Name the columns that look misspelt, and the features whose ids are mostly unknown."""
         local_counts = torch.from_numpy(self._unknown_id_counts)
         counts = sum_over_ranks(local_counts, self._world.control).tolist()
-        return sorted(self._doubts) + [
+        return sorted(self._spelling_notes) + [
             f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
             for name, count in zip(self._config.single_id_features, counts, strict=True)
             if count > self.rows_read / 2 and name not in self._encoder.unused_features
@@ -148,13 +148,15 @@ class InputStream:
 
     def _columns_to_read(self, file: DataFile) -> list[str]:
         not_kept = [name for name in file.column_names() if name not in self.keep]
-        self._doubts.update(self._encoder.check_spelling(file.name, not_kept, self._options))
+        self._spelling_notes.update(
+            self._encoder.check_spelling(file.name, not_kept, self._options)
+        )
         present, lacking = self._encoder.columns(partial(_has_column, file), self._options)
         lacking += [name for name in self.keep if not _has_column(file, name)]
         if lacking:
             hint = suggest(lacking[0], file.column_names())
             if self._options and lacking[0] in self._options.columns:
-                hint += ". For one id, put a comma after it"
+                hint = f"no such file exists, and one id needs a comma after it; {hint}"
             elif isinstance(file, CsvFile) and not present:
                 hint += ". If it has no header, add --set data.columns=[...]"
             raise UserError(f"{file.name} has no column {lacking[0]!r}; {hint}")

@@ -40,15 +40,15 @@ def write_vectors(
         raise UserError(f"{name} is a cross, whose rows have no raw ids")
     run.check_output(output)
 
-    is_item = config.retrieval and name == config.retrieval.item
-    is_item = bool(is_item) and not table_only
+    is_item = config.retrieval is not None and name == config.retrieval.item and not table_only
     notes: list[str] = []
     if is_item or name == user:
         notes = [f"Note: {note}." for note in run.use_current_items(items_path)]
     elif items_path:
         raise UserError("--items goes with a retrieval task's item or user, and without --table")
     unavailable: Any = run.encoder.fitted.get(UNAVAILABLE, []) if is_item else []
-    count = first = 0
+    count = 0
+    first_position = 0
     with table_writer(output) as write, scratch_beside(output) as scratch:
         if name == user:
             kind, blocks = "query", _query_vectors(run, name, scratch)
@@ -57,8 +57,8 @@ def write_vectors(
         else:
             kind, blocks = "table's", _table_vectors(run, name, scratch, notes)
         for ids, vectors in blocks:
-            is_kept = ~np.isin(first + np.arange(len(ids)), unavailable)
-            first += len(ids)
+            is_kept = ~np.isin(first_position + np.arange(len(ids)), unavailable)
+            first_position += len(ids)
             ids, vectors = ids.filter(is_kept), vectors[torch.from_numpy(is_kept)]
             if pa.types.is_large_string(ids.type):
                 ids = ids.cast(pa.string())

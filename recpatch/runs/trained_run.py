@@ -11,12 +11,12 @@ import numpy as np
 
 from recpatch.config.loader import with_overrides
 from recpatch.config.root import Config
-from recpatch.config.schema.data import Join
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import UNAVAILABLE, Encoder
+from recpatch.data.features.item_files import read_item_table
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table_file import SideTableFile
-from recpatch.data.io.source import DataSource, wanted_columns
+from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.prepare.current_items import current_items
 from recpatch.data.prepare.dataset import Dataset, prepare_dataset
@@ -78,20 +78,10 @@ class TrainedRun:
             return []
         self._mark_unused_rows()
         self.side_tables()
-        items = self.read_item_table(items_path) if items_path else None
+        items = read_item_table(self.encoder, items_path) if items_path else None
         current = current_items(self.encoder, self.context, self.source, items)
         self.encoder, self.context = current.encoder, current.context
         return current.notes
-
-    def read_item_table(self, path: str) -> SideTableFile:
-        """Open a file with a row for each of some items, which may hold their features too."""
-        config = self.config
-        item = config.retrieval.item if config.retrieval else str(config.event_item)
-        join = Join(
-            path=path if is_url(path) else os.path.abspath(path),
-            key=config.sparse_features[item].column,
-        )
-        return SideTableFile(config, join, ("features", item), wanted_columns(config))
 
     def _mark_unused_rows(self) -> None:
         """An earlier release did not record them. Without a warm start, the counts tell."""

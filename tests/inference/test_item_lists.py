@@ -112,6 +112,8 @@ def test_a_bundle_shows_a_history_and_its_optional_columns(trained):
         events = LOG[LOG.user == "u1"][["item", "time"]]
         assert bundle.history("u1").to_pydict() == events.to_dict("list")
         assert not len(bundle.history("stranger"))
+        with pytest.raises(UserError, match="takes one user's id"):
+            bundle.history(["u1"])
         assert bundle.columns == ["user"]
         assert {"past", "time"} <= set(bundle.optional_columns)
         with pytest.warns(UserWarning, match="does not read 'pasts'; did you mean 'past'"):
@@ -120,6 +122,8 @@ def test_a_bundle_shows_a_history_and_its_optional_columns(trained):
             ({"exclude": "sold"}, "no column 'sold'"),
             ({"candidates": 7}, "candidates takes a list of ids"),
             ({"recent": [["i1"], ["i2"]]}, "for a list a row, name a column"),
+            ({"exclude": LOG}, "not a table"),
+            ({"exclude": np.ones((2, 2))}, "exclude takes a list of ids"),
         ]:
             with pytest.raises(UserError, match=message):
                 bundle.predict(USERS, **options)
@@ -141,3 +145,58 @@ def test_a_ranking_model_takes_recent_events_and_no_candidates(tmp_path):
             bundle.predict([row], candidates=["i1"])
 
     with_bundle(export(run), check)
+
+
+@pytest.fixture(scope="module")
+def next_item_run(tmp_path_factory):
+    return train(recommender(tmp_path_factory.mktemp("files"), LOG), *KINDS["full"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("item,why\ni1,a\n i2 ,b\ni1,c\n", {"i1", "i2"}),
+        ("i1\ni2\n", {"i1", "i2"}),
+        ("7\ni2\n", {"i2"}),
+        ("item\n", set()),
+        ("", set()),
+    ],
+)
+def test_a_file_of_ids(next_item_run, tmp_path, capfd, text, expected):
+    (tmp_path / "ids.txt").write_text(text)
+    (found,) = predicted(next_item_run, [{"user": "new"}], "--candidates", tmp_path / "ids.txt")
+    assert set(found) == expected
+    assert ("--candidates lists no item" in capfd.readouterr().out) == (not expected)
+
+
+def test_ids_that_are_longer_than_a_file_name(next_item_run):
+    sold_out = ",".join(f"i{n}" for n in range(2, 200))
+    assert set(*predicted(next_item_run, [{"user": "new"}], "--exclude", sold_out)) == {"i0", "i1"}
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "message"),
+    [
+        ("--recent", "user,item\nu1,i1\nu2,i2\n", "a file's items hold for all users"),
+        ("--exclude", "item\ni1\n1.23E+17\n", "line 3"),
+        ("--items", "id\ni1\n", "has no column 'item'; choose from id"),
+    ],
+)
+def test_a_bad_file_of_ids(next_item_run, tmp_path, capfd, option, text, message):
+    (tmp_path / "ids.csv").write_text(text)
+    LOG.to_csv(tmp_path / "rows.csv")
+    words = next_item_run.folder, tmp_path / "rows.csv", "--output", tmp_path / "found.csv"
+    assert cli("predict", *words, option, tmp_path / "ids.csv") == 2
+    assert message in capfd.readouterr().err
+
+
+def test_recent_keeps_the_stored_history_or_warns(next_item_run):
+    def check(bundle):
+        expected = bundle.predict([{"user": "u0"}], recent=["i1"])
+        assert bundle.predict([{"user": "u0", "past": ["i1"]}], recent="past") == expected
+        with pytest.warns(UserWarning, match="does not read 'Users'; did you mean 'user'"):
+            bundle.predict([{"Users": "u0", "new": ["i1"]}], recent="new")
+        stranger = bundle.predict([{"user": "stranger"}], recent=["i1"])
+        assert bundle.predict([{}], recent=["i1"]) == stranger != expected
+
+    with_bundle(export(next_item_run), check)

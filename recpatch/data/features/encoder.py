@@ -198,12 +198,12 @@ class Encoder:
             positions = positions_among(self.fitted[CATALOGUE], codes)
         else:
             positions = self.table_ids(self.config.retrieval.item, codes)
-        if not len(added := self.fitted.get(ADDED, ())):
+        added = self.fitted.get(ADDED)
+        if added is None or not len(added):
             return positions
-        among_added = positions_among(self.fitted[ADDED], codes)
-        return np.where(
-            among_added == MISSING, positions, among_added + self.item_count - len(added)
-        )
+        among_added = positions_among(added, codes)
+        first_added = self.item_count - len(added)
+        return np.where(among_added == MISSING, positions, first_added + among_added)
 
     def label_moments(self, task: str) -> tuple[float, float]:
         """Return the training labels' mean and standard deviation, averaged over their columns."""

@@ -126,7 +126,7 @@ class InferenceEncoder:
         history = self._config.data.history
         if self._histories and history:
             brings_events = all(map(has, self._history_features))
-            brings_events |= options is not None and options.recent is not None
+            brings_events |= options is not None and isinstance(options.recent, str)
             request(history.user, is_required=not brings_events)
             for column in filter(None, [history.time, *self._history_columns]):
                 request(column, False)
@@ -148,12 +148,15 @@ class InferenceEncoder:
             events.reject_misspelt(input_name, columns)
         known = set(map(folded, [*self.known_columns, *self.option_columns(options)]))
         given = set(map(folded, columns))
-        not_given = [column for column in self.optional_columns if folded(column) not in given]
+        # With a column of events, the user's column is optional too.
+        readable, _ = self.columns(lambda column: True, options)
+        _, lacking = self.columns(lambda column: folded(column) in given, options)
+        left_out = {folded(c): c for c in readable if folded(c) not in given and c not in lacking}
         return [
-            f"the model does not read {column!r}; did you mean {close[0]!r}?"
+            f"the model does not read {column!r}; did you mean {left_out[close[0]]!r}?"
             for column in columns
             if folded(column) not in known
-            and (close := get_close_matches(column, not_given, n=1, cutoff=0.8))
+            and (close := get_close_matches(folded(column), left_out, n=1, cutoff=0.8))
         ]
 
     def missing_words(self, column: str, is_csv: bool = False) -> frozenset[str]:
@@ -212,11 +215,14 @@ class InferenceEncoder:
     def _with_histories(
         self, rows: Rows, chunk: Chunk, histories: Histories, recent: Items
     ) -> Rows:
-        """A row may bring its own history, in a column with that feature's name."""
+        """A row may bring its own history, in a column with that feature's name.
+
+        If `recent` names that column, its events follow the stored ones instead.
+        """
         matrices = {**rows.matrices, "spans": self._history_spans(chunk, histories)}
         given = {}
         for name, events in self._event_lists.items():
-            if name in chunk.columns:
+            if name in chunk.columns and not (isinstance(recent, str) and recent == name):
                 read = events.read(self._encoder, chunk, self._clean, self.encode_features)
                 matrices[given_spans(name)], given[name] = read
         if recent is not None:
