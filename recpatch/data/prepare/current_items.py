@@ -39,6 +39,8 @@ def current_items(
 ) -> CurrentItems:
     """Follow the side tables as they are now. With `items`, the catalogue is that table's."""
     config = trained.config
+    assert config.retrieval is not None
+    item = config.retrieval.item
     codes = trained.item_codes
     columns = [items.keys] if items else item_table_keys(config, source.side_tables)
     if not columns:
@@ -53,7 +55,7 @@ def current_items(
         is_gone &= ever_listed is not None and np.isin(codes, ever_listed)
         if ever_listed is None or not listed_items(config, source.side_tables):
             new = new[:0]
-        elif not config.samples_negatives:
+        elif not config.samples_negatives or config.table_owner(item).lookup == "size":
             new = np.setdiff1d(new, ever_listed)
 
     notes = []
