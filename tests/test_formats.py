@@ -22,6 +22,8 @@ NEXT_LOSSES = {
     "1/two_tower": [2.2241416, 1.8969868, 2.0189321, 2.0632312],
     # Its rows of one time see each other, and its frozen table has only the ids of training.
     "1/ties": [0.65216, 0.7370354, 0.6196592, 0.73025],
+    # A warm start with carried events, a ZCH table and a sampled softmax.
+    "2": [1.4762263, 1.4874724, 1.547192, 1.4857373],
 }
 
 
@@ -63,6 +65,15 @@ def test_a_sample_predicts_what_its_release_did(name, predict, tmp_path):
         else:
             # Within 1e-6 for a probability. Larger scores get the same number of digits.
             assert actual[column] == [pytest.approx(cell, abs=1e-6, rel=1e-6) for cell in cells]
+
+
+def test_a_samples_bundle_keeps_its_new_items_and_leaves_out_the_gone():
+    def recommend():
+        bundle = recpatch.load(ROOT / "tests/formats/2/bundle_of_later_items")
+        return bundle.predict([{"user": "stranger"}], k=20)["next_item"].to_pylist()
+
+    ((found,),) = on_ranks(0, recommend)
+    assert sorted(found) == list(range(2, 12))
 
 
 def resume(name, tmp_path, ranks=None):

@@ -54,6 +54,8 @@ class InputConverter:
             matched, absent, spelling_warnings = self._match_columns_cached(names, is_rows)
         else:
             matched, absent, spelling_warnings = self._match_columns(names, is_rows, options)
+        if is_rows and len(table) > 1:
+            spelling_warnings = spelling_warnings + _misspelt_in_some_rows(table, names, matched)
         for message in spelling_warnings:
             warnings.warn(message, stacklevel=_CALLER_STACK_LEVEL)
         if is_rows:
@@ -152,6 +154,21 @@ def _name_finder(input_names: Sequence[Any]) -> Callable[[str], Any]:
         return matches[0] if matches else None
 
     return find_name
+
+
+def _misspelt_in_some_rows(
+    rows: Sequence[Mapping[Any, Any]], keys: Sequence[Any], matched: dict[str, Any]
+) -> list[str]:
+    """Warn of a key that stands in some row in place of a similar one which the model reads."""
+    messages = []
+    for key in keys:
+        if key in matched.values():
+            continue
+        first_row: Mapping[Any, Any] = next((row for row in rows if key in row), {})
+        lacking = [str(name) for name in matched.values() if name not in first_row]
+        if close := get_close_matches(str(key), lacking, n=1, cutoff=0.8):
+            messages.append(f"the model does not read {key!r}; did you mean {close[0]!r}?")
+    return messages
 
 
 def _raise_if_misspelt(absent: list[str], unknown_keys: list[str], has_known_key: bool) -> None:

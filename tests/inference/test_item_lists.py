@@ -118,6 +118,10 @@ def test_a_bundle_shows_a_history_and_its_optional_columns(trained):
         assert {"past", "time"} <= set(bundle.optional_columns)
         with pytest.warns(UserWarning, match="does not read 'pasts'; did you mean 'past'"):
             bundle.predict([{"user": "u1", "pasts": ["i1"]}])
+        with pytest.warns(UserWarning, match="does not read 'usr'; did you mean 'user'"):
+            bundle.predict([{"user": "u1"}, {"usr": "u2"}])
+        with pytest.warns(UserWarning, match="'exclude' is not read unless the option"):
+            bundle.predict([{"user": "u1", "exclude": ["i1"]}])
         for options, message in [
             ({"exclude": "sold"}, "no column 'sold'"),
             ({"candidates": 7}, "candidates takes a list of ids"),

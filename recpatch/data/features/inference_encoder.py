@@ -152,12 +152,16 @@ class InferenceEncoder:
         readable, _ = self.columns(lambda column: True, options)
         _, lacking = self.columns(lambda column: folded(column) in given, options)
         left_out = {folded(c): c for c in readable if folded(c) not in given and c not in lacking}
-        return [
-            f"the model does not read {column!r}; did you mean {left_out[close[0]]!r}?"
-            for column in columns
-            if folded(column) not in known
-            and (close := get_close_matches(folded(column), left_out, n=1, cutoff=0.8))
-        ]
+        messages = []
+        for column in columns:
+            if folded(column) in known:
+                continue
+            if column in ("exclude", "candidates", "recent") and self._config.retrieval:
+                messages.append(f"{column!r} is not read unless the option {column} names it")
+            elif close := get_close_matches(folded(column), left_out, n=1, cutoff=0.8):
+                hint = f"did you mean {left_out[close[0]]!r}?"
+                messages.append(f"the model does not read {column!r}; {hint}")
+        return messages
 
     def missing_words(self, column: str, is_csv: bool = False) -> frozenset[str]:
         """Training's choice holds, so that no row's meaning is guessed from its neighbours."""

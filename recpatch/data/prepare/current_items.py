@@ -39,24 +39,15 @@ def current_items(
 ) -> CurrentItems:
     """Follow the side tables as they are now. With `items`, the catalogue is that table's."""
     config = trained.config
-    assert config.retrieval is not None
-    item = config.retrieval.item
     codes = trained.item_codes
     columns = [items.keys] if items else item_table_keys(config, source.side_tables)
     if not columns:
         return CurrentItems(trained, context, [])
     listed = np.concatenate(list(map(id_codes, columns)))
-    new = np.setdiff1d(listed, np.append(codes, MISSING))
-    is_gone = ~np.isin(codes, listed)
-    if not items:
-        # An item that no side table ever listed is not gone, and one that training passed over
-        # is not new. A run of an earlier release does not say which were listed.
-        ever_listed = trained.fitted.get(LISTED)
-        is_gone &= ever_listed is not None and np.isin(codes, ever_listed)
-        if ever_listed is None or not listed_items(config, source.side_tables):
-            new = new[:0]
-        elif not config.samples_negatives or config.table_owner(item).lookup == "size":
-            new = np.setdiff1d(new, ever_listed)
+    if items:
+        new, is_gone = np.setdiff1d(listed, np.append(codes, MISSING)), ~np.isin(codes, listed)
+    else:
+        new, is_gone = _changes_in_side_tables(trained, listed, source)
 
     notes = []
     joined = _joined_features(source, items)
@@ -85,6 +76,25 @@ def current_items(
     if any(counts):
         notes.append("since training, {:,} items are new, {:,} changed, {:,} gone".format(*counts))
     return CurrentItems(encoder, context, notes)
+
+
+def _changes_in_side_tables(
+    trained: Encoder, listed: np.ndarray, source: DataSource
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the new items' codes, and for each item of the catalogue whether it is gone."""
+    config, codes = trained.config, trained.item_codes
+    assert config.retrieval is not None
+    ever_listed = trained.fitted.get(LISTED)
+    if ever_listed is None:  # A run of format 1.
+        return codes[:0], np.zeros(len(codes), bool)
+    is_gone = np.isin(codes, ever_listed) & ~np.isin(codes, listed)
+    if not listed_items(config, source.side_tables):
+        return codes[:0], is_gone
+    new = np.setdiff1d(listed, np.append(codes, MISSING))
+    if not config.samples_negatives or config.table_owner(config.retrieval.item).lookup == "size":
+        # An item that training passed over is not new.
+        new = np.setdiff1d(new, ever_listed)
+    return new, is_gone
 
 
 def _joined_features(source: DataSource, items: SideTable | None) -> list[str]:
