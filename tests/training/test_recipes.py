@@ -27,7 +27,12 @@ RECIPES = {
     "din": [*MODELS["din"], *REGULARIZED],
     # Norms of two rows, one after another, amplify rounding. `verify` below covers that step.
     "mmoe": [*MODELS["mmoe"], *REGULARIZED, "train.max_steps=6"],
-    "replicated_experts": [*MODELS["mmoe"], *REGULARIZED, "model.expert_parallel=false"],
+    "replicated_experts": [
+        *MODELS["mmoe"],
+        *REGULARIZED,
+        "train.max_steps=6",
+        "model.expert_parallel=false",
+    ],
     "two_tower": [*MODELS["two_tower"], *REGULARIZED],
     "sasrec": [*MODELS["sasrec"], "model.dropout=0.3"],
 }
@@ -43,7 +48,7 @@ def test_each_model_trains_alike_on_one_rank_and_on_three(shop, model):
     )
 
 
-@pytest.mark.parametrize("model", ["finalmlp", "mmoe"])
+@pytest.mark.parametrize("model", ["finalmlp", "mmoe", "replicated_experts"])
 def test_verify_holds_them_against_one_process(shop, model):
     report = verified(shop, *RECIPES[model], ranks=3)
     assert report, str(report)

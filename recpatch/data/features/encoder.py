@@ -322,7 +322,7 @@ class EncoderWarmStart:
     is_resumed: bool = False
 
     @classmethod
-    def of(cls, encoder: Encoder, context: Path | None) -> "EncoderWarmStart":
+    def of(cls, encoder: Encoder, context: Path | None = None) -> "EncoderWarmStart":
         digest = xxh3_64(encoder.config.model_dump_json(include={"features"}).encode())
         for name, values in sorted(encoder.fitted.items()):
             digest.update(name.encode() + values.tobytes())
