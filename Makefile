@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 ROUNDS ?= 3
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test test-fast soak test-matrix test-install bench lint docs
+.PHONY: setup demo test test-fast soak test-matrix test-install bench bench-sequences lint docs
 
 setup: $(INSTALLED)
 
@@ -37,15 +37,24 @@ test-matrix:
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh
 
-# The peer gets the same torch, in an environment of its own.
+# Each peer gets the same torch, in an environment of its own.
+PINNED_TORCH = $$($(BIN)/python -c 'from recpatch.install.matched_sets import PINNED; print("torch==" + PINNED.torch)')
+
 .peer/installed: $(INSTALLED)
 	$(PYTHON) -m venv --clear .peer
-	.peer/bin/python -m pip install --quiet deepctr-torch==0.3.0 pandas \
-		$$($(BIN)/python -c 'from recpatch.install.matched_sets import PINNED; print("torch==" + PINNED.torch)')
+	.peer/bin/python -m pip install --quiet deepctr-torch==0.3.0 pandas $(PINNED_TORCH)
 	touch $@
 
 bench: .peer/installed
 	$(BIN)/python -m benchmarks.speed --peer .peer/bin/python --rounds $(ROUNDS)
+
+.rectools/installed: $(INSTALLED)
+	$(PYTHON) -m venv --clear .rectools
+	.rectools/bin/python -m pip install --quiet 'rectools[torch]==0.19.0' $(PINNED_TORCH)
+	touch $@
+
+bench-sequences: .rectools/installed
+	$(BIN)/python -m benchmarks.sequences epoch peer catalogue
 
 docs: setup
 	$(BIN)/python scripts/write_docs.py

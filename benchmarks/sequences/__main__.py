@@ -19,6 +19,8 @@ CONFIG = ROOT / "configs/beauty_sasrec.yaml"
 # The last commit whose SASRec padded every history and had only the full softmax.
 FULL_SOFTMAX_COMMIT = "5502661"
 ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# Our commands have glibc keep freed memory, so the peer gets that too.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def train(code: Path, config: Path, folder: Path, *overrides: str) -> list[dict]:
@@ -64,7 +66,7 @@ def compare_epochs(data: Path, folder: Path) -> str:
 def compare_with_peer(data: Path, python: str, seconds: int, folder: Path) -> str:
     """The score to reach is the peer's best eval NDCG@10 within its time."""
     command = [python, Path(__file__).with_name("peer.py"), data / "events.csv", str(seconds)]
-    output = subprocess.check_output(command, env=ONE_THREAD, text=True)
+    output = subprocess.check_output(command, env=ONE_THREAD | KEEP_FREED_MEMORY, text=True)
     epochs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     best = max(epochs, key=lambda epoch: epoch["ndcg@10"])
     records = train(ROOT, CONFIG, folder / "ours", f"data.root={data}", "train.eval_every=null")
@@ -84,7 +86,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["catalogue", "epoch", "peer"])
     parser.add_argument("--data", type=Path, default=Path("data/beauty"), help="has events.csv")
     parser.add_argument("--peer", default=".rectools/bin/python", help="a Python with RecTools")
-    parser.add_argument("--peer-seconds", type=int, default=600, help="its time for training")
+    parser.add_argument("--peer-seconds", type=int, default=1200, help="its time for training")
     arguments = parser.parse_args()
     data = arguments.data.resolve()
     with tempfile.TemporaryDirectory() as name:

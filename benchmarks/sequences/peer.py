@@ -1,8 +1,8 @@
 """RecTools' SASRec, in its own environment: `peer.py EVENTS_CSV SECONDS`.
 
 It trains until the time is up, and prints each epoch's training seconds so far and eval scores.
-The model is that of RecTools' published Beauty result. Of its losses, the full softmax is the
-quicker on a CPU, and the learning rate is raised to ours.
+The model and the loss are those of RecTools' published Beauty result, and the learning rate is
+raised to ours.
 """
 
 import json
@@ -33,6 +33,10 @@ class Evaluation(Callback):
         self.model: SASRecModel | None = None
         self.seconds = 0.0
 
+    def __deepcopy__(self, memo: dict) -> "Evaluation":
+        """RecTools copies its trainer, and a copy of this would hold a copy of the model."""
+        return self
+
     def on_train_epoch_start(self, trainer, module) -> None:
         self.started = time.process_time()
 
@@ -48,7 +52,7 @@ class Evaluation(Callback):
         trainer.should_stop = self.seconds >= self.limit
 
 
-def main(path: str, seconds: str, loss: str = "softmax") -> None:
+def main(path: str, seconds: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     rows, targets = split(path)
@@ -61,7 +65,7 @@ def main(path: str, seconds: str, loss: str = "softmax") -> None:
         n_heads=1,
         dropout_rate=0.2,
         session_max_len=50,
-        loss=loss,
+        loss="sampled_softmax",
         n_negatives=256,
         lr=3e-3,
         batch_size=128,
