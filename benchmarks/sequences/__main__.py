@@ -47,7 +47,7 @@ def compare_epochs(data: Path, folder: Path) -> str:
     old_code.mkdir()
     archive = subprocess.check_output(["git", "archive", FULL_SOFTMAX_COMMIT], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=old_code, check=True)
-    config = load_config(CONFIG)
+    config = load_config(CONFIG, [f"data.root={data}"])
     model = config.model.model_dump(include={"type", "embedding_dim", "layers", "heads", "dropout"})
     old_config = yaml.safe_load(CONFIG.read_text()) | {
         "tasks": {"next_item": {"type": "retrieval", "item": "item"}},
