@@ -24,14 +24,7 @@ _LAZY_TORCH_MODULES = [
     "torch.utils.serialization",
 ]
 # These run the command, or load large libraries that few tests need.
-_NOT_PRELOADED = (
-    "__main__",
-    "charts",
-    "onnx_export",
-    "serving.app",
-    "serving.openapi",
-    "serving.server",
-)
+_NOT_PRELOADED = ("__main__", "charts", "onnx_export", "serving")
 _PACKAGES_THAT_USE_TORCHREC = ("torchrec", "fbgemm_gpu", "recpatch", "tests", "examples")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -80,7 +73,7 @@ def _preload_modules():
         with suppress(ImportError):
             import_module(name)
     for module in pkgutil.walk_packages(recpatch.__path__, "recpatch."):
-        if not module.name.endswith(_NOT_PRELOADED):
+        if set(module.name.split(".")).isdisjoint(_NOT_PRELOADED):
             import_module(module.name)
 
 
