@@ -84,7 +84,7 @@ class TrainedRun:
         return current.notes
 
     def _mark_unused_rows(self) -> None:
-        """An earlier release did not record them. Without a warm start, the counts tell."""
+        """Find the rows of a `size` table that have no item, which format 1 does not record."""
         config, fitted = self.config, self.encoder.fitted
         assert config.retrieval is not None
         table = config.table_owner(config.retrieval.item)

@@ -47,7 +47,7 @@ class CarriedEvents:
             return
         self._keep(self.users != MISSING)
         ids = self.events.matrices.get(CODES)
-        if ids is None:  # An earlier release kept only the encoded ids.
+        if ids is None:  # A run of format 1 has only the encoded ids.
             item = str(config.event_item)
             ids, codes = self.events.matrices[item], self.older.encode_ids(item, codes)
         if history.time:
