@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# An idle worker takes tests from the other, since the slow ones stand side by side.
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# A third worker uses the time that tests wait, and an idle one takes tests from the others.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 ROUNDS ?= 3
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2

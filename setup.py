@@ -44,6 +44,7 @@ setup(
         "test": [
             *onnx,
             *serve,
+            "cloudpickle>=3",
             "jsonschema>=4.18",
             "moto[s3,server]>=5",
             "pandas>=2",

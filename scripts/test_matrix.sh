@@ -10,7 +10,7 @@ for version in "$@"; do
     echo "== TorchRec $version"
     "${PYTHON:-python3}" -m venv --clear .matrix
     PIP_QUIET=1 .matrix/bin/python -m recpatch.install "$version"
-    .matrix/bin/python -m pip install --quiet --editable . pytest
+    .matrix/bin/python -m pip install --quiet --editable . pytest cloudpickle
     .matrix/bin/python -m pytest --quiet tests/{patches,checkpoint,model_parallel,verification} || failed+=("$version")
 done
 

@@ -7,6 +7,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 import gc
 import random
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -46,12 +47,39 @@ def pytest_collection():
         gc.enable()
 
 
-@pytest.fixture(autouse=True)
-def _no_charts(request, monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def _no_charts(request):
     """Skip the HTML report, whose charts take longer to draw than most runs here take to train."""
-    can_train = "tests.support.ranks" in sys.modules
-    if can_train and not request.module.__name__.startswith("tests.reporting."):
-        monkeypatch.setattr("recpatch.reporting.reporter.write_report", lambda *args: None)
+    with pytest.MonkeyPatch.context() as patch:
+        if _uses_ranks() and not request.module.__name__.startswith("tests.reporting."):
+            patch.setattr("recpatch.reporting.reporter.write_report", lambda *args: None)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _ranks_of_the_file(request):
+    with _sharing_ranks(not request.node.get_closest_marker("new_ranks")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _ranks_of_the_test(request):
+    """A test that changes its own process or its ranks' gets new forks for each call."""
+    needs_new = "monkeypatch" in request.fixturenames or request.node.get_closest_marker(
+        "new_ranks"
+    )
+    with _sharing_ranks(False) if needs_new else nullcontext():
+        yield
+
+
+def _uses_ranks():
+    return "tests.support.ranks" in sys.modules
+
+
+def _sharing_ranks(enabled):
+    if not _uses_ranks():  # Importing them would load torch.
+        return nullcontext()
+    return sys.modules["tests.support.ranks"].sharing_ranks(enabled)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from tests import public_surface
 from tests.public_surface import breaking_changes, current_entries, stored_entries
 from tests.support.ranks import on_ranks
 
+pytestmark = pytest.mark.new_ranks
+
 
 def entries_after(change):
     """In a fork, since looking up `DistributedModelParallel` patches TorchRec."""

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -38,8 +38,8 @@ class Site:
 
     def signature_mismatch(self, wrapper: Wrapper) -> str | None:
         """Say how the target's parameters differ from those that `wrapper` expects, if they do."""
-        actual = list(inspect.signature(self._original).parameters)
-        _, *parameters = inspect.signature(wrapper).parameters.values()  # Without `original`.
+        actual = [parameter.name for parameter in _parameters(self._original)]
+        _, *parameters = _parameters(wrapper)  # Without `original`.
         expected = [
             parameter.name
             for parameter in parameters
@@ -111,6 +111,11 @@ class Site:
             if self._name in names and ("super" in names or self._owner.__name__ in names):
                 return True
         return False
+
+
+@cache
+def _parameters(function: Wrapper) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(function).parameters.values())
 
 
 def _keep_from_compiling_alone(function: Wrapper) -> None:

@@ -14,6 +14,8 @@ from tests.support.overrides import STILL
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, mistake, train
 
+pytestmark = pytest.mark.new_ranks
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -28,6 +28,8 @@ from tests.support.commands import cli, read_rows
 from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import mistake
 
+pytestmark = pytest.mark.new_ranks
+
 ROWS = [{"user": "u1", "item": 4}, {"user": "u2", "item": 0}]
 FROM_SAMPLE = ["--set", f"data.root={SAMPLES}"]
 

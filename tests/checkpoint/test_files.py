@@ -16,6 +16,8 @@ import recpatch
 from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import mistake
 
+pytestmark = pytest.mark.new_ranks
+
 
 def layer(value, outputs=2):
     model = nn.Linear(3000, outputs)

@@ -172,6 +172,7 @@ def test_an_unsharded_model_and_torchs_own_reader_load_it(tmp_path):
     assert torch.equal(read, weights[0])
 
 
+@pytest.mark.new_ranks
 def test_no_rank_reads_more_than_the_blocks_of_its_own_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "BLOCK_BYTES", 4 * DIM)
     on_ranks(1, save_after_three, tmp_path, "table_wise")

@@ -64,6 +64,7 @@ def test_a_mistake_in_the_config_is_told_before_torch_loads(shop, tmp_path, over
     assert "did you mean" in line
 
 
+@pytest.mark.new_ranks
 def test_a_terminal_gets_a_progress_bar(shop):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

@@ -9,6 +9,7 @@ from tests.support.ranks import on_ranks
 TEXTS = ["", "plain", "ends in NULs\0\0", "\0", "हिन्दी 中文 🎬", "lone \udc80 surrogate", " \r\n"]
 
 
+@pytest.mark.new_ranks
 def test_any_string_arrives_exactly_without_pickle():
     def exchange():
         pickler, rank = (pickle.Pickler, dist.distributed_c10d._pickler), dist.get_rank()

@@ -1,6 +1,8 @@
 """For each shipped model: `predict` on three ranks, the bundle without TorchRec, and ONNX."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -14,7 +16,7 @@ import recpatch
 from tests.support.commands import cli, write_rows
 from tests.support.overrides import SEQUENCE_MODELS
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, train
+from tests.support.runs import ROOT, train
 
 HISTORY = [
     "data.history={user: user, time: timestamp}",
@@ -60,10 +62,29 @@ WITHOUT_TORCHREC = """
 import sys
 sys.modules.update(torchrec=None, fbgemm_gpu=None)
 import json, pyarrow.parquet, recpatch
-found = recpatch.load(sys.argv[1], allow_code=True).predict(json.load(open(sys.argv[2])))
-pyarrow.parquet.write_table(found, sys.argv[3])
-assert "recpatch.training" not in sys.modules
+for line in sys.stdin:
+    folder, rows, output = json.loads(line)
+    pyarrow.parquet.write_table(recpatch.load(folder, allow_code=True).predict(rows), output)
+    assert "recpatch.training" not in sys.modules
+    print("done", flush=True)
 """
+
+
+@pytest.fixture(scope="module")
+def predict_without_torchrec():
+    """One Python serves all models. Whatever else it prints, such as a warning, fails the test."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    words = sys.executable, "-c", WITHOUT_TORCHREC
+    with subprocess.Popen(words, cwd=ROOT, text=True, **pipes) as python:
+
+        def predict(folder, rows):
+            output = folder.with_suffix(".parquet")
+            print(json.dumps([str(folder), rows, str(output)]), file=python.stdin, flush=True)
+            assert python.stdout.readline() == "done\n"
+            return pq.read_table(output)
+
+        yield predict
+        python.kill()
 
 
 def assert_same(found, expected):
@@ -77,7 +98,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
+def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model, predict_without_torchrec):
     if model == "dcnv2":  # An id needs its weight.
         new_rows = [row for row in new_rows if row["timestamp"]]
     run = train(shop, *MODELS[model], ranks=2)
@@ -113,12 +134,7 @@ def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model):
             assert_same(pa.table(outputs, names=expected.column_names), expected[:count])
 
     on_ranks(0, check)
-    (tmp_path / "new.json").write_text(json.dumps(new_rows))
-    done = command(
-        "python", "-c", WITHOUT_TORCHREC, folder, tmp_path / "new.json", tmp_path / "q.parquet"
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert_same(pq.read_table(tmp_path / "q.parquet"), expected)
+    assert_same(predict_without_torchrec(folder, new_rows), expected)
 
 
 def test_a_task_may_have_the_name_of_an_operator_in_onnx(shop, tmp_path):

@@ -28,6 +28,8 @@ from tests.support.tables import (
 )
 from tests.support.twins import Twins
 
+pytestmark = pytest.mark.new_ranks
+
 FEATURES = {"a": [[1, 2], [3]]}
 
 

@@ -75,6 +75,7 @@ def test_an_id_out_of_range_raises_on_every_rank(mode):
     on_ranks(2, check)
 
 
+@pytest.mark.new_ranks
 @RANKS
 def test_values_drawn_in_blocks_are_those_of_the_whole(ranks):
     def check():

@@ -82,6 +82,7 @@ class WaitCounter(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.new_ranks
 @pytest.mark.parametrize("zch", [False, True])
 def test_the_default_patches_make_a_step_wait_for_the_device_no_more_often(zch):
     def count(**choices):

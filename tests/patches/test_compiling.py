@@ -1,10 +1,13 @@
 """Hooks add no graph breaks under `torch.compile`. benchmarks/graph_breaks.py has a real model."""
 
+import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from recpatch.patches._sites import Site
 from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.new_ranks
 
 
 class Parent:

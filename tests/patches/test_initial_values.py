@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from recpatch.patches import PatchWarning, initial_values
+from tests.support.fast_forks import patch_for_this_call
 from tests.support.proofs import proves
 from tests.support.ranks import on_ranks
 from tests.support.tables import Table, collection, shard, whole, zch_collection
@@ -46,8 +47,8 @@ def test_an_init_fn_may_copy_a_whole_table(sharding):
 
 
 def use_blocks_for_small_tables():
-    initial_values.WHOLE_TABLE_LIMIT = 100
-    initial_values.BLOCK_SIZE = 56
+    patch_for_this_call(initial_values, "WHOLE_TABLE_LIMIT", 100)
+    patch_for_this_call(initial_values, "BLOCK_SIZE", 56)
 
 
 @pytest.mark.parametrize("in_blocks", [False, True])
@@ -116,6 +117,7 @@ def test_an_init_fn_that_only_gets_blocks_is_warned_about():
     on_ranks(1, build)
 
 
+@pytest.mark.new_ranks
 def test_a_large_table_is_never_built_whole():
     def build():
         table = Table(

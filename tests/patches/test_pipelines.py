@@ -19,6 +19,7 @@ from torchrec.streamable import Pipelineable
 
 from recpatch import even_batches, patches
 from tests.patches.test_warnings import warns_once
+from tests.support.fast_forks import patch_for_this_call
 from tests.support.oracle import Sample, assert_matches, plain_lookup
 from tests.support.proofs import example_of, proves, warning_or_silence
 from tests.support.ranks import on_ranks
@@ -145,11 +146,11 @@ class Run:
 
 def ignore_streams():
     """Let the pipelines that look up ahead run on this rank, whose CPU has no streams to order."""
-    torch.Tensor.record_stream = lambda self, stream: None
-    torch.cpu.Stream.device = CPU
-    torch.cuda.stream = lambda stream: nullcontext()
-    torch.cuda.synchronize = lambda: None
-    torch.cuda.current_stream = torch.cpu.current_stream
+    patch_for_this_call(torch.Tensor, "record_stream", lambda self, stream: None)
+    patch_for_this_call(torch.cpu.Stream, "device", CPU, raising=False)
+    patch_for_this_call(torch.cuda, "stream", lambda stream: nullcontext())
+    patch_for_this_call(torch.cuda, "synchronize", lambda: None)
+    patch_for_this_call(torch.cuda, "current_stream", torch.cpu.current_stream)
 
 
 def start(kind, **options):

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from tests.support import proofs
 from tests.support.ranks import RankError, on_ranks
 
+pytestmark = pytest.mark.new_ranks
+
 
 @pytest.fixture
 def run_with_patch_off(monkeypatch):

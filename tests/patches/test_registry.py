@@ -17,6 +17,8 @@ from tests.support.fast_forks import search_every_module
 from tests.support.ranks import on_ranks
 from tests.support.tables import Table, collection, jagged, shard, zch_collection
 
+pytestmark = pytest.mark.new_ranks
+
 MEAN = "mean_pooling_divisor"
 ROUTING = "zch_even_routing"
 

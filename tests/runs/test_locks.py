@@ -16,6 +16,8 @@ from recpatch.distributed.world import join_world
 from recpatch.runs.run_folder import locked
 from tests.support.ranks import RankError, on_ranks
 
+pytestmark = pytest.mark.new_ranks
+
 
 @contextmanager
 def plain_flock(path):

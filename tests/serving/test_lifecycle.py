@@ -28,6 +28,8 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import mistake
 from tests.support.servers import read_answer, running_server
 
+pytestmark = pytest.mark.new_ranks
+
 BODY = {"rows": [{"user": "u1", "item": 4}, {"user": "u2", "item": 0}]}
 
 

@@ -7,14 +7,20 @@ hundred megabytes, which takes longer than most tests do.
 
 import ctypes
 import gc
+import os
 import pkgutil
 import sys
-from contextlib import suppress
+import warnings
+from contextlib import chdir, contextmanager, suppress
 from importlib import import_module
 from itertools import islice
+from unittest import mock
+
+import pytest
+import torch
 
 import recpatch
-from recpatch.patches import _sites
+from recpatch.patches import _record, _registry, _sites
 
 # torch imports these on first use, which would be once in every fork. Not every release has all.
 _LAZY_TORCH_MODULES = [
@@ -29,29 +35,38 @@ _PACKAGES_THAT_USE_TORCHREC = ("torchrec", "fbgemm_gpu", "recpatch", "tests", "e
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
+_changes = pytest.MonkeyPatch()
+# On a rank, sets an attribute until the function that `on_ranks` called has returned.
+patch_for_this_call = _changes.setattr
 
-class _ModulesThatUseTorchRec:
+
+class _ModulesWithHookedFunctions:
     """Stands in for `sys` where a patch looks for copies of a TorchRec function in every module.
 
-    It leaves out the thousands of modules of torch, SciPy and the like that the parent has loaded.
+    Of the thousands of modules that the parent has loaded, it keeps the few that hold a copy.
     """
 
     def __init__(self):
-        self._count_at_start = len(sys.modules)
+        self.count_at_start = len(sys.modules)
+        hooks = [hook for patch in _registry.catalogue().values() for hook in patch.hooks]
+        targets = [hook.target.split(":") for hook in hooks]
+        hooked = {id(getattr(sys.modules.get(module), name, self)) for module, name in targets}
         self._at_start = {
             name: module
             for name, module in list(sys.modules.items())
             if name.startswith(_PACKAGES_THAT_USE_TORCHREC)
+            and not hooked.isdisjoint(map(id, vars(module).values()))
         }
 
     @property
     def modules(self):
-        count_since = max(0, len(sys.modules) - self._count_at_start)
+        count_since = max(0, len(sys.modules) - self.count_at_start)
         return self._at_start | dict(islice(reversed(sys.modules.items()), count_since))
 
 
 def prepare_parent():
-    _sites.sys = _ModulesThatUseTorchRec()
+    if getattr(_sites.sys, "count_at_start", None) != len(sys.modules):
+        _sites.sys = _ModulesWithHookedFunctions()
 
 
 def prepare_child():
@@ -61,6 +76,26 @@ def prepare_child():
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
+@contextmanager
+def restoring_process():
+    """Undo what a test's function usually changes, so that the next one starts as in a new fork."""
+    with (
+        chdir("."),
+        mock.patch.dict(os.environ),
+        warnings.catch_warnings(),
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+    ):
+        yield
+    _changes.undo()
+    if _registry._choices != _registry._Choices():
+        _registry.revert()
+        _registry._choices = _registry._Choices()
+    _record._warned.clear()
+    # The patches keep weak references to pipelines and tables.
+    gc.collect()
 
 
 def search_every_module():

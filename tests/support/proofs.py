@@ -8,7 +8,7 @@ import pytest
 from recpatch import patches
 from recpatch.patches._registry import catalogue
 from tests.support.patch_examples import STOCK_CRASHES
-from tests.support.ranks import RankError, on_ranks
+from tests.support.ranks import RankError, on_new_ranks, on_ranks
 
 PROVEN = set()
 # By patch: the number of ranks, and a function that returns the value in the patch's record.
@@ -55,7 +55,7 @@ def proves(name, *, stock_fails_with, ranks=2, cases=((),)):
     enable = [name] if catalogue()[name].opt_in else []
 
     def make_test(function):
-        def run(case, **choices):
+        def run(on_ranks, case, **choices):
             def on_each_rank():
                 patches.apply(**choices)
                 function(*case)
@@ -66,13 +66,14 @@ def proves(name, *, stock_fails_with, ranks=2, cases=((),)):
         @pytest.mark.parametrize("case", cases, ids=_case_id)
         def test(case, patch):
             if patch == "on":
-                run(case, enable=enable)
+                run(on_ranks, case, enable=enable)
                 return
             status = patches.status()[name]
             if status.state == "not needed":
                 pytest.skip(status.reason)
             with pytest.raises(RankError) as raised:
-                run(case, skip=[name])
+                # A failure would end the shared ranks.
+                run(on_new_ranks, case, skip=[name])
             pattern = stock_fails_with(*case) if callable(stock_fails_with) else stock_fails_with
             assert_fails_with(raised.value, pattern)
 

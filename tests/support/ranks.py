@@ -1,18 +1,28 @@
-"""Run a function on real gloo ranks. They are forked, so that torch is imported only once."""
+"""Run a function on real gloo ranks.
+
+They are forked, so that torch is imported only once. A new fork still costs more than most tests
+do, so the tests of one file share their ranks; `conftest.py` says which tests get new ones.
+"""
 
 import faulthandler
+import io
 import multiprocessing
 import os
 import pickle
 import re
 import signal
+import sys
 import tempfile
 import time
 import traceback
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch.distributed as dist
 
@@ -22,6 +32,8 @@ from tests.support import fast_forks
 # What gloo raises on a healthy rank when another one dies.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 _SECONDS_TO_FIND_THE_LOST_PEER = 5
+# The idle ranks, by their number and the number on one machine. None while no ranks are shared.
+_shared = None
 
 
 class RankError(AssertionError):
@@ -50,38 +62,93 @@ def on_ranks(count, function, *args, deadline_s=60, local_size=None):
     With a count of 0 it runs in one fork that has no process group. The first rank that fails
     ends all of them with a RankError.
     """
-    fast_forks.prepare_parent()
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = []
-        try:
-            for number in range(max(1, count)):
-                rank = _Rank(number, count, local_size or count, Path(folder), deadline_s)
-                rank.start(function, args)
-                ranks.append(rank)
-            return _collect_results(ranks, time.monotonic() + deadline_s)
-        finally:
-            for rank in ranks:
-                rank.process.kill()
-            for rank in ranks:
-                rank.process.join()
+    call = None if _shared is None else _pickled(partial(function, *args))
+    if call is None:
+        return on_new_ranks(count, function, *args, deadline_s=deadline_s, local_size=local_size)
+    size = count, local_size or count
+    ranks = _shared.pop(size, None) or _Ranks(*size, _call_pickled)
+    try:
+        results = ranks.call([call], deadline_s)
+    except BaseException:
+        ranks.close()
+        raise
+    _shared[size] = ranks
+    return results
+
+
+def on_new_ranks(count, function, *args, deadline_s=60, local_size=None):
+    """Like `on_ranks`, on ranks that run nothing else."""
+    with closing(_Ranks(count, local_size or count, partial(function, *args))) as ranks:
+        return ranks.call([], deadline_s)
+
+
+@contextmanager
+def sharing_ranks(enabled):
+    """Within the block, say whether calls of `on_ranks` share their ranks."""
+    global _shared
+    previous = _shared
+    _shared = {} if enabled else None
+    try:
+        yield
+    finally:
+        for ranks in (_shared or {}).values():
+            ranks.close()
+        _shared = previous
+
+
+def _pickled(function):
+    """Return None for a function that holds a lock or the like, which only a fork can pass on."""
+    with suppress(pickle.PicklingError, TypeError):
+        return cloudpickle.dumps(function)
+
+
+def _call_pickled(function):
+    with fast_forks.restoring_process():
+        return pickle.loads(function)()
+
+
+class _Ranks:
+    """Forks that wait to call `function`."""
+
+    def __init__(self, count, local_size, function):
+        fast_forks.prepare_parent()
+        self._folder = tempfile.TemporaryDirectory()
+        folder = Path(self._folder.name)
+        self._ranks = [_Rank(n, count, local_size, folder, function) for n in range(max(1, count))]
+
+    def call(self, args, deadline_s):
+        for rank in self._ranks:
+            rank.send(args, deadline_s)
+        return _collect_results(self._ranks, time.monotonic() + deadline_s)
+
+    def close(self):
+        for rank in self._ranks:
+            rank.process.kill()
+        for rank in self._ranks:
+            rank.process.join()
+            rank.pipe.close()
+        self._folder.cleanup()
 
 
 class _Rank:
-    def __init__(self, number, world_size, local_size, folder, deadline_s):
+    def __init__(self, number, world_size, local_size, folder, function):
         self.number = number
         self.world_size = world_size
         self.local_size = local_size
-        self.deadline_s = deadline_s
         self.store_path = folder / "store"
         self.stack_path = folder / f"stack-{number}"
-
-    def start(self, function, args):
-        context = multiprocessing.get_context("fork")
         self.stack_path.touch()
-        self.pipe, sender = context.Pipe(duplex=False)
-        self.process = context.Process(target=self._run, args=(function, args, sender))
+        context = multiprocessing.get_context("fork")
+        self.pipe, other_end = context.Pipe()
+        self.process = context.Process(target=self._serve, args=(function, other_end))
         self.process.start()
-        sender.close()
+        other_end.close()
+
+    def send(self, args, deadline_s):
+        """Start a call, which prints to wherever pytest now captures the output."""
+        for descriptor in (1, 2):
+            send_handle(self.pipe, descriptor, self.process.pid)
+        self.pipe.send((args, deadline_s))
 
     def fileno(self):
         """Lets `wait` watch this rank."""
@@ -105,19 +172,25 @@ class _Rank:
                 break
         return f"Rank {self.number}: {self.stack_path.read_text()}"
 
-    def _run(self, function, args, sender):
+    def _serve(self, function, pipe):
+        """Wait after each call. Leaving would free a peer that hangs, and hide that it does."""
+        self.pipe.close()
         fast_forks.prepare_child()
         # The stack of a crash or a hang goes into the RankError, so an expected one prints nothing.
-        with open(self.stack_path, "w") as stack_file:
+        with open(self.stack_path, "w") as stack_file, suppress(EOFError):
             faulthandler.enable(stack_file)
-            faulthandler.dump_traceback_later(self.deadline_s, file=stack_file)
-            sender.send_bytes(self._pickled_outcome(function, args))
-            # Leaving now would free a peer that hangs, and hide that it does.
-            time.sleep(2 * self.deadline_s)
+            while True:
+                sys.stdout = _receive_stream(pipe, 1)
+                sys.stderr = _receive_stream(pipe, 2)
+                args, deadline_s = pipe.recv()
+                faulthandler.dump_traceback_later(deadline_s, file=stack_file)
+                outcome = self._pickled_outcome(function, args)
+                faulthandler.cancel_dump_traceback_later()
+                pipe.send_bytes(outcome)
 
     def _pickled_outcome(self, function, args):
         try:
-            if self.world_size:
+            if self.world_size and not dist.is_initialized():
                 self._join_process_group()
             return pickle.dumps(_Outcome(result=function(*args)))
         except pytest.skip.Exception as skipped:
@@ -134,6 +207,13 @@ class _Rank:
             dist.init_process_group(
                 "gloo", store=store, rank=self.number, world_size=self.world_size
             )
+
+
+def _receive_stream(pipe, descriptor):
+    received = recv_handle(pipe)
+    os.dup2(received, descriptor)
+    os.close(received)
+    return io.TextIOWrapper(io.FileIO(descriptor, "w", closefd=False), "utf-8", write_through=True)
 
 
 def _collect_results(ranks, deadline):

@@ -15,7 +15,7 @@ import yaml
 import recpatch
 from recpatch.distributed.world import join_world
 from recpatch.training.api import open_source_on_all_ranks, verify_in
-from tests.support.ranks import RankError, on_ranks
+from tests.support.ranks import RankError, on_new_ranks, on_ranks
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -90,7 +90,7 @@ def killed(config, *overrides, ranks=1, at, name=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(RankError, match=r"it died|lost its connection"):
-        on_ranks(ranks, lambda: recpatch.train(config, overrides, on_log=die), deadline_s=300)
+        on_new_ranks(ranks, lambda: recpatch.train(config, overrides, on_log=die), deadline_s=300)
     return Run(config["output_dir"])
 
 

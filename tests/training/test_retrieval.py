@@ -167,10 +167,18 @@ def test_a_config_that_cannot_work_says_why(shop, model, override, message):
         load_config(shop, [*MODELS[model], override])
 
 
+# The full softmax over 9,700 movies would take five times as long.
+SHORT_SASREC = [
+    *("tasks.next_movie.negatives=256", "model.temperature=0.1", "model.dropout=0.1"),
+    *("train.dense_optimizer.lr=0.005", "train.sparse_optimizer.lr=0.2"),
+    *("train.epochs=4", "train.batch_size=16"),
+]
+
+
 @pytest.mark.parametrize(
     ("model", "short", "least"),
     [
-        ("sasrec", ["train.epochs=4", "train.batch_size=16"], 2 * 0.0197),
+        ("sasrec", SHORT_SASREC, 2 * 0.0197),
         ("two_tower", ["train.epochs=1"], 0.0197),
     ],
     ids=["sasrec", "two_tower"],

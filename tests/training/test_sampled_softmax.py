@@ -255,6 +255,13 @@ def test_the_example_of_an_own_model_learns(shop, shelves, tmp_path, monkeypatch
     assert run.result["test"]["next_click"]["hr@10"] > 0.8
 
 
+def test_the_full_softmax_learns_each_users_shelf(shop, shelves):
+    settings = [*MODELS["sasrec"], "tasks.next.mask_seen=false", "train.dense_optimizer.lr=0.02"]
+    run = train(shop, *settings, "train.max_steps=40", "train.eval_every=40", ranks=2)
+    # Guessing finds 10 of 40 items, and knowing the user's shelf all of them.
+    assert run.result["test"]["next"]["hr@10"] > 0.9
+
+
 class WithRawPrice(GRU4Rec):
     raw_columns: ClassVar = {"price": "number"}
 

@@ -1,0 +1,43 @@
+"""Tests share their ranks, and none sees what an earlier one did."""
+
+import os
+import threading
+
+import pytest
+import torch
+
+from recpatch import patches
+from tests.support.ranks import RankError, on_ranks
+
+
+def state():
+    return patches.status()["key_order"].reason, os.getenv("LEFT"), os.getcwd(), torch.rand(1)
+
+
+def test_shared_ranks_start_each_call_as_new_ones_do(tmp_path):
+    def change():
+        before = state()
+        patches.apply()
+        os.environ["LEFT"] = "over"
+        os.chdir(tmp_path)
+        return os.getpid(), before
+
+    assert on_ranks(2, change) == on_ranks(2, change)
+
+
+def test_ranks_that_have_failed_are_replaced():
+    before = on_ranks(2, os.getpid)
+    with pytest.raises(RankError, match="ZeroDivisionError"):
+        on_ranks(2, lambda: 1 / 0)
+    assert set(before).isdisjoint(on_ranks(2, os.getpid))
+
+
+def test_a_test_that_patches_gets_ranks_that_see_it(monkeypatch):
+    on_ranks(1, os.getpid)
+    monkeypatch.setenv("LEFT", "here")
+    assert on_ranks(1, os.getenv, "LEFT") == ["here"]
+
+
+def test_a_function_that_cannot_be_pickled_is_forked():
+    lock = threading.Lock()
+    assert on_ranks(1, lambda: lock.locked()) == [False]
