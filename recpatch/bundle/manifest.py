@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +56,7 @@ class Manifest:
     config: Config
     step: int
     # Each one's file name and key column. Their rows are in CONTEXT_FILE.
-    side_tables: list[tuple[str, str]]
+    side_tables: Sequence[tuple[str, str | list[str]]]
     # Of a loaded bundle. It covers every file, so it tells one model from another.
     checksum: str | None = None
 

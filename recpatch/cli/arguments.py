@@ -16,6 +16,7 @@ _COMMANDS = {
     "export": inference_commands.export,
     "vectors": inference_commands.vectors,
     "serve": commands.serve,
+    "clear-cache": commands.clear_cache,
     "schema": commands.schema,
     "doctor": commands.doctor,
     "data": commands.data,
@@ -149,6 +150,10 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         "--port", type=_port, default=8000, metavar="N", help="0 picks one; default: %(default)s"
     )
     serve.add_argument("--allow-code", action="store_true", help="import the code that it names")
+
+    clear = command("clear-cache", "delete the cached data that no run uses", "runs/cache")
+    clear.add_argument("folder", type=Path, metavar="DIR", help="a data.cache, or a run's folder")
+    clear.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
 
     command("schema", "print a JSON Schema of the config, for editors", "> recpatch.schema.json")
 

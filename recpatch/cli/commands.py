@@ -68,6 +68,14 @@ def serve(arguments: Namespace) -> int:
     return 0
 
 
+def clear_cache(arguments: Namespace) -> int:
+    require("torch")
+    from recpatch.runs.clear_cache import clear_cache
+
+    print(printable(clear_cache(arguments.folder, arguments.dry_run)))
+    return 0
+
+
 def doctor(arguments: Namespace) -> int:
     from recpatch.cli.doctor import run_doctor
 

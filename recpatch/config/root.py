@@ -269,7 +269,10 @@ class Config(Section):
 
     def files(self) -> dict[KeyPath, str]:
         """Return each key that names data files, with its value."""
-        paths: dict[KeyPath, str] = {("data", key): path for key, path in self.data.paths().items()}
+        paths: dict[KeyPath, str] = {}
+        for name, of_set in self.data.paths().items():
+            for index, path in enumerate(of_set):
+                paths[("data", name, index) if len(of_set) > 1 else ("data", name)] = path
         for index, join in enumerate(self.data.join):
             paths["data", "join", index, "path"] = join.path
         for name, file in self.pretrained_files.items():

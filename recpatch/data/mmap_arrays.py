@@ -77,26 +77,35 @@ def _map_bytes(path: Path) -> Iterator[tuple[str, np.ndarray, str, list[int]]]:
 
 def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     layout = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-    for name, mapped in create_arrays(path, layout).items():
-        mapped[...] = arrays[name]
+    offsets = _byte_offsets(layout)
+    with path.open("wb") as file:
+        file.write(_header(layout, offsets))
+        for name in offsets:
+            file.write(np.ascontiguousarray(arrays[name]).ravel().data)
 
 
-def create_arrays(path: Path, layout: Layout) -> dict[str, np.ndarray]:
-    """Create a file, and return writable maps of its arrays.
+def allocate_file(path: Path, layout: Layout) -> tuple[int, int]:
+    """Create a file of zeroed arrays. Returns the size of its header, and its whole size.
 
     They can be filled a part at a time. safetensors' own writer needs every array in memory.
     """
     offsets = _byte_offsets(layout)
     header = _header(layout, offsets)
-    data_bytes = sum(stop - start for start, stop in offsets.values())
+    size = len(header) + sum(stop - start for start, stop in offsets.values())
     with path.open("wb") as file:
         file.write(header)
         # A full disk then raises here, and does not kill the process at some later write.
-        os.posix_fallocate(file.fileno(), 0, len(header) + data_bytes)
-    data = np.asarray(np.memmap(path, np.uint8, "r+"))[len(header) :]
+        os.posix_fallocate(file.fileno(), 0, size)
+    return len(header), size
+
+
+def create_arrays(path: Path, layout: Layout) -> dict[str, np.ndarray]:
+    """Allocate a file, and return writable maps of its arrays."""
+    header_size, _ = allocate_file(path, layout)
+    data = np.asarray(np.memmap(path, np.uint8, "r+"))[header_size:]
     arrays = {}
-    for name, (shape, dtype) in layout.items():
-        start, stop = offsets[name]
+    for name, (start, stop) in _byte_offsets(layout).items():
+        shape, dtype = layout[name]
         arrays[name] = data[start:stop].view(dtype).reshape(shape)
     return arrays
 

@@ -1,10 +1,8 @@
-"""Rows as NumPy arrays, in memory or mapped from a folder."""
+"""Rows as NumPy arrays, in memory or mapped from a file."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -175,37 +173,3 @@ def arrays_under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.nda
     """Return the arrays whose key is `PREFIX/NAME`, by NAME."""
     prefix += "/"
     return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}
-
-
-def write_rows(folder: Path, slices: Iterable[Rows]) -> None:
-    """Write the slices one after another, with one flat file for each array."""
-    folder.mkdir(exist_ok=True)
-    index: dict[str, dict[str, Any]] = {}
-    last_offsets: dict[str, int] = {}
-    for rows in slices:
-        for key, array in rows.to_arrays().items():
-            if key.startswith("offsets/"):
-                if key in last_offsets:  # They go on from the slice before.
-                    array = array[1:] + last_offsets[key]
-                if len(array):
-                    last_offsets[key] = array[-1]
-            if key not in index:
-                shape = [0, *array.shape[1:]]
-                index[key] = {"file": f"{len(index)}.bin", "dtype": array.dtype.str, "shape": shape}
-            entry = index[key]
-            with open(folder / entry["file"], "ab" if entry["shape"][0] else "wb") as file:
-                file.write(np.ascontiguousarray(array, entry["dtype"]).ravel().data)
-            entry["shape"][0] += len(array)
-    (folder / "arrays.json").write_text(json.dumps(index))
-
-
-def map_rows(folder: Path) -> Rows:
-    """Map what `write_rows` wrote into memory, read-only."""
-    arrays = {}
-    for key, entry in json.loads((folder / "arrays.json").read_text()).items():
-        path, shape = folder / entry["file"], tuple(entry["shape"])
-        if path.stat().st_size == 0:  # An empty file cannot be mapped.
-            arrays[key] = np.empty(shape, entry["dtype"])
-        else:
-            arrays[key] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
-    return Rows.from_arrays(arrays)

@@ -9,11 +9,13 @@ import torch
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.types import ShardingPlan
 
+from recpatch.data.cache.workers import Heartbeat
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.pretrained import add_pretrained_ids, read_pretrained
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.find_classes import fit_encoder
-from recpatch.data.prepare.parse_files import Heartbeat, parse_files
+from recpatch.data.prepare.label_survey import label_warnings
+from recpatch.data.prepare.parse_files import parse_files
 from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.summary import describe_data
 from recpatch.models.table_specs import TableSpec, describe_tables
@@ -41,11 +43,12 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
     """Yield the paragraphs of the report, each as soon as it is known."""
     config = source.config
     yield "\n".join(f"{file.name}: {file.describe()}" for file in source.first_files)
-    if config.data.cache:
-        config.cache_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=config.data.cache) as folder:
-        parsed = ParsedData(config, parse_files(source, Path(folder), heartbeat), heartbeat)
+    with tempfile.TemporaryDirectory() as scratch:
+        # A shared cache keeps the parsed files for training. A run's own would create its folder.
+        cache = Path(config.data.cache or scratch)
+        parsed = ParsedData(config, parse_files(source, cache, heartbeat), heartbeat)
         encoder = fit_encoder(source, parsed)
+        parsed.report.warnings += label_warnings(config, parsed)
         yield "\n".join([*parsed.report.lines(), describe_data(parsed, encoder)])
     encoder, _ = add_pretrained_ids(encoder)
     for name in config.pretrained_files:

@@ -42,6 +42,10 @@ def evaluate_in(
         from recpatch.inference.predict import evaluate_run
 
         metrics = evaluate_run(run, stream, world)
+    warnings = stream.label_warnings() if stream else []
+    if world.rank == 0:
+        for warning in warnings:
+            print(printable(f"Warning: {warning}."), flush=True)
     return {"step": run.step, **metrics, "skipped_rows": stream.rows_skipped if stream else 0}
 
 

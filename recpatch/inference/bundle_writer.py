@@ -130,7 +130,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 def write_bundle(run: TrainedRun, folder: Path) -> Manifest:
     """Write all files but the manifest, and return that."""
-    side_tables = [(Path(side.name).name, side.key) for side in run.side_tables()]
+    side_tables = [(Path(side.name).name, side.key_columns) for side in run.side_tables()]
     manifest = Manifest(portable(run.config), run.step, side_tables)
     fitted = {key: array for key, array in run.encoder.fitted.items() if key != RAW_SAMPLE}
     save_arrays(folder / FITTED_FILE, fitted)
@@ -146,7 +146,7 @@ def _write_context(run: TrainedRun, path: Path) -> None:
     arrays = ServingContext(run.context.histories, catalogue).to_arrays()
     for index, side in enumerate(run.side_tables()):
         _ = side.index  # Raises for a key that repeats.
-        columns = {name: side.rows.columns[name] for name in (side.key, *side.columns)}
+        columns = {name: side.rows.columns[name] for name in (*side.key_columns, *side.columns)}
         arrays[f"side/{index}"] = serialize_table(pa.table(columns))
     save_arrays(path, arrays)
 

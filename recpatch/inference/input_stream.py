@@ -1,5 +1,6 @@
 """Stream new files as batches. Every rank reads all rows, and encodes its own part of them."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from recpatch.data.collate import collate
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.item_options import ItemOptions
+from recpatch.data.features.label_values import LabelRanges, label_texts, unknown_value_warning
 from recpatch.data.io.base import Block, ColumnRequest, DataFile
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
@@ -23,6 +25,7 @@ from recpatch.data.io.detect_format import open_file
 from recpatch.data.io.parquet_file import ParquetFile
 from recpatch.data.io.source import wanted_columns
 from recpatch.data.io.writers import as_json_text
+from recpatch.data.prepare.empty_columns import EmptyColumns
 from recpatch.data.prepare.negative_sampling import with_negatives
 from recpatch.data.prepare.split import SETS
 from recpatch.data.rows import Rows
@@ -74,6 +77,9 @@ class InputStream:
         self._rows_batched = 0
         self._spelling_notes: set[str] = set()
         self._unknown_id_counts = np.zeros(len(run.config.single_id_features), np.int64)
+        self._label_ranges = LabelRanges(run.config)
+        self._label_counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._empty_columns = EmptyColumns()
         with sync_errors(world.control):
             self._encoder = InferenceEncoder(
                 run.encoder, run.side_tables(), run.context.histories, labelled
@@ -90,6 +96,8 @@ class InputStream:
                 self._handle_malformed_rows(file, block)
                 self.rows_read += len(block)
                 if len(block):
+                    if self._labelled:
+                        self._empty_columns.add(block, [(file.name, len(block))])
                     yield self._encode_and_batch(Chunk.of(block), isinstance(file, CsvFile))
 
     def kept_columns(self, chunk: Chunk) -> dict[str, pa.Array]:
@@ -107,6 +115,20 @@ class InputStream:
             for name, count in zip(self._config.single_id_features, counts, strict=True)
             if count > self.rows_read / 2 and name not in self._encoder.unused_features
         ]
+
+    def label_warnings(self) -> list[str]:
+        """Name what makes the metrics of labelled rows doubtful. Every rank must call this."""
+        ranges = self._label_ranges
+        local = [ranges.lowest.tolist(), ranges.highest.tolist()], self._label_counts
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for bounds, by_task in all_gather_json(local, self._world.control):
+            ranges.add(np.array(bounds))
+            for task, of_task in by_task.items():
+                counts[task].update(of_task)
+        warnings = list(self._empty_columns.warnings())
+        for task, known in self._run.encoder.label_values.items():
+            warnings += unknown_value_warning(task, "the data", counts[task], known)
+        return [*warnings, *ranges.warnings("the data")]
 
     # Reading.
 
@@ -202,6 +224,8 @@ class InputStream:
             events = np.flatnonzero(encoded.matrices["is_event"])
             not_events = len(encoded) - len(events)
             encoded, local_rows = encoded.take(events), local_rows[events]
+        if self._labelled:
+            self._survey_labels(chunk.take(local_rows), encoded)
         self._unknown_id_counts += (encoded.matrices["ids"] == MISSING).sum(axis=0)
 
         # Bad rows are gone, so the ranks must tell each other how many rows each batch has left.
@@ -215,6 +239,15 @@ class InputStream:
             if sizes_by_rank.any()
         ]
         return InputChunk(chunk, local_rows, batches)
+
+    def _survey_labels(self, chunk: Chunk, encoded: Rows) -> None:
+        self._label_ranges.add(encoded.matrices["labels"])
+        for task in self._run.encoder.label_values:
+            column = self._config.pointwise_tasks[task].column
+            if column in chunk.columns:  # Otherwise it comes from a side table of the run.
+                self._label_counts[task].update(
+                    chunk.read(column, label_texts).drop_null().tolist()
+                )
 
     def _make_batch(self, rows: Rows, sizes_by_rank: np.ndarray) -> Batch:
         config = self._config

@@ -34,10 +34,9 @@ def evaluate_run(run: TrainedRun, stream: InputStream | None, world: World) -> d
         model = _load_model(run, world, full_precision=False)
         scored_sets = {"data": (scored for part in stream for scored in model.score(part.batches))}
     else:
-        with world.failures.fail_together():
-            sets = run.dataset(heartbeat=lambda status: world.failures.check()).sets
-            if list(sets) == ["train"]:
-                raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
+        sets = run.dataset().sets
+        if list(sets) == ["train"]:
+            raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
         model = _load_model(run, world, full_precision=False)
         scored_sets = {name: model.score_rows(sets[name]) for name in sets if name != "train"}
     metrics = {}

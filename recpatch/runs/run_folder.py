@@ -126,9 +126,23 @@ def read_result_if_unchanged(config: Config, data_key: str) -> dict[str, Any] | 
         return None
     if (folder / CONFIG_FILE).read_text("utf-8") != dump_config(config):
         return None
-    if _read_json(folder / _MARKER_FILE).get("data") != data_key:
-        return None
-    return result
+    return result if read_data_key(folder) == data_key else None
+
+
+def read_data_key(folder: Path) -> str | None:
+    """Return the key of the dataset that the run in this folder last trained on."""
+    marker = folder / _MARKER_FILE
+    return _read_json(marker).get("data") if marker.is_file() else None
+
+
+def is_running(folder: Path) -> bool:
+    if not (folder / _LOCK_FILE).exists():
+        return False
+    try:
+        _acquire_lock(folder).release()
+    except UserError:
+        return True
+    return False
 
 
 def final_model_step(result: dict[str, Any]) -> int:

@@ -19,16 +19,17 @@ from recpatch.data.io.side_table_file import SideTableFile
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.prepare.current_items import current_items
-from recpatch.data.prepare.dataset import Dataset, prepare_dataset
-from recpatch.data.prepare.parse_files import Heartbeat
+from recpatch.data.prepare.dataset import Dataset, open_cached_dataset, prepare_dataset
+from recpatch.distributed.strings import all_gather_json
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.runs.checkpoint_manager import open_run
-from recpatch.runs.run_folder import CONFIG_FILE, read_result
+from recpatch.runs.data_workers import ranks_as_workers, shared_cache_keys
+from recpatch.runs.run_folder import CONFIG_FILE, read_data_key, read_result
 from recpatch.utils.filesystem import FileInfo, find_files, is_url, joined
 
 # The JSON files in a run's folder, its checkpoints and its cache.
-_RUN_JSON_FILE = re.compile(r"(run|result(-step-\d+)?|state|complete|arrays|report)\.json")
+_RUN_JSON_FILE = re.compile(r"(run|result(-step-\d+)?|state|complete|checksums|report)\.json")
 # The keys that `--set` may change, beside the model's `placement_options`.
 _SETTABLE_KEYS = (
     *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
@@ -42,6 +43,7 @@ class TrainedRun:
 
     def __init__(self, folder: Path, overrides: Iterable[str], world: World) -> None:
         self.folder = folder
+        self._world = world
         self.saved = open_run(folder, world)
         self.step = self.saved.progress.step
         with world.failures.fail_together():
@@ -98,13 +100,30 @@ class TrainedRun:
         with self.reading_data():
             return self.source.side_tables
 
-    def dataset(self, heartbeat: Heartbeat = lambda status: None) -> Dataset:
-        """Return the rows that the run was trained and evaluated on."""
-        with self.reading_data():
-            dataset = prepare_dataset(self.source, heartbeat, self.saved.encoder_warm_start)
+    def dataset(self) -> Dataset:
+        """Return the rows that the run was trained and evaluated on. Every rank must call this."""
+        world, warm_start = self._world, self.saved.encoder_warm_start
+        workers = ranks_as_workers(world)
+        dataset = None
+        # The run's own cache holds them even if the files have changed since, or are gone.
+        if self._reads_own_data and (key := read_data_key(self.folder)):
+            inherited = warm_start.key if warm_start else None
+            dataset = open_cached_dataset(self.config, key, inherited, workers)
+        is_cached = dataset is not None and dataset.fingerprint == self.saved.fingerprint
+        if not all(all_gather_json(is_cached, world.control)) or dataset is None:
+            with self.reading_data():
+                keys = shared_cache_keys(world, self.source)
+                dataset = prepare_dataset(self.source, workers, warm_start, keys)
         if dataset.fingerprint != self.saved.fingerprint:
             raise UserError(f"the data has changed since {self.folder} was trained")
         return dataset
+
+    @property
+    def _reads_own_data(self) -> bool:
+        """Whether `--set` has left the data as it was, or has only said where it is now."""
+        places = {"root", "cache"}
+        saved = self.saved.config.data.model_dump(exclude=places)
+        return self.config.data.model_dump(exclude=places) == saved
 
     @contextmanager
     def reading_data(self) -> Iterator[None]:

@@ -49,6 +49,10 @@ class BinaryTask(PointwiseTask):
     def group_column(self) -> str | None:
         return self.group_by
 
+    @property
+    def reads_any_label(self) -> bool:
+        return self.positive is not None
+
     def parse_labels(self, columns: InputColumns) -> np.ndarray:
         read = partial(read_binary_labels, at_least=self.at_least, positive=self.positive)
         return columns.read(self.column, read)

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from recpatch import patches
 from recpatch.config.loader import ConfigSource, config_from_json, config_to_json, load_config
 from recpatch.config.run_defaults import with_defaults
+from recpatch.data.cache.keys import CacheKeys
 from recpatch.data.features.encoder import EncoderWarmStart
 from recpatch.data.io.source import DataSource
-from recpatch.data.prepare.dataset import Dataset, data_key, prepare_dataset
+from recpatch.data.prepare.dataset import Dataset, prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.diagnostics.preflight import check_setup
 from recpatch.distributed.strings import all_gather_json, broadcast_string
@@ -23,12 +24,13 @@ from recpatch.distributed.world import World, join_world
 from recpatch.reporting.console import summarize
 from recpatch.reporting.reporter import OnLog
 from recpatch.runs.checkpoint_manager import CheckpointManager
+from recpatch.runs.data_workers import ranks_as_workers, shared_cache_keys
 from recpatch.runs.run_folder import locked, read_result_if_unchanged
 from recpatch.runs.trainer_state import TrainerCheckpoint
 from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.training.resume import check_resumable, existing_result
 from recpatch.training.warm_start import WarmStart
-from recpatch.utils.formatting import printable, slow_progress
+from recpatch.utils.formatting import printable
 
 if TYPE_CHECKING:
     from recpatch.verification.report import Verification
@@ -94,20 +96,20 @@ def _train_or_resume(world: World, source: DataSource, on_log: OnLog | None) -> 
     as_written = source.config
     config = with_defaults(as_written)
     source = source.with_config(config)
-    key = _on_rank_0(world, lambda: data_key(source))
-    if result := _on_rank_0(world, lambda: read_result_if_unchanged(config, key)):
+    keys = shared_cache_keys(world, source)
+    if result := _on_rank_0(world, lambda: read_result_if_unchanged(config, keys.dataset)):
         return _finished_already(world, result)
 
     saved = CheckpointManager(Path(config.output_dir), world).open_newest()
     if saved:
         config = with_defaults(as_written, saved.config)
         source = source.with_config(config)
-        key = _on_rank_0(world, lambda: data_key(source))
+        keys = shared_cache_keys(world, source)
     _on_rank_0(world, lambda: check_resumable(config, saved))
     start: TrainerCheckpoint | WarmStart | None = saved
     if saved is None and config.train.warm_start:
         start = WarmStart(config, world)
-    dataset = _prepare_together(world, source, key, start.encoder_warm_start if start else None)
+    dataset = _prepare_together(world, source, keys, start.encoder_warm_start if start else None)
     if saved and (result := _on_rank_0(world, lambda: existing_result(config, dataset, saved))):
         return _finished_already(world, result)
 
@@ -124,7 +126,7 @@ def _finished_already(world: World, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def verify_in(world: World, source: DataSource, steps: int, stock: bool) -> "Verification":
-    dataset = _prepare_together(world, source, _on_rank_0(world, lambda: data_key(source)))
+    dataset = _prepare_together(world, source, shared_cache_keys(world, source))
     with torchrec_session(world, source.config):
         from recpatch.diagnostics.verify_config import verify_config
 
@@ -134,22 +136,14 @@ def verify_in(world: World, source: DataSource, steps: int, stock: bool) -> "Ver
 
 
 def _prepare_together(
-    world: World, source: DataSource, key: str, warm_start: EncoderWarmStart | None = None
+    world: World, source: DataSource, keys: CacheKeys, warm_start: EncoderWarmStart | None = None
 ) -> Dataset:
     """Have all ranks prepare the data, and rank 0 say what it reads."""
-    show_progress = slow_progress()
-
-    def heartbeat(status: str) -> None:
-        world.failures.check()
-        world.watchdog.tick()
-        if world.rank == 0:
-            show_progress(status)
-
     with world.failures.fail_together():
         if world.rank == 0:
             for file in source.first_files:
                 print(printable(f"{file.name}: {file.describe()}"), flush=True)
-        dataset = prepare_dataset(source, heartbeat, warm_start, key)
+    dataset = prepare_dataset(source, ranks_as_workers(world), warm_start, keys)
     if world.rank == 0:
         for line in dataset.report.lines():
             print(printable(line), flush=True)

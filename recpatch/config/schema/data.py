@@ -15,6 +15,12 @@ from recpatch.config.schema.base import (
     expand_range,
 )
 
+OneOrMore = Text | Annotated[list[Text], Field(min_length=1)]
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
 
 def _canonical_encoding(name: str) -> str:
     try:
@@ -155,18 +161,24 @@ class Negatives(Section):
 
 class Join(Files):
     path: Text = Field(description="the side table: a file, a folder or a glob")
-    key: Text = Field(description="the column that both tables have")
+    key: OneOrMore = Field(description="the column that both tables have, or a list of them")
+
+    @property
+    def key_columns(self) -> list[str]:
+        return _as_list(self.key)
 
 
 class DataConfig(Files):
     root: Text = Field(
         default=".", description="the folder that the other data paths are relative to"
     )
-    train: Text = Field(description="the training rows: a file, a folder or a glob, or its URL")
-    eval: Text | None = Field(
+    train: OneOrMore = Field(
+        description="the training rows: a file, a folder or a glob, its URL, or a list of those"
+    )
+    eval: OneOrMore | None = Field(
         default=None, description="the eval rows, if they have files of their own"
     )
-    test: Text | None = Field(
+    test: OneOrMore | None = Field(
         default=None, description="the test rows, if they have files of their own"
     )
     split: Split = Field(
@@ -218,7 +230,7 @@ class DataConfig(Files):
                 return files.format.day_first
         return None
 
-    def paths(self) -> dict[str, str]:
-        """The path of each set that has files of its own."""
+    def paths(self) -> dict[str, list[str]]:
+        """The paths of each set that has files of its own."""
         paths = {"train": self.train, "eval": self.eval, "test": self.test}
-        return {name: path for name, path in paths.items() if path}
+        return {name: _as_list(path) for name, path in paths.items() if path}

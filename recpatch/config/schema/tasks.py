@@ -122,6 +122,11 @@ class PointwiseTask(Task):
         return math.prod(self.label_shape)
 
     @property
+    def reads_any_label(self) -> bool:
+        """Whether no value of its column is an error, so that a misspelt one needs a warning."""
+        return False
+
+    @property
     def group_column(self) -> str | None:
         """A column of ids that the task's metric gets beside the labels."""
         return None

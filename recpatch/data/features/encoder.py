@@ -18,6 +18,7 @@ from recpatch.config.root import Config, columns_of
 from recpatch.config.schema.features import Fitted, FittedFeature
 from recpatch.config.schema.tasks import ClassLabel, PointwiseTask
 from recpatch.data.columns.ids import MISSING, positions_among
+from recpatch.data.features.label_values import LABEL_CODES
 from recpatch.data.features.statistics import Moments
 from recpatch.data.mmap_arrays import map_arrays, save_arrays
 from recpatch.data.rows import Rows
@@ -139,6 +140,17 @@ class Encoder:
     def missing_words(self, words: dict[str, list[str]]) -> None:
         self.fitted["missing_words"] = np.frombuffer(json.dumps(words).encode(), np.uint8)
 
+    @property
+    def label_values(self) -> dict[str, list[str]]:
+        """By task with a `positive`, the few values that its column had in training."""
+        stored = self.fitted.get("label_values")
+        return {} if stored is None else json.loads(stored.tobytes())
+
+    @label_values.setter
+    def label_values(self, values: dict[str, list[str]]) -> None:
+        if values:
+            self.fitted["label_values"] = np.frombuffer(json.dumps(values).encode(), np.uint8)
+
     @cached_property
     def tasks(self) -> dict[str, PointwiseTask]:
         """The config's pointwise tasks, with their classes listed."""
@@ -222,6 +234,7 @@ class Encoder:
         numbers = self._encode_matrix(parsed.matrices["numbers"], self._number_groups, np.float32)
         matrices = {**parsed.matrices, "ids": ids, "numbers": np.nan_to_num(numbers, copy=False)}
         matrices.pop("class_codes", None)
+        matrices.pop(LABEL_CODES, None)
         bags = {
             name: replace(bags, values=self.encode_ids(name, bags.values))
             for name, bags in parsed.bags.items()

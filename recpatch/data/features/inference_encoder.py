@@ -81,7 +81,8 @@ class InferenceEncoder:
     def known_columns(self) -> list[str]:
         """All columns that mean something to the run, labels included."""
         used = [column for column, _, _ in column_uses(self._config)]
-        return [*used, *(side.key for side in self._side_tables), *self._history_columns]
+        keys = [key for side in self._side_tables for key in side.key_columns]
+        return [*used, *keys, *self._history_columns]
 
     @property
     def required_columns(self) -> list[str]:
@@ -117,7 +118,8 @@ class InferenceEncoder:
             if has(column):
                 to_read[column] = None
             if side:
-                request(side.key, is_required and not has(column))
+                for key in side.key_columns:
+                    request(key, is_required and not has(column))
             elif is_required and not has(column):
                 lacking[column] = None
 
@@ -209,7 +211,7 @@ class InferenceEncoder:
         """Return a copy with the side tables' columns, and nulls for any that it still lacks."""
         chunk = chunk.copy()
         for side in self._side_tables:
-            if side.key in chunk.columns:
+            if all(key in chunk.columns for key in side.key_columns):
                 side.extend(chunk)
         for column in self._parsed_columns:
             if column not in chunk.columns:

@@ -14,6 +14,7 @@ from recpatch.data.columns.numbers import read_binary_labels, read_numbers
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.features.input_columns import InputColumns
+from recpatch.data.features.label_values import LABEL_CODES, label_texts, tasks_with_label_texts
 from recpatch.data.features.vocabulary import label_table
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.rows import Bags, Rows
@@ -46,6 +47,8 @@ class RowParser:
         rows.matrices.update(self.parse_labels(chunk))
         if self._config.tasks_without_classes:
             rows.matrices["class_codes"] = self._parse_class_codes(chunk, listener)
+        if tasks_with_label_texts(self._config):
+            rows.matrices[LABEL_CODES] = self._parse_label_codes(chunk, listener)
         if data.history:
             rows.matrices["users"] = chunk.read(data.history.user, id_codes)[:, None]
             rows.matrices["times"] = self._parse_times(chunk, data.history.time)
@@ -134,6 +137,15 @@ class RowParser:
             if listener:
                 chunk.read(column, partial(listener, label_table(name), codes))
             columns.append(codes)
+        return _stack(len(chunk), columns, np.int64)
+
+    def _parse_label_codes(self, chunk: Chunk, listener: IdListener | None) -> np.ndarray:
+        columns = []
+        for name in tasks_with_label_texts(self._config):
+            texts = chunk.read(self._config.pointwise_tasks[name].column, label_texts)
+            columns.append(id_codes(texts))
+            if listener:
+                listener(label_table(name), columns[-1], texts)
         return _stack(len(chunk), columns, np.int64)
 
     def _parse_raw(self, chunk: Chunk, name: str, kind: RawKind) -> np.ndarray:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from recpatch.config.root import Config
 from recpatch.data.columns.ids import as_text, id_codes, is_hashed, positions_among
 from recpatch.data.features.encoder import ADDED, CATALOGUE, Encoder
+from recpatch.data.features.label_values import tasks_with_label_texts
 from recpatch.data.io.side_table import concatenated
 
 # The key of the sorted codes of those text ids in the users' events that no other list has.
@@ -33,6 +34,7 @@ class RawIdCollector:
         if config.event_item:
             self._tables.add(config.table_of(config.event_item))
         self._tables.update(map(label_table, config.tasks_without_classes))
+        self._tables.update(map(label_table, tasks_with_label_texts(config)))
         self._batches: list[pa.RecordBatch] = []
 
     def add(self, table: str, codes: np.ndarray, column: pa.Array) -> None:

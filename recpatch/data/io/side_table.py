@@ -1,11 +1,11 @@
-"""Join a side table's columns to rows, by a key."""
+"""Join a side table's columns to rows, by one key column or several."""
 
 from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 
-from recpatch.data.columns.ids import MISSING, id_codes
+from recpatch.data.columns.ids import MISSING, crossed, id_codes
 from recpatch.data.columns.validation import mask, raise_where
 from recpatch.data.io.chunk import Chunk
 from recpatch.errors import UserError
@@ -15,25 +15,27 @@ class SideTable:
     """A table in memory that has one row for each value of its key."""
 
     name: str
-    key: str
+    key_columns: list[str]
     # The columns that a join adds. The key is not among them.
     columns: list[str]
     rows: Chunk
 
     @staticmethod
-    def of(name: str, key: str, table: pa.Table) -> "SideTable":
+    def of(name: str, key: str | list[str], table: pa.Table) -> "SideTable":
         """Wrap an Arrow table. `name` is for messages."""
         side_table = SideTable()
         side_table.name = name
-        side_table.key = key
-        side_table.columns = [column for column in table.column_names if column != key]
+        side_table.key_columns = [key] if isinstance(key, str) else key
+        side_table.columns = [c for c in table.column_names if c not in side_table.key_columns]
         side_table.rows = Chunk.in_memory(name, table)
         return side_table
 
     @property
     def keys(self) -> pa.Array:
+        """The values of the key, which must be a single column."""
         _ = self.index  # Raises for a key that is bad, or repeats.
-        return self.rows.read(self.key, lambda column: column)
+        (key,) = self.key_columns
+        return self.rows.read(key, lambda column: column)
 
     def extend(self, chunk: Chunk) -> None:
         """Left-join this table's columns to `chunk`, in place.
@@ -42,17 +44,18 @@ class SideTable:
         columns already, only that column's missing values are filled.
         """
         sorted_codes, table_rows = self.index
-        codes = chunk.read(self.key, id_codes)
+        codes = self._key_codes(chunk)
         positions = np.searchsorted(sorted_codes, codes).clip(max=len(sorted_codes) - 1)
         is_unmatched = sorted_codes[positions] != codes
         chunk.matches[self.name] = len(codes) - int(is_unmatched.sum())
         matched_rows = pa.array(table_rows[positions], mask=is_unmatched)
-        locate_in_chunk = chunk.locators[self.key]
+        locate_in_chunk = chunk.locators[self.key_columns[0]]
 
         def locate(row: int) -> str:
             if is_unmatched[row]:
-                return f"{locate_in_chunk(row)}, whose {self.key} is not in {self.name}"
-            return self.rows.locators[self.key](matched_rows[row].as_py())
+                key = " and ".join(self.key_columns)
+                return f"{locate_in_chunk(row)}, whose {key} is not in {self.name}"
+            return self.rows.locators[self.key_columns[0]](matched_rows[row].as_py())
 
         for name in self.columns:
             joined = self.rows.columns[name].take(matched_rows)
@@ -66,27 +69,35 @@ class SideTable:
     def index(self) -> tuple[np.ndarray, np.ndarray]:
         """The keys' id codes in ascending order, and the row of each. No key may repeat."""
         try:
-            codes = self.rows.read(self.key, id_codes)
+            codes = self._key_codes(self.rows)
         except UserError as error:
             # BadRows would make the caller blame, or skip, rows of the main file.
             raise UserError(str(error)) from None
         rows = np.argsort(codes, kind="stable")
         rows = rows[codes[rows] != MISSING]
         if not len(rows):
-            raise UserError(f"{self.name}: the key {self.key!r} is always empty")
+            raise UserError(f"{self.name}: the key {_listed(self.key_columns)} is always empty")
         sorted_codes = codes[rows]
         repeats = np.flatnonzero(np.diff(sorted_codes) == 0)
         if len(repeats):
             raise self._repeated_key_error(int(rows[repeats[0]]), int(rows[repeats[0] + 1]))
         return sorted_codes, rows
 
+    def _key_codes(self, chunk: Chunk) -> np.ndarray:
+        codes = [chunk.read(key, id_codes) for key in self.key_columns]
+        return codes[0] if len(codes) == 1 else crossed(codes)
+
     def _repeated_key_error(self, first_row: int, second_row: int) -> UserError:
-        locate = self.rows.locators[self.key]
-        value = self.rows.columns[self.key][second_row].as_py()
+        locate = self.rows.locators[self.key_columns[0]]
+        values = [self.rows.columns[key][second_row].as_py() for key in self.key_columns]
         return UserError(
-            f"{locate(second_row)}, column {self.key!r}: "
-            f"the join key {value!r} is already at {locate(first_row)}"
+            f"{locate(second_row)}, column {_listed(self.key_columns)}: "
+            f"the join key {_listed(values)} is already at {locate(first_row)}"
         )
+
+
+def _listed(values: list[str]) -> str:
+    return ", ".join(map(repr, values))
 
 
 def concatenated(parts: list[pa.Array]) -> pa.Array:

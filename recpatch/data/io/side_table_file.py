@@ -2,8 +2,6 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from recpatch.config.root import Config
 from recpatch.config.schema.base import KeyPath
 from recpatch.config.schema.data import Join
@@ -11,6 +9,7 @@ from recpatch.config.schema.features import Pretrained
 from recpatch.data.io.base import ColumnRequest
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.detect_format import open_file, require_columns
+from recpatch.data.io.merged_blocks import merge_blocks
 from recpatch.data.io.side_table import SideTable, concatenated
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
@@ -27,7 +26,7 @@ class SideTableFile(SideTable):
     ) -> None:
         self._config = config
         self._config_path = path
-        self.key = options.key
+        self.key_columns = [options.key] if isinstance(options.key, str) else options.key
         self.found = find_files(config.data.root, options.path)
         all_files = (open_file(file_info, options, wanted) for file_info in self.found)
         self.files = [file for file in all_files if file.column_names()]
@@ -35,14 +34,16 @@ class SideTableFile(SideTable):
             raise UserError(f"{self.found[0].name} is empty")
         first_file = self.files[0]
         self.name = first_file.name
-        require_columns(config, first_file, {self.key: (*path, "key")})
+        require_columns(config, first_file, dict.fromkeys(self.key_columns, (*path, "key")))
         self.columns = [
-            name for name in wanted.names if name != self.key and first_file.matches(name)
+            name
+            for name in wanted.names
+            if name not in self.key_columns and first_file.matches(name)
         ]
 
     @cached_property
     def rows(self) -> Chunk:  # type: ignore[override]
-        names = [self.key, *self.columns]
+        names = [*self.key_columns, *self.columns]
         for file in self.files:
             require_columns(self._config, file, dict.fromkeys(names, self._config_path))
         blocks = [block for file in self.files for block in file.read(names)]
@@ -50,13 +51,6 @@ class SideTableFile(SideTable):
             if block.bad_rows:
                 describe_first = block.bad_rows[0]
                 raise UserError(describe_first())
-        offsets = np.cumsum([0, *map(len, blocks)])
-        if offsets[-1] == 0:
+        if not any(map(len, blocks)):
             raise UserError(f"{self.name} has no rows")
-
-        def locate(row: int) -> str:
-            index = int(np.searchsorted(offsets, row, side="right")) - 1
-            return blocks[index].locate(row - int(offsets[index]))
-
-        columns = {name: concatenated([block.columns[name] for block in blocks]) for name in names}
-        return Chunk(columns, dict.fromkeys(names, locate))
+        return Chunk.of(merge_blocks(blocks, concatenated))

@@ -42,7 +42,7 @@ def column_uses(config: Config) -> list[tuple[str, KeyPath, ColumnKind]]:
     uses.append((data.split.column, ("data", "split", "column"), "other"))
     uses.append((data.sample_weight, ("data", "sample_weight"), "number"))
     for index, join in enumerate(data.join):
-        uses.append((join.key, ("data", "join", index, "key"), "id"))
+        uses.extend((key, ("data", "join", index, "key"), "id") for key in join.key_columns)
     return [(column, key, kind) for column, key, kind in uses if column]
 
 
@@ -71,9 +71,13 @@ class DataSource:
 
     @cached_property
     def files(self) -> dict[str, list[FileInfo]]:
-        """The files of each set that has its own."""
+        """The files of each set that has its own. One that two paths match counts once."""
         data = self.config.data
-        return {name: find_files(data.root, path) for name, path in data.paths().items()}
+        files = {}
+        for name, paths in data.paths().items():
+            found = {file.name: file for path in paths for file in find_files(data.root, path)}
+            files[name] = list(found.values())
+        return files
 
     @cached_property
     def side_tables(self) -> list[SideTableFile]:
@@ -81,7 +85,7 @@ class DataSource:
         for index, join in enumerate(self.config.data.join):
             table = SideTableFile(self.config, join, ("data", "join", index), self._request)
             # A later join's key may come from an earlier side table, but not the other way round.
-            keys.add(table.key)
+            keys.update(table.key_columns)
             table.columns = [name for name in table.columns if name not in keys]
             tables.append(table)
         return tables
@@ -115,9 +119,17 @@ class DataSource:
     def columns_joined_on(self, column: str) -> set[str]:
         """Return `column`, and every column that the side tables find by it."""
         columns = {column}
-        for side in self.side_tables:
-            if side.key in columns:
+        for index, side in enumerate(self.side_tables):
+            others = [key for key in side.key_columns if key not in columns]
+            if not others:
                 columns.update(side.columns)
+            elif side.columns and len(others) < len(side.key_columns):
+                # A sampled or recommended item would get the values of another row's key.
+                problem = (
+                    f"{side.columns[0]!r} depends on {others[0]!r} as well as on the item, "
+                    "but this task gives each item one set of features"
+                )
+                raise self.config.error(("data", "join", index, "key"), problem)
         return columns
 
     def missing_words(self) -> dict[str, list[str]]:

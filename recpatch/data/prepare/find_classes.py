@@ -20,8 +20,8 @@ from recpatch.data.features.statistics import IdCounts
 from recpatch.data.features.vocabulary import collected_label_texts
 from recpatch.data.io.chunk import BadRows, Chunk
 from recpatch.data.io.source import DataSource
-from recpatch.data.prepare.parse_files import ReadingReport
 from recpatch.data.prepare.parsed_data import ParsedData
+from recpatch.data.prepare.reading_report import ReadingReport
 from recpatch.errors import UserError
 
 
@@ -35,7 +35,7 @@ def fit_encoder(source: DataSource, parsed: ParsedData, older: Encoder | None = 
         else:
             classes[name] = _as_canonical(task.class_labels)
     _check_held_out_labels(source, parsed, classes)
-    parsed.classes = {name: classes[name] for name in config.tasks_without_classes}
+    parsed.assignment.classes = {name: classes[name] for name in config.tasks_without_classes}
     return Encoder.fit(config, parsed.rows("train"), older, classes)
 
 
@@ -57,7 +57,7 @@ def _find_classes(
         remedy = "for numbers use a regression task, and for items a retrieval task"
         raise config.error(("tasks", name), f"{problem}, more than {MAX_CLASSES:,}; {remedy}")
 
-    texts = collected_label_texts(name, codes[is_hashed(codes)], parsed.folders("train"))
+    texts = collected_label_texts(name, codes[is_hashed(codes)], parsed.folders())
     labels = {code: canonical_label(code, texts.get(code, "")) for code in codes.tolist()}
     # A warm start keeps the old classes, as it keeps a vocabulary's ids.
     old_task = older.tasks.get(name) if older else None

@@ -26,7 +26,7 @@ def item_table_keys(config: Config, side_tables: Sequence[SideTable]) -> list[pa
 def listed_items(config: Config, side_tables: Sequence[SideTable]) -> list[pa.Array]:
     """The same, for those that give the items their features."""
     columns = {c for name in config.item_features for c in config.features[name].value_columns}
-    columns.update(side.key for side in side_tables)
+    columns.update(key for side in side_tables for key in side.key_columns)
     return [s.keys for s in _item_tables(config, side_tables) if columns.intersection(s.columns)]
 
 
@@ -34,7 +34,7 @@ def _item_tables(config: Config, side_tables: Sequence[SideTable]) -> list[SideT
     if not config.retrieval or config.features[config.retrieval.item].is_cross:
         return []
     column = config.sparse_features[config.retrieval.item].column
-    return [side for side in side_tables if side.key == column]
+    return [side for side in side_tables if side.key_columns == [column]]
 
 
 def unused_rows(

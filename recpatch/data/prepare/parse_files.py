@@ -1,150 +1,170 @@
-"""Parse the data files into rows on disk, a split at a time, together with other processes."""
+"""Parse the data files into the cache, a split at a time, together with other processes."""
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from recpatch.data.cache.checksums import discard, is_intact, write_checksums
+from recpatch.data.cache.file_lock_jobs import Job, run_once_across_processes
+from recpatch.data.cache.keys import CacheKeys, FileGroup
+from recpatch.data.cache.layout import CacheFolder, finished_jobs
+from recpatch.data.cache.row_files import save_rows
+from recpatch.data.cache.workers import Heartbeat, Workers
 from recpatch.data.features.parsing import RowParser
 from recpatch.data.features.vocabulary import RawIdCollector
 from recpatch.data.io import base
 from recpatch.data.io.base import Block, FileSplit, Misaligned
 from recpatch.data.io.chunk import BadRows, Chunk
+from recpatch.data.io.merged_blocks import merge_blocks, runs_of_like_blocks
 from recpatch.data.io.source import DataSource
-from recpatch.data.prepare.file_lock_jobs import run_once_across_processes
-from recpatch.data.rows import Rows, write_rows
+from recpatch.data.prepare.empty_columns import EmptyColumns
+from recpatch.data.prepare.reading_report import ReadingReport
+from recpatch.data.rows import Rows
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
 
-# Takes a line about the progress. It is called often, and may raise to stop the work.
-Heartbeat = Callable[[str], None]
-
-_MAX_EXAMPLES = 3
 # Marks a split that turned out to start or end inside a quoted value.
 _MISALIGNED = "misaligned"
+_SLICES_FILE = "slices.json"
+# With fewer rows than this, calling the parser costs more than parsing them does.
+_ROWS_TO_PARSE_TOGETHER = 2**12
 
 
-@dataclass
-class ReadingReport:
-    """What to tell the user about the files. Caches store it under these field names."""
-
-    skipped_rows: int = 0
-    # Descriptions of a few of the skipped rows.
-    examples: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    rows: int = 0
-    # For each side table, how many of the rows found their key in it.
-    matches: dict[str, int] = field(default_factory=dict)
-
-    def add(self, other: "ReadingReport") -> None:
-        self.skipped_rows += other.skipped_rows
-        self.rows += other.rows
-        for name, count in other.matches.items():
-            self.matches[name] = self.matches.get(name, 0) + count
-        self.examples = [*self.examples, *other.examples][:_MAX_EXAMPLES]
-        self.notes = list(dict.fromkeys([*self.notes, *other.notes]))
-
-    def lines(self) -> list[str]:
-        lines = []
-        if self.skipped_rows:
-            lines.append(f"Skipped {self.skipped_rows:,} bad rows, such as:")
-        lines += [f"  {example}" for example in self.examples]
-        lines += [f"Note: {note}." for note in self.notes]
-        for name, count in self.matches.items():
-            if unmatched := self.rows - count:
-                lines.append(f"Note: {unmatched:,} of {self.rows:,} rows have no match in {name}.")
-        return lines
-
-    def save(self, folder: Path) -> None:
-        (folder / "report.json").write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def load(cls, folder: Path) -> "ReadingReport":
-        return cls(**json.loads((folder / "report.json").read_text()))
+def parse_files(source: DataSource, cache: Path, heartbeat: Heartbeat) -> dict[str, list[Path]]:
+    """Parse what the cache lacks, in one process. Returns each set's folders, in order."""
+    files = ParsedFiles(source, CacheFolder(cache), CacheKeys.of(source), Workers(heartbeat))
+    files.discard_damaged()
+    return files.parse()
 
 
-def parse_files(source: DataSource, folder: Path, heartbeat: Heartbeat) -> dict[str, list[Path]]:
-    """Parse each split into a folder of its own. Returns each set's folders, in order."""
-    files = [(name, info) for name, infos in source.files.items() for info in infos]
-    infos = [info for _, info in files]
-    splits = [_splits_of(source, info) for info in infos]
-    parts = _parse_splits(source, infos, splits, folder, heartbeat)
-
-    # A file with a quoted value across two of its splits is parsed again, as a whole.
-    for index, file_parts in enumerate(parts):
-        if any((part / _MISALIGNED).exists() for part in file_parts):
-            splits[index] = [None]
-    parts = _parse_splits(source, infos, splits, folder, heartbeat)
-
-    parts_by_set: dict[str, list[Path]] = {name: [] for name in source.files}
-    for (name, _), file_parts in zip(files, parts, strict=True):
-        parts_by_set[name] += file_parts
-    return parts_by_set
+def slices_in(folder: Path) -> list[tuple[Path, int]]:
+    """Return the file and the number of rows of each slice that a split was parsed into."""
+    return [(folder / name, rows) for name, rows in json.loads((folder / _SLICES_FILE).read_text())]
 
 
-def _splits_of(source: DataSource, info: FileInfo) -> list[FileSplit]:
-    # Small files are not even opened, or every rank would touch each of thousands.
-    return source.open(info).pieces() if info.size > base.PIECE_BYTES else [None]
+class ParsedFiles:
+    """The cache's parsed rows of a source's files. Each split has a folder of its own."""
 
+    def __init__(
+        self, source: DataSource, cache: CacheFolder, keys: CacheKeys, workers: Workers
+    ) -> None:
+        self._source = source
+        self._cache = cache
+        self._keys = keys
+        self._workers = workers
 
-def _parse_splits(
-    source: DataSource,
-    files: list[FileInfo],
-    splits: list[list[FileSplit]],
-    folder: Path,
-    heartbeat: Heartbeat,
-) -> list[list[Path]]:
-    """Parse the splits that have no folder yet. Returns each file's folders."""
-    parser = RowParser(source.config)
-    total = sum(map(len, splits))
-    jobs: dict[Path, Callable[[Path], object]] = {}
-    parts: list[list[Path]] = []
-    for index, (info, file_splits) in enumerate(zip(files, splits, strict=True)):
-        parts.append([folder / f"raw-{index}-{s[0] if s else 'all'}" for s in file_splits])
-        for part, split in zip(parts[-1], file_splits, strict=True):
-            status = f"Reading the data: part {len(jobs) + 1} of {total}, {info.name}"
-            on_block = partial(heartbeat, status)
-            jobs[part] = partial(_parse_split, source, parser, info, split, on_block)
-    run_once_across_processes(
-        jobs, lambda: heartbeat("Reading the data: waiting for the last parts")
-    )
-    return parts
+    def discard_damaged(self) -> int:
+        """Check this process's share of what is parsed already. Returns how many were damaged."""
+        on_progress = partial(self._workers.heartbeat, "Checking the cache")
+        damaged = 0
+        for group in self._keys.distinct_groups[self._workers.share]:
+            for folder in finished_jobs(self._cache.parsed(group.key)):
+                if not is_intact(folder, slice(None), on_progress):
+                    discard(folder)
+                    damaged += 1
+        return damaged
 
+    def parse(self) -> dict[str, list[Path]]:
+        """Parse the splits that have no folder yet. Returns each set's folders, in order."""
+        groups = self._keys.distinct_groups
+        folders = self._parse_splits([(group, self._splits_of(group)) for group in groups])
+        # A file with a quoted value across two of its splits is parsed again, as a whole.
+        misaligned = [g for g in groups if any((f / _MISALIGNED).exists() for f in folders[g.key])]
+        folders |= self._parse_splits([(group, [None]) for group in misaligned])
+        return {
+            name: [folder for group in of_set for folder in folders[group.key]]
+            for name, of_set in self._keys.groups.items()
+        }
 
-def _parse_split(
-    source: DataSource,
-    parser: RowParser,
-    info: FileInfo,
-    split: FileSplit,
-    on_block: Callable[[], None],
-    folder: Path,
-) -> None:
-    block_parser = _BlockParser(source, parser)
+    def _splits_of(self, group: FileGroup) -> list[FileSplit]:
+        # Small files are not even opened, or every rank would touch each of thousands.
+        if len(group.sizes) > 1 or sum(group.sizes.values()) <= base.PIECE_BYTES:
+            return [None]
+        (file,) = self._files_of(group)
+        return self._source.open(file).pieces()
 
-    def slices() -> Iterator[Rows]:
-        for block in source.blocks(info, split):
-            on_block()
-            rows = block_parser.parse(block)
-            block_parser.raw_ids.flush(folder)
-            if rows is not None:
-                yield rows
+    def _files_of(self, group: FileGroup) -> list[FileInfo]:
+        for name, size in group.sizes.items():
+            if name not in self._listed_here or self._listed_here[name].size != size:
+                raise UserError(f"{name} has just changed, or is not the same on every machine")
+        return [self._listed_here[name] for name in group.sizes]
 
-    try:
-        write_rows(folder, slices())
-    except Misaligned:
-        (folder / _MISALIGNED).touch()
-    block_parser.report.save(folder)
+    @cached_property
+    def _listed_here(self) -> dict[str, FileInfo]:
+        return {file.name: file for files in self._source.files.values() for file in files}
+
+    def _parse_splits(
+        self, splits: list[tuple[FileGroup, list[FileSplit]]]
+    ) -> dict[str, list[Path]]:
+        """Returns the folders of each group, by its key."""
+        heartbeat = self._workers.heartbeat
+        total = sum(len(of_group) for _, of_group in splits)
+        jobs: dict[Path, Job] = {}
+        folders: dict[str, list[Path]] = {}
+        for group, of_group in splits:
+            first_file = next(iter(group.sizes))
+            names = [f"{split[0]}-{split[1]}" if split else "all" for split in of_group]
+            folders[group.key] = [self._cache.parsed(group.key) / name for name in names]
+            for folder, split in zip(folders[group.key], of_group, strict=True):
+                status = f"Reading the data: part {len(jobs) + 1} of {total}, {first_file}"
+                jobs[folder] = partial(self._parse_split, group, split, partial(heartbeat, status))
+        run_once_across_processes(
+            jobs, lambda: heartbeat("Reading the data: waiting for the last parts")
+        )
+        return folders
+
+    def _parse_split(
+        self, group: FileGroup, split: FileSplit, on_block: Callable[[], None], folder: Path
+    ) -> None:
+        parser = _BlockParser(self._source)
+        empty_columns = EmptyColumns()
+        slices: list[tuple[str, int]] = []
+        try:
+            for named_blocks in self._read(self._files_of(group), split, on_block):
+                blocks = [block for _, block in named_blocks]
+                block = merge_blocks(blocks) if len(blocks) > 1 else blocks[0]
+                empty_columns.add(block, [(name, len(part)) for name, part in named_blocks])
+                rows = parser.parse(block)
+                parser.raw_ids.flush(folder)
+                if rows is None:
+                    continue
+                for _, part in rows.slices():
+                    name = f"{len(slices)}.safetensors"
+                    save_rows(folder / name, part)
+                    slices.append((name, len(part)))
+        except Misaligned:
+            (folder / _MISALIGNED).touch()
+        (folder / _SLICES_FILE).write_text(json.dumps(slices))
+        empty_columns.save(folder)
+        parser.report.save(folder)
+        write_checksums(folder)
+
+    def _read(
+        self, files: list[FileInfo], split: FileSplit, on_block: Callable[[], None]
+    ) -> Iterator[list[tuple[str, Block]]]:
+        """Yield lists of blocks to parse in one call, each block with its file's name."""
+        short_blocks: list[tuple[str, Block]] = []
+        count = 0
+        for file in files:
+            for block in self._source.blocks(file, split):
+                on_block()
+                short_blocks.append((file.name, block))
+                count += len(block)
+                if count >= _ROWS_TO_PARSE_TOGETHER:
+                    yield from runs_of_like_blocks(short_blocks)
+                    short_blocks, count = [], 0
+        yield from runs_of_like_blocks(short_blocks)
 
 
 class _BlockParser:
     """Parses the blocks of one split, and follows `data.on_bad_row`."""
 
-    def __init__(self, source: DataSource, parser: RowParser) -> None:
+    def __init__(self, source: DataSource) -> None:
         self._source = source
-        self._parser = parser
+        self._parser = RowParser(source.config)
         self._skips_bad_rows = source.config.data.on_bad_row == "skip"
         self.report = ReadingReport()
         self.raw_ids = RawIdCollector(source.config)

@@ -5,18 +5,19 @@ from pathlib import Path
 import numpy as np
 
 from recpatch.config.feature_roles import FeatureRoles
+from recpatch.data.cache.row_files import save_rows
 from recpatch.data.columns.ids import is_hashed
 from recpatch.data.features.encoder import CATALOGUE, Encoder
 from recpatch.data.features.serving_context import Histories
 from recpatch.data.features.vocabulary import OTHER_ITEMS
 from recpatch.data.prepare.carried_events import CarriedEvents
 from recpatch.data.prepare.parsed_data import ParsedData
-from recpatch.data.rows import Rows, concatenate_rows, write_rows
+from recpatch.data.rows import Rows, concatenate_rows
 from recpatch.data.timelines import CARRIED, CODES, TIMES
 
 
 def write_timelines(
-    encoder: Encoder, parsed: ParsedData, carried: CarriedEvents | None, folder: Path
+    encoder: Encoder, parsed: ParsedData, carried: CarriedEvents | None, path: Path
 ) -> Histories | None:
     config, item = encoder.config, encoder.config.event_item
     if not item:
@@ -39,7 +40,7 @@ def write_timelines(
         events = concatenate_rows([carried.encoded(encoder, like=events), events])
     timeline = parsed.timeline
     events = events.take(timeline.order)
-    write_rows(folder, [events])
+    save_rows(path, events)
 
     if config.table_owner(item).lookup != "computed" and not config.features[item].is_cross:
         codes = np.unique(events.matrices[CODES])

@@ -40,6 +40,7 @@ def run_once_across_processes(jobs: dict[Path, Job], while_waiting: Callable[[],
 def _run_unless_taken(folder: Path, job: Job) -> None:
     if folder.exists():
         return
+    folder.parent.mkdir(parents=True, exist_ok=True)
     # A soft lock would outlive a killed process.
     lock = FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False)
     try:

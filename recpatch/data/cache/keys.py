@@ -1,0 +1,131 @@
+"""Name what the cache holds by hashes of all that it was made from."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from recpatch.config.feature_roles import FeatureRoles
+from recpatch.config.registry import is_own_type
+from recpatch.data.io.source import DataSource
+from recpatch.errors import UserError
+from recpatch.utils.filesystem import FileInfo, find_files
+
+# Part of every key, so that a change in the encoding makes new caches and misreads no old one.
+_CACHE_VERSION = 6
+# Smaller files are parsed and stored together, in groups of about this size.
+_GROUP_BYTES = 2**19
+# A tiny file counts as this large, which bounds the number of files in a group.
+_MIN_FILE_BYTES = 2**12
+# These keys of `data` say where the rows are and what becomes of them, but not how to parse them.
+_NOT_FOR_PARSING: dict[str, Any] = {
+    **dict.fromkeys(["root", "train", "eval", "test", "cache"], True),
+    "split": {"by", "eval", "test", "eval_from", "test_from"},
+    "history": {"ties", "max_carried"},
+}
+
+
+class FileGroup(NamedTuple):
+    """A large file, or a run of small ones, whose parsed rows are stored under one key."""
+
+    key: str
+    # The size of each file, by its name.
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class CacheKeys:
+    """One rank computes these for all, since their copies of a file may differ in time."""
+
+    # Changes whenever the encoded rows might.
+    dataset: str
+    # Of each set that has files of its own, with "train" first.
+    groups: dict[str, list[FileGroup]]
+
+    @classmethod
+    def of(cls, source: DataSource) -> "CacheKeys":
+        parsing = _digest(_parsing_inputs(source))
+        groups = {
+            name: [
+                FileGroup(_digest([parsing, _stamps(run)]), {file.name: file.size for file in run})
+                for run in _runs_of_files(files)
+            ]
+            for name, files in source.files.items()
+        }
+        return cls(_digest([groups, _encoding_inputs(source)]), groups)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "CacheKeys":
+        groups = {name: [FileGroup(*g) for g in of] for name, of in values["groups"].items()}
+        return cls(values["dataset"], groups)
+
+    @property
+    def distinct_groups(self) -> list[FileGroup]:
+        return list({g.key: g for of_set in self.groups.values() for g in of_set}.values())
+
+
+def _runs_of_files(files: list[FileInfo]) -> Iterator[list[FileInfo]]:
+    """A file's name and size decide whether a run ends there, so a new file changes one run."""
+    run: list[FileInfo] = []
+    for file in files:
+        if run and file.size >= _GROUP_BYTES:
+            yield run
+            run = []
+        run.append(file)
+        draw = xxh3_64_intdigest(file.name.encode(errors="replace")) % _GROUP_BYTES
+        if draw < max(file.size, _MIN_FILE_BYTES):
+            yield run
+            run = []
+    if run:
+        yield run
+
+
+def _parsing_inputs(source: DataSource) -> dict[str, Any]:
+    config = source.config
+    readers = [*config.features.values(), *config.tasks.values()]
+    return {
+        "version": _CACHE_VERSION,
+        "data": config.data.model_dump(exclude=_NOT_FOR_PARSING),
+        "side_tables": [_stamps(side.found) for side in source.side_tables],
+        "names": [list(config.features), list(config.tasks)],
+        "options": [reader.cached_options() for reader in readers],
+        "code": [_module_text(type(reader)) for reader in readers if is_own_type(reader.type)],
+        "raw_columns": config.model.raw_columns,
+        "groups": list(config.group_columns.values()),
+    }
+
+
+def _encoding_inputs(source: DataSource) -> dict[str, Any]:
+    config = source.config
+    roles = FeatureRoles(config)
+    pretrained = config.pretrained_files
+    return {
+        "data": config.data.model_dump(exclude={"cache"}),
+        "pretrained": [_stamps(find_files(config.data.root, f.path)) for f in pretrained.values()],
+        "pretrained_dims": [config.dim_of(name) for name in pretrained],
+        "pretrained_ids": config.tables_with_all_pretrained_ids,
+        "has_item_tower": config.has_item_tower,
+        "samples_negatives": config.samples_negatives,
+        "item_features": sorted(config.item_features) if config.samples_negatives else None,
+        "events": [config.hides_ties, roles.of_events, roles.timed, config.keeps_only_events],
+    }
+
+
+def _stamps(files: list[FileInfo]) -> list[tuple[str, int, str]]:
+    return [(file.name, file.size, file.stamp) for file in files]
+
+
+def _digest(inputs: object) -> str:
+    return xxh3_64_hexdigest(json.dumps(inputs).encode())
+
+
+def _module_text(cls: type) -> str:
+    """A user who edits a type of their own must not get the rows that its old code encoded."""
+    try:
+        return Path(inspect.getfile(cls)).read_text("utf-8", errors="replace")
+    except (OSError, TypeError):
+        raise UserError(f"{cls.__name__} has no source file; move it to a .py file") from None

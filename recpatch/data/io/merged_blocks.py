@@ -1,0 +1,35 @@
+"""Join blocks of rows into one that still knows each row's file and line."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from recpatch.data.io.base import Block
+
+
+def merge_blocks(
+    blocks: list[Block], concatenate: Callable[[list[pa.Array]], pa.Array] = pa.concat_arrays
+) -> Block:
+    offsets = np.cumsum([0, *map(len, blocks)])
+
+    def locate(row: int) -> str:
+        index = int(np.searchsorted(offsets, row, side="right")) - 1
+        return blocks[index].locate(row - int(offsets[index]))
+
+    return Block(
+        {name: concatenate([b.columns[name] for b in blocks]) for name in blocks[0].columns},
+        locate,
+        [describe for block in blocks for describe in block.bad_rows],
+        [note for block in blocks for note in block.notes],
+    )
+
+
+def runs_of_like_blocks(blocks: Iterable[tuple[str, Block]]) -> Iterator[list[tuple[str, Block]]]:
+    """Group neighbours whose columns have the same types. Each block comes with its file's name."""
+
+    def types(named: tuple[str, Block]) -> dict[str, pa.DataType]:
+        return {name: column.type for name, column in named[1].columns.items()}
+
+    return (list(run) for _, run in groupby(blocks, types))

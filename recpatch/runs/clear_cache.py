@@ -1,0 +1,43 @@
+"""`recpatch clear-cache`: delete the entries of a cache that no run uses."""
+
+from pathlib import Path
+
+from recpatch.data.cache.checksums import discard
+from recpatch.data.cache.layout import CacheFolder
+from recpatch.errors import UserError
+from recpatch.runs.run_folder import is_run, is_running, read_data_key
+from recpatch.utils.atomic_io import writing_to
+from recpatch.utils.filesystem import describe_missing
+
+
+def clear_cache(folder: Path, dry_run: bool) -> str:
+    """Clear a cache, or the one inside a run's folder. Returns a summary.
+
+    An entry is in use while a run that asked for it is running, or still exists and was last
+    trained on it.
+    """
+    cache = CacheFolder(folder / "cache" if is_run(folder) else folder)
+    if not cache.path.is_dir():
+        raise UserError(f"{describe_missing(cache.path)}; name the folder of data.cache")
+    entries = list(cache.entries())
+    if not entries:
+        return f"{cache.path} holds no cache entries."
+
+    used: set[Path] = set()
+    outdated_records = []
+    for use in cache.uses():
+        if is_running(use.run_folder) or read_data_key(use.run_folder) == use.dataset_key:
+            used.update(use.folders)
+        else:
+            outdated_records.append(use.record)
+    unused = [entry for entry in entries if entry not in used]
+    megabytes = sum(path.stat().st_size for entry in unused for path in entry.rglob("*")) / 1e6
+    if not dry_run:
+        with writing_to(cache.path):
+            for entry in unused:
+                discard(entry)
+            for record in outdated_records:
+                record.unlink(missing_ok=True)
+    verb = "Would delete" if dry_run else "Deleted"
+    kept = len(entries) - len(unused)
+    return f"{verb} {len(unused):,} entries ({megabytes:,.1f} MB). Runs use the other {kept:,}."

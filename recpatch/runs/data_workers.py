@@ -1,0 +1,31 @@
+"""Have the ranks of a run prepare its data together."""
+
+import json
+from dataclasses import asdict
+
+from recpatch.data.cache.keys import CacheKeys
+from recpatch.data.cache.workers import Workers
+from recpatch.data.io.source import DataSource
+from recpatch.distributed.strings import broadcast_string
+from recpatch.distributed.world import World
+from recpatch.utils.formatting import slow_progress
+
+
+def ranks_as_workers(world: World) -> Workers:
+    show_progress = slow_progress()
+
+    def heartbeat(status: str) -> None:
+        world.failures.check()
+        world.watchdog.tick()
+        if world.rank == 0:
+            show_progress(status)
+
+    share = slice(world.rank % world.local_size, None, world.local_size)
+    return Workers(heartbeat, share, world.failures.fail_together)
+
+
+def shared_cache_keys(world: World, source: DataSource) -> CacheKeys:
+    """Give every rank the keys of the files as rank 0 lists them."""
+    with world.failures.fail_together():
+        text = json.dumps(asdict(CacheKeys.of(source))) if world.rank == 0 else None
+    return CacheKeys.from_json(json.loads(broadcast_string(text, 0, world.control)))
