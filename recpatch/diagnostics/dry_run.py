@@ -14,7 +14,6 @@ from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.pretrained import add_pretrained_ids, read_pretrained
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.find_classes import fit_encoder
-from recpatch.data.prepare.label_survey import label_warnings
 from recpatch.data.prepare.parse_files import parse_files
 from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.summary import describe_data
@@ -48,7 +47,6 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
         cache = Path(config.data.cache or scratch)
         parsed = ParsedData(config, parse_files(source, cache, heartbeat), heartbeat)
         encoder = fit_encoder(source, parsed)
-        parsed.report.warnings += label_warnings(config, parsed)
         yield "\n".join([*parsed.report.lines(), describe_data(parsed, encoder)])
     encoder, _ = add_pretrained_ids(encoder)
     for name in config.pretrained_files:

@@ -90,6 +90,8 @@ def restoring_process():
     ):
         yield
     _changes.undo()
+    if comm_ops := sys.modules.get("torchrec.distributed.comm_ops"):
+        comm_ops.set_gradient_division(True)
     if _registry._choices != _registry._Choices():
         _registry.revert()
         _registry._choices = _registry._Choices()

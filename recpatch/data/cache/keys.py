@@ -94,6 +94,7 @@ def _parsing_inputs(source: DataSource) -> dict[str, Any]:
         "names": [list(config.features), list(config.tasks)],
         "options": [reader.cached_options() for reader in readers],
         "code": [_module_text(type(reader)) for reader in readers if is_own_type(reader.type)],
+        "event_item": config.event_item,
         "raw_columns": config.model.raw_columns,
         "groups": list(config.group_columns.values()),
     }

@@ -93,9 +93,10 @@ class Encoder:
         for rows in training_rows:
             for name, codes in codes_by_feature(config, rows).items():
                 owner = config.table_of(name)
-                summaries[owner] = features[owner].observe(
-                    summaries[owner], codes[codes != MISSING]
-                )
+                # These tables fit nothing, and picking a column out of the rows is not cheap.
+                if config.table_owner(owner).lookup not in ("hash", "zch", "size"):
+                    present = codes[codes != MISSING]
+                    summaries[owner] = features[owner].observe(summaries[owner], present)
             for name, columns in number_columns.items():
                 values = rows.matrices["numbers"][:, columns]
                 summaries[name] = features[name].observe(summaries[name], values)

@@ -17,12 +17,17 @@ class Moments:
 
     def add(self, values: np.ndarray) -> None:
         # Merged from centred sums, since raw squares of timestamps lose every digit that matters.
-        values = values.astype(np.float64)
-        count = np.count_nonzero(~np.isnan(values), axis=0)
-        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
+        # With a column's values next to each other, NumPy sums them several times as fast.
+        columns = np.array(values.T, np.float64, order="C")
+        is_missing = np.isnan(columns)
+        count = len(values) - np.count_nonzero(is_missing, axis=1)
+        np.putmask(columns, is_missing, 0)
+        mean = columns.sum(axis=1) / np.maximum(count, 1)
+        columns -= mean[:, None]
+        columns *= ~is_missing
+        within = np.einsum("ij,ij->i", columns, columns)
         shift = mean - self.mean
         weight = count / np.maximum(self.count + count, 1)
-        within = np.nansum((values - mean) ** 2, axis=0)
         self._squared_deviations += within + shift**2 * self.count * weight
         self.mean += shift * weight
         self.count += count

@@ -14,7 +14,7 @@ import numpy as np
 
 from recpatch.data.cache.checksums import Checksum, read_checksums, write_checksums
 from recpatch.data.cache.file_lock_jobs import Job, run_once_across_processes
-from recpatch.data.cache.row_files import Extent, RowsWriter, allocate_rows, extent_of
+from recpatch.data.cache.row_files import Extent, RowsWriter, allocate_rows
 from recpatch.data.cache.workers import Heartbeat
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import CATALOGUE, Encoder, EncoderWarmStart
@@ -25,10 +25,8 @@ from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_read_only_arrays, save_arrays
 from recpatch.data.prepare.carried_events import read_carried_events
 from recpatch.data.prepare.find_classes import fit_encoder
-from recpatch.data.prepare.fingerprint import Fingerprint
 from recpatch.data.prepare.finish import ENCODER_FILE, FINISHED, FITTED, finish, rows_file
 from recpatch.data.prepare.item_catalogue import find_items, listed_items
-from recpatch.data.prepare.label_survey import LabelSurvey
 from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.set_assignment import ParsedSlice, SetAssignment, list_slices
 from recpatch.data.prepare.stored_events import write_timelines
@@ -106,6 +104,7 @@ class DatasetBuilder:
                 task.check_training_labels(mean)
 
         set_files = self._plan_jobs(parsed, encoder, folder)
+        (folder / "fingerprint").write_text(parsed.fingerprint.hexdigest())
         encoder.save(folder / ENCODER_FILE)
         save_arrays(folder / _ASSIGNMENT_FILE, parsed.assignment.arrays)
         save_arrays(folder / serving_context.FILE, ServingContext(histories, None).to_arrays())
@@ -113,28 +112,18 @@ class DatasetBuilder:
         write_checksums(folder, set_files)
 
     def _plan_jobs(self, parsed: ParsedData, encoder: Encoder, folder: Path) -> list[Checksum]:
-        """Take the fingerprint, check the labels, list the jobs, and allocate the sets' files."""
-        fingerprint = Fingerprint()
-        survey = LabelSurvey(self._config, parsed.folders())
+        """List the encoding jobs, and allocate the sets' files."""
         sizes: dict[str, Extent] = {name: Counter() for name in parsed.set_names}
         jobs: list[_EncodingJob] = []
         job_rows = max(_MIN_JOB_ROWS, parsed.report.rows // _MAX_JOBS)
+        next_job_row = 0
         for index, part in enumerate(parsed.slices):
-            self._heartbeat(f"Counting the rows: {part.first_row:,}")
-            if not jobs or part.first_row - parsed.slices[jobs[-1].slices[0]].first_row >= job_rows:
+            if part.first_row >= next_job_row:
                 jobs.append(_EncodingJob([], {name: size.copy() for name, size in sizes.items()}))
+                next_job_row = part.first_row + job_rows
             jobs[-1].slices.append(index)
-            for name, rows in parsed.assignment.deal(part):
-                fingerprint.add(name, rows)
-                survey.add(name, rows)
-                sizes[name].update(extent_of(rows))
-        for name, size in sizes.items():
-            if not size:
-                raise parsed.empty_set_error(name)
-
-        encoder.label_values = survey.training_values()
-        parsed.report.warnings += survey.warnings()
-        (folder / "fingerprint").write_text(fingerprint.hexdigest())
+            for name, size in parsed.sizes[index].items():
+                sizes[name].update(size)
         (folder / _JOBS_FILE).write_text(json.dumps(jobs))
         like = encoder.encode(next(parsed.rows("train")).take(np.arange(1)))
         return [

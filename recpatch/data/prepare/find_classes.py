@@ -36,7 +36,9 @@ def fit_encoder(source: DataSource, parsed: ParsedData, older: Encoder | None = 
             classes[name] = _as_canonical(task.class_labels)
     _check_held_out_labels(source, parsed, classes)
     parsed.assignment.classes = {name: classes[name] for name in config.tasks_without_classes}
-    return Encoder.fit(config, parsed.rows("train"), older, classes)
+    encoder = Encoder.fit(config, parsed.survey(), older, classes)
+    encoder.label_values = parsed.labels.training_values()
+    return encoder
 
 
 def _as_canonical(labels: list[ClassLabel]) -> list[ClassLabel]:

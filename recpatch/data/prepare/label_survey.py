@@ -15,7 +15,6 @@ from recpatch.data.features.label_values import (
 )
 from recpatch.data.features.statistics import IdCounts
 from recpatch.data.features.vocabulary import collected_label_texts
-from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.rows import Rows
 
 
@@ -51,11 +50,3 @@ class LabelSurvey:
         texts = collected_label_texts(task, codes[is_hashed(codes)], self._folders)
         by_code = zip(codes.tolist(), counts.tolist(), strict=True)
         return {texts.get(code, str(code)): count for code, count in by_code}
-
-
-def label_warnings(config: Config, parsed: ParsedData) -> Iterator[str]:
-    survey = LabelSurvey(config, parsed.folders())
-    for name in parsed.set_names:
-        for rows in parsed.rows(name):
-            survey.add(name, rows)
-    return survey.warnings()

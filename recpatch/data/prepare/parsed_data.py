@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from recpatch.config.root import Config
-from recpatch.data.cache.row_files import map_rows
+from recpatch.data.cache.row_files import Extent, extent_of, map_rows
 from recpatch.data.cache.workers import Heartbeat
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.prepare.carried_events import CarriedEvents
 from recpatch.data.prepare.empty_columns import EmptyColumns
+from recpatch.data.prepare.fingerprint import Fingerprint
+from recpatch.data.prepare.label_survey import LabelSurvey
 from recpatch.data.prepare.reading_report import ReadingReport
 from recpatch.data.prepare.set_assignment import SetAssignment, list_slices
 from recpatch.data.prepare.split import SETS, time_limits
@@ -36,6 +38,10 @@ class ParsedData:
         self.slices = list_slices(parts)
         self.set_names = [name for name in SETS if name in parts or config.data.split.makes(name)]
         self.assignment = SetAssignment(config)
+        # `survey` fills these in. For each slice, `sizes` has how much it gives to each set.
+        self.fingerprint = Fingerprint()
+        self.labels = LabelSurvey(config, self.folders())
+        self.sizes: list[dict[str, Extent]] = []
 
         self.report = ReadingReport()
         for folder in self.folders():
@@ -67,12 +73,28 @@ class ParsedData:
         count = 0
         for part in self.slices:
             if part.file_set == self._file_set(set_name):
-                self._heartbeat(f"Fitting the features: {count:,} {set_name} rows")
+                self._heartbeat(f"Going through the {set_name} set: {count:,} rows")
                 for _, rows in self.assignment.deal(part, [set_name]):
                     count += len(rows)
                     yield rows
         if not count:
-            raise self.empty_set_error(set_name)
+            raise self._empty_set_error(set_name)
+
+    def survey(self) -> Iterator[Rows]:
+        """Yield the training rows for fitting, and take stock of all sets in the same pass."""
+        for part in self.slices:
+            self._heartbeat(f"Fitting the features: {part.first_row:,} rows")
+            self.sizes.append({})
+            for name, rows in self.assignment.deal(part):
+                self.fingerprint.add(name, rows)
+                self.labels.add(name, rows)
+                self.sizes[-1][name] = extent_of(rows)
+                if name == "train":
+                    yield rows
+        for name in self.set_names:
+            if not any(name in of_slice for of_slice in self.sizes):
+                raise self._empty_set_error(name)
+        self.report.warnings += self.labels.warnings()
 
     def folders(self) -> list[Path]:
         return list(chain.from_iterable(self._parts.values()))
@@ -88,7 +110,7 @@ class ParsedData:
         parts = [convert(rows).take(np.arange(len(rows))) for rows in self._mapped()]
         return concatenate_rows(parts)
 
-    def empty_set_error(self, set_name: str) -> UserError:
+    def _empty_set_error(self, set_name: str) -> UserError:
         data, file_set = self._config.data, self._file_set(set_name)
         path = ", ".join(joined(data.root, path) for path in data.paths()[file_set])
         if any(part.file_set == file_set for part in self.slices):

@@ -1,0 +1,77 @@
+"""What is almost surely a mistake in files that read without an error."""
+
+import json
+
+import pytest
+
+from tests.support.commands import cli
+from tests.support.runs import train
+
+FEATURES = {"user": {"type": "id"}, "age": {"type": "number"}}
+INCOME = {"y": {"type": "binary", "positive": "high"}}
+
+
+def rows(labels, age="30"):
+    return "user,age,y\n" + "".join(f"u{n},{age},{y}\n" for n, y in enumerate(labels))
+
+
+def test_a_column_without_a_value_in_a_whole_file(load):
+    files = {f"log/{n}.csv": rows("01" * 10, "" if n in (2, 3) else "30") for n in range(5)}
+    (warning,) = load(files, data={"train": "log"}, features=FEATURES).report.warnings
+    assert warning.startswith("column 'age' has no value in ")
+    assert warning.endswith("log/2.csv, nor in 1 more files")
+
+
+def test_a_key_that_a_json_file_lacks(load):
+    def lines(**more):
+        return "".join(json.dumps({"user": "a", "y": n % 2, **more}) + "\n" for n in range(20))
+
+    files = {"log/1.jsonl": lines(age=3), "log/2.jsonl": lines()}
+    (warning,) = load(files, data={"train": "log"}, features=FEATURES).report.warnings
+    assert warning.endswith("log/2.jsonl")
+
+
+def test_a_column_without_any_value(load):
+    warnings = load({"rows.csv": rows("01", "")}, features=FEATURES).report.warnings
+    assert warnings == ["column 'age' has no value in any row"]
+
+
+def test_short_files_may_lack_a_sparse_column_by_chance(load):
+    files = {f"log/{n}.csv": rows("0101", "") + ("u,5,1\n" if n % 2 else "") for n in range(30)}
+    assert load(files, data={"train": "log"}, features=FEATURES).report.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("test_labels", "expected"),
+    [
+        (["HIGH", " low"], []),
+        (["high", "low", "lo", "lo"], ["2 labels of 'y' in the test set have a value that"]),
+        (["high.", "low."], ["count as negatives: 'high.', 'low.'; training had", "is the same"]),
+        (["low", "low"], ["every label of 'y' in the test set is the same"]),
+    ],
+)
+def test_held_out_labels(load, test_labels, expected):
+    files = {"rows.csv": rows(["high", "low"]), "test.csv": rows(test_labels)}
+    dataset = load(files, data={"test": "test.csv"}, features=FEATURES, tasks=INCOME)
+    assert len(dataset.report.warnings) == len(expected)
+    for part, warning in zip(expected, dataset.report.warnings, strict=True):
+        assert part in warning
+
+
+def test_eval_on_new_data_warns_too(tmp_path, capfd):
+    (tmp_path / "rows.csv").write_text(rows(["high", "low"] * 9))
+    (tmp_path / "new.csv").write_text(rows(["high.", "low", "high."], age=""))
+    config = {
+        "output_dir": str(tmp_path / "run"),
+        "data": {"train": str(tmp_path / "rows.csv"), "split": {}},
+        "features": FEATURES,
+        "tasks": INCOME,
+        "model": {"type": "deepfm", "hidden": [4]},
+        "train": {"max_steps": 1},
+    }
+    run = train(config, ranks=1)
+    assert cli("eval", run.folder, tmp_path / "new.csv", ranks=2) == 0
+    output = capfd.readouterr().out
+    assert output.count("Warning: 2 labels of 'y' in the data have a value that training") == 1
+    assert "Warning: every label of 'y' in the data is the same" in output
+    assert "Warning: column 'age' has no value in any row" in output
