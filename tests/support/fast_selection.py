@@ -1,12 +1,13 @@
 """The tests of `make test-fast`: a sample of every test file, chosen by rule."""
 
+import inspect
 from collections import defaultdict
 
 from tests.support.processes import started
-from tests.support.runs import command, train
+from tests.support.runs import command, killed, train
 from tests.support.servers import running_server
 
-_FUNCTIONS_OF_A_FILE_THAT_TRAINS = 3
+_FUNCTIONS_OF_A_FILE_THAT_TRAINS = 2
 
 
 def select_fast(items):
@@ -30,8 +31,10 @@ def select_fast(items):
 
 
 def _is_slow(item):
-    """A test is slow if it is marked so, reads the real data, or runs a command of its own."""
+    """A slow test is marked so, reads the real data, exports ONNX, or needs new processes."""
+    if "onnx" in inspect.getsource(item.function):
+        return True
     if item.get_closest_marker("slow") or {"real_data", "server_of"} & set(item.fixturenames):
         return True
     used_names = item.function.__code__.co_names
-    return any(start.__name__ in used_names for start in (command, started, running_server))
+    return any(start.__name__ in used_names for start in (command, killed, started, running_server))

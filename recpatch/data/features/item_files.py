@@ -30,6 +30,7 @@ def read_item_list(encoder: Encoder, path: str) -> pa.Array:
     """Read raw ids that hold for all rows, in order. They may repeat, and there may be none."""
     history = encoder.config.data.history
     options, files = _open(encoder, path)
+    (key,) = options.key_columns
     parts = [pa.nulls(0)]
     for file in files:
         if history and file.matches(history.user):
@@ -37,11 +38,11 @@ def read_item_list(encoder: Encoder, path: str) -> pa.Array:
                 f"{file.name} has the column {history.user!r}, but a file's items hold for all "
                 "users; for a list a user, name a list column of the input"
             )
-        for block in file.read([options.key]):
+        for block in file.read([key]):
             if block.bad_rows:
                 raise UserError(block.bad_rows[0]())
-            Chunk.of(block).read(options.key, id_codes)  # Names the line of a bad id.
-            parts.append(block.columns[options.key].drop_null())
+            Chunk.of(block).read(key, id_codes)  # Names the line of a bad id.
+            parts.append(block.columns[key].drop_null())
     return concatenated(parts)
 
 
