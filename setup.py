@@ -48,6 +48,7 @@ setup(
             "jsonschema>=4.18",
             "moto[s3,server]>=5",
             "pandas>=2",
+            "pyftpdlib>=2",
             "s3fs",
             "pytest>=8",
             "pytest-xdist>=3",

@@ -13,6 +13,8 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from recpatch.config.registry import is_own_type, own_types
 from recpatch.config.root import Config
+from recpatch.config.run_defaults import with_reader_version
+from recpatch.config.schema.data import READER_VERSION
 from recpatch.config.user_code import import_object
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import describe_missing
@@ -63,10 +65,11 @@ class Manifest:
     def save(self, folder: Path, **measurements: Any) -> None:
         """Call this last, since it records the checksums of the folder's other files."""
         others = [path for path in bundle_files(folder) if path.name != MANIFEST_FILE]
+        config = with_reader_version(self.config, READER_VERSION)
         contents = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
-            "config": self.config.model_dump(exclude_none=True, exclude={"train", "sharding"}),
+            "config": config.model_dump(exclude_none=True, exclude={"train", "sharding"}),
             "side_tables": self.side_tables,
             **measurements,
             _FILE_CHECKSUMS: {path.name: _file_checksum(path) for path in others},
@@ -106,7 +109,7 @@ class Manifest:
 
         with _reporting_damage(path):
             side_tables = [(name, key) for name, key in contents["side_tables"]]
-            config = Config.model_validate(contents["config"])
+            config = with_reader_version(Config.model_validate(contents["config"]), 1)
             return cls(config, contents["step"], side_tables, contents.get(_OWN_CHECKSUM))
 
 

@@ -11,6 +11,7 @@ from recpatch.bundle.manifest import CONTEXT_FILE, DENSE_FILE, FITTED_FILE, Mani
 from recpatch.bundle.tables import StoredTable
 from recpatch.data.batch import Batch
 from recpatch.data.collate import collate
+from recpatch.data.columns.old_bytes import with_hex_as_in_version_1
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.item_options import ItemOptions
@@ -44,6 +45,9 @@ class Scorer:
             SideTable.of(name, key, _deserialize_table(arrays[f"side/{index}"]))
             for index, (name, key) in enumerate(manifest.side_tables)
         ]
+        if config.data.reader_rules == 1:
+            for side in side_tables:
+                side.rows.columns = with_hex_as_in_version_1(side.rows.columns)
         self.inference_encoder = InferenceEncoder(
             self.encoder, side_tables, self.context.histories, labelled=False
         )

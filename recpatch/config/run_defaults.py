@@ -4,10 +4,12 @@ A new run stores each of them, so a saved config that lacks one is from before t
 """
 
 from recpatch.config.root import Config
+from recpatch.config.schema.data import READER_VERSION
 
 
 def as_saved(config: Config) -> Config:
     """Give the keys that a run's saved config lacks the only values that there were."""
+    config = with_reader_version(config, 1)
     return _filled(config, "file_order", dict.fromkeys(config.pretrained_files, "training"))
 
 
@@ -21,7 +23,16 @@ def with_defaults(config: Config, saved: Config | None = None) -> Config:
     if saved:
         ties = (saved.data.history and saved.data.history.ties) or ties
         ids |= {name: file.ids for name, file in saved.pretrained_files.items() if file.ids}
+    config = with_reader_version(config, saved.data.reader_rules if saved else READER_VERSION)
     return _filled(config, ties, ids)
+
+
+def with_reader_version(config: Config, version: int) -> Config:
+    """Set `data.reader_version`, unless the config has one."""
+    if config.data.reader_version:
+        return config
+    data = config.data.model_copy(update={"reader_version": version})
+    return config.model_copy(update={"data": data})
 
 
 def _filled(config: Config, ties: str, ids: dict[str, str]) -> Config:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -16,7 +16,7 @@ from recpatch.data.collate import collate
 from recpatch.data.columns.ids import MISSING
 from recpatch.data.features.inference_encoder import InferenceEncoder
 from recpatch.data.features.item_options import ItemOptions
-from recpatch.data.io.base import Block, ColumnRequest, DataFile
+from recpatch.data.io.base import Block, DataFile
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file
@@ -72,7 +72,7 @@ class InputStream:
         self._labelled = labelled
         self._options = options
         self._rows_batched = 0
-        self._spelling_notes: set[str] = set()
+        self._reading_notes: set[str] = set()
         self._unknown_id_counts = np.zeros(len(run.config.single_id_features), np.int64)
         with sync_errors(world.control):
             self._encoder = InferenceEncoder(
@@ -88,6 +88,7 @@ class InputStream:
                 continue
             for block in file.read(self._columns_to_read(file)):
                 self._handle_malformed_rows(file, block)
+                self._reading_notes.update(block.notes)
                 self.rows_read += len(block)
                 if len(block):
                     yield self._encode_and_batch(Chunk.of(block), isinstance(file, CsvFile))
@@ -102,7 +103,7 @@ class InputStream:
         """Name the columns that look misspelt, and the features whose ids are mostly unknown."""
         local_counts = torch.from_numpy(self._unknown_id_counts)
         counts = sum_over_ranks(local_counts, self._world.control).tolist()
-        return sorted(self._spelling_notes) + [
+        return sorted(self._reading_notes) + [
             f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
             for name, count in zip(self._config.single_id_features, counts, strict=True)
             if count > self.rows_read / 2 and name not in self._encoder.unused_features
@@ -121,7 +122,7 @@ class InputStream:
                 ]
             )
         )
-        request = ColumnRequest(names, wanted_columns(self._config).numeric)
+        request = replace(wanted_columns(self._config), names=names, keeps_bytes=True)
         # The reader keeps the words for a missing value, since the encoder applies training's.
         options = Files(columns=data.columns, format=data.format.model_copy(update={"missing": []}))
         if options.columns:
@@ -148,9 +149,7 @@ class InputStream:
 
     def _columns_to_read(self, file: DataFile) -> list[str]:
         not_kept = [name for name in file.column_names() if name not in self.keep]
-        self._spelling_notes.update(
-            self._encoder.check_spelling(file.name, not_kept, self._options)
-        )
+        self._reading_notes.update(self._encoder.check_spelling(file.name, not_kept, self._options))
         present, lacking = self._encoder.columns(partial(_has_column, file), self._options)
         lacking += [name for name in self.keep if not _has_column(file, name)]
         if lacking:

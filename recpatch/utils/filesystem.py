@@ -3,14 +3,14 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from recpatch.errors import UserError, suggest
-
-# The keys under which fsspec's file systems report something that changes with a file's contents.
-_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "created")
+from recpatch.utils import remote_files
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,43 @@ class FileInfo:
 
     def open(self) -> IO[bytes]:
         """Open the file for reading, or raise a UserError that says why it cannot be opened."""
+        self.check_unchanged()
+        with self._explaining_errors():
+            if is_url(self.name):
+                return remote_files.open_remote(self.name, self.size, self.stamp)
+            return open(self.name, "rb")
+
+    def check_unchanged(self) -> None:
+        """Raise UserError unless the file still has the size and the stamp of its listing."""
+        with self._explaining_errors():
+            if is_url(self.name):
+                has_changed = remote_files.has_changed(self.name, self.size, self.stamp)
+            else:
+                has_changed = _local_info(self.name) != self
+        if has_changed:
+            raise self._changed_error()
+
+    @property
+    def is_stamped_by_contents(self) -> bool:
+        """Whether its server has no stamp for it, so that each listing must download it."""
+        return self.stamp.startswith(remote_files.CONTENT_STAMP)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
         try:
-            if not is_url(self.name):
-                return open(self.name, "rb")
-            filesystem, path = _filesystem_of(self.name)
-            return filesystem.open(path, "rb")
-        except OSError as error:
-            raise UserError(f"{self.name}: {error.strerror or error}") from None
+            yield
+        except remote_files.ContentsChanged:
+            raise self._changed_error() from None
+        except FileNotFoundError:
+            problem = "has changed since it was listed: it is gone, or out of reach"
+            raise UserError(f"{self.name} {problem}") from None
+        except UserError:
+            raise
+        except Exception as error:  # Each file system has error types of its own.
+            raise UserError(f"{self.name}: {getattr(error, 'strerror', None) or error}") from None
+
+    def _changed_error(self) -> UserError:
+        return UserError(f"{self.name} changed while it was being read; try again once it is whole")
 
 
 def is_url(path: str) -> bool:
@@ -84,12 +114,12 @@ def describe_missing(path: Path) -> str:
 
 def _find_local(root: str, pattern: str, path: Path) -> list[FileInfo]:
     matches = [path] if path.exists() else _glob_local(root, pattern, path)
-    files = []
-    for match in matches:
-        for file in _files_below(match):
-            stat = file.stat()
-            files.append(FileInfo(str(file), stat.st_size, str(stat.st_mtime_ns)))
-    return files
+    return [_local_info(str(file)) for match in matches for file in _files_below(match)]
+
+
+def _local_info(name: str) -> FileInfo:
+    stat = os.stat(name)
+    return FileInfo(name, stat.st_size, str(stat.st_mtime_ns))
 
 
 def _glob_local(root: str, pattern: str, path: Path) -> list[Path]:
@@ -114,47 +144,21 @@ def _files_below(path: Path) -> list[Path]:
 
 
 def _find_remote(url: str) -> list[FileInfo]:
-    filesystem, path = _filesystem_of(url)
+    files = []
     try:
-        details_by_name = _list_remote(filesystem, path)
+        path, listing = remote_files.list_remote(url)
+        literal_length = len(_literal_prefix(path))
+        for name, (file_url, details) in listing.items():
+            is_folder_marker = name.endswith("/")
+            if not is_folder_marker and not _any_hidden(name[literal_length:].split("/")):
+                files.append(FileInfo(file_url, *remote_files.size_and_stamp(file_url, details)))
     except FileNotFoundError:
         raise UserError(f"{url} does not exist") from None
+    except UserError:
+        raise
     except Exception as error:  # Each file system has error types of its own.
         raise UserError(f"cannot list {url}: {error}") from None
-
-    literal_length = len(_literal_prefix(path))
-    files = []
-    for name, details in details_by_name.items():
-        is_folder_marker = name.endswith("/")
-        if is_folder_marker or _any_hidden(name[literal_length:].split("/")):
-            continue
-        stamp = str([details.get(key) for key in _VERSION_KEYS])
-        files.append(FileInfo(filesystem.unstrip_protocol(name), details["size"], stamp))
     return files
-
-
-def _list_remote(filesystem: Any, path: str) -> dict[str, Any]:
-    """Return fsspec's details of each file that `path` names, by file name."""
-    filesystem.invalidate_cache()
-    matches = filesystem.glob(path) if glob.has_magic(path) else [path]
-    details_by_name: dict[str, Any] = {}
-    for match in matches:
-        details = filesystem.info(match)
-        if details["type"] == "directory":
-            details_by_name.update(filesystem.find(match, detail=True))
-        else:
-            details_by_name[match] = details
-    return details_by_name
-
-
-def _filesystem_of(url: str) -> tuple[Any, str]:
-    """Return the fsspec file system of `url`, and the path within it."""
-    from fsspec.core import url_to_fs
-
-    try:
-        return url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"cannot open {url}: {error}") from None
 
 
 def _literal_prefix(pattern: str) -> str:

@@ -19,6 +19,8 @@ def detect_8bit_encoding(data: bytes) -> str:
     Damaged UTF-8 is reported as UTF-8, so that decoding fails at the damage. Windows-1252 would
     accept it, and silently garble every other character that is not ASCII.
     """
+    if data.isascii():
+        return "utf-8"
     # The library ranks its matches by how much they look like prose, which ids and symbols do not.
     # So no match is dropped for its score, and UTF-8 wins whenever it is among them.
     matches = from_bytes(

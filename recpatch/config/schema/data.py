@@ -1,7 +1,7 @@
 """The `data` section: where the rows are, and how they are split and joined."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -14,6 +14,9 @@ from recpatch.config.schema.base import (
     Text,
     expand_range,
 )
+
+# Goes up when a file gives other rows or ids than before. Runs and bundles keep theirs.
+READER_VERSION: Final = 2
 
 
 def _canonical_encoding(name: str) -> str:
@@ -194,6 +197,10 @@ class DataConfig(Files):
         default=None,
         description="the folder for the encoded data; by default `cache` in the run's folder",
     )
+    reader_version: Literal[1, 2] | None = Field(
+        default=None,
+        description="the rules for reading files; by default the newest, or those of a resumed run",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -217,6 +224,11 @@ class DataConfig(Files):
             if files.format.day_first is not None:
                 return files.format.day_first
         return None
+
+    @property
+    def reader_rules(self) -> int:
+        """The `reader_version` in effect."""
+        return self.reader_version or READER_VERSION
 
     def paths(self) -> dict[str, str]:
         """The path of each set that has files of its own."""

@@ -75,8 +75,16 @@ def as_text(column: pa.Array) -> pa.Array:
     try:
         return column.cast(pa.string())
     except pa.ArrowInvalid:
-        texts = [None if value is None else value.hex() for value in column.to_pylist()]
+        texts = [None if value is None else bytes_as_text(value) for value in column.to_pylist()]
         return pa.array(texts, pa.string())
+
+
+def bytes_as_text(value: bytes) -> str:
+    """Decide for each value by itself, so that its id does not depend on the rows around it."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()
 
 
 def splitmix64(numbers: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.missing import MISSING_WORDS
+from recpatch.data.columns.old_bytes import with_hex_as_in_version_1
 from recpatch.data.columns.times import read_times
 from recpatch.data.columns.validation import is_text
 from recpatch.data.features.encoder import Encoder
@@ -208,6 +209,8 @@ class InferenceEncoder:
     def _joined(self, chunk: Chunk) -> Chunk:
         """Return a copy with the side tables' columns, and nulls for any that it still lacks."""
         chunk = chunk.copy()
+        if self._config.data.reader_rules == 1:
+            chunk.columns = with_hex_as_in_version_1(chunk.columns)
         for side in self._side_tables:
             if side.key in chunk.columns:
                 side.extend(chunk)

@@ -62,7 +62,8 @@ def _open(config: Config, name: str) -> SideTableFile:
         # A column without a name is pandas' index.
         columns = [n for n in file.stored_names() if n and n not in file.matches(options.key)]
     numeric = frozenset(columns if len(columns) > 1 else ())
-    table = SideTableFile(config, options, key, ColumnRequest([options.key, *columns], numeric))
+    request = ColumnRequest([options.key, *columns], numeric, config.data.reader_rules)
+    table = SideTableFile(config, options, key, request)
     table.columns = columns
     return table
 

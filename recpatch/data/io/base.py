@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from recpatch.config.schema.data import Files
-from recpatch.utils.filesystem import FileInfo
+from recpatch.config.schema.data import READER_VERSION, Files
+from recpatch.errors import UserError
+from recpatch.utils.filesystem import FileInfo, is_url
 
 # Turns a row's index into its place for a message, such as "train.csv, line 12".
 Locator = Callable[[int], str]
@@ -27,6 +29,10 @@ class ColumnRequest:
     names: list[str]
     # Those of them that hold one number in each row.
     numeric: frozenset[str] = frozenset()
+    # The config's `data.reader_version`.
+    reader_version: int = READER_VERSION
+    # Whether bytes must come as they are stored, even where version 1 would spell them in hex.
+    keeps_bytes: bool = False
 
 
 @dataclass
@@ -76,6 +82,8 @@ class DataFile(ABC):
         self.name = file_info.name
         self.options = options
         self.wanted = request
+        # Returns the columns of that other file, which are then not taken for misspelt ones.
+        self.usual_columns: Callable[[], list[str]] = list
 
     @abstractmethod
     def stored_names(self) -> list[str]:
@@ -102,7 +110,7 @@ class DataFile(ABC):
         stored = self.stored_names()
         if not stored:
             return []
-        return [*stored, *(name for name in self._partitions() if name not in stored)]
+        return [*stored, *(name for name in self._partitions if name not in stored)]
 
     def matches(self, name: str) -> list[str]:
         """Return the columns with this exact name, or else those that differ in case or spaces."""
@@ -117,12 +125,31 @@ class DataFile(ABC):
         stored = {name: match for name, match in matched.items() if match in stored_names}
         partitions = {name: match for name, match in matched.items() if name not in stored}
         # If only partitions are requested, one stored column is still read, to count the rows.
-        for block in self.read_stored(stored or {"": stored_names[0]}, piece):
+        for block in self._read_unchanged(stored or {"": stored_names[0]}, piece):
             for name, match in partitions.items():
-                value = pa.scalar(self._partitions()[match], pa.string())
+                value = pa.scalar(self._partitions[match], pa.string())
                 block.columns[name] = pa.repeat(value, len(block))
             yield block
 
+    def _read_unchanged(self, names: dict[str, str], split: FileSplit) -> Iterator[Block]:
+        """Like `read_stored`, but raise UserError if the file is not the one that was listed."""
+        try:
+            for block in self.read_stored(names, split):
+                # Before a half-written value is blamed. A server is asked only at the end.
+                if not is_url(self.name):
+                    self.found.check_unchanged()
+                if self.found.is_stamped_by_contents:
+                    block.notes.append(
+                        f"the server gives neither an ETag nor a time for {self.name}, "
+                        "so every run downloads it to see whether it has changed"
+                    )
+                yield block
+        except (UserError, Misaligned):
+            self.found.check_unchanged()  # A change would be the cause.
+            raise
+        self.found.check_unchanged()
+
+    @cached_property
     def _partitions(self) -> dict[str, str | None]:
         """Parse the folders of the file's path that look like `day=2024-01-31`."""
         partitions = {}

@@ -75,8 +75,12 @@ def detect_dialect(sample: str, options: Files, requested_names: list[str]) -> D
     configured = options.format
     expected_names = set(map(folded, options.columns or requested_names))
     separators = [configured.separator] if configured.separator else _SEPARATORS
-    candidates = []
+    candidates: list[tuple[_Score, Dialect]] = []
     for separator in separators:
+        # A separator that does not occur gives one column, which cannot beat two requested ones.
+        is_beaten = any(score.requested_names_in_header > 1 for score, _ in candidates)
+        if is_beaten and separator[0] not in sample:
+            continue
         quotes = len(separator) == 1 if configured.quotes is None else configured.quotes
         dialect = Dialect(separator, quotes, names=[], header_line=0)
         records = _first_records(sample, dialect)

@@ -1,6 +1,7 @@
 """Read CSV and other delimited text. Every column is read as text, so no type is ever guessed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -18,11 +19,13 @@ from recpatch.data.io import base
 from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit
 from recpatch.data.io.csv_dialect import Dialect, detect_dialect
 from recpatch.data.io.csv_parser import CsvParser, contains
+from recpatch.data.io.stray_quotes import StrayQuoteFinder
 from recpatch.data.io.text_decoding import Lines, TextFile, is_at_file_start
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
 
 _ALL_MISSING_WORDS = [*MISSING_WORDS, *AMBIGUOUS_MISSING_WORDS]
+_AMBIGUOUS_WORDS = pa.array(AMBIGUOUS_MISSING_WORDS)
 _SIMPLE_NUMBER = r"^-?\d+([.,]\d+)?$"
 
 
@@ -69,9 +72,12 @@ class CsvFile(DataFile):
             if header_lines_left:
                 skipped = min(header_lines_left, lines.data.count(b"\n"))
                 header_lines_left -= skipped
-                lines = lines.skip(skipped)
+                rest = lines.skip(skipped)
+                self._refuse_stray_quotes(replace(lines, data=lines.data.removesuffix(rest.data)))
+                lines = rest
             if lines.data and not lines.data.isspace():
                 block = self._parser.parse(lines, names)
+                self._refuse_stray_quotes(lines, len(block) + len(block.bad_rows))
                 self._trim_and_null_missing(block, lines.data)
                 self._normalize_numbers(block, lines.data)
                 yield block
@@ -88,22 +94,51 @@ class CsvFile(DataFile):
     def _parser(self) -> CsvParser:
         return CsvParser(self.name, self.dialect)
 
+    def _refuse_stray_quotes(self, lines: Lines, record_count: int | None = None) -> None:
+        """Raise UserError if a quoted value of several lines is rather as many rows."""
+        is_guessed = self.dialect.quotes and self.options.format.quotes is None
+        if not is_guessed or self.wanted.reader_version == 1 or b'"' not in lines.data:
+            return
+        if lines.data.count(b"\n") in (1, record_count):
+            return
+        text = self._parser.double_escaped_quotes(lines.data).decode()
+        if record := self._stray_quote_finder.find(text):
+            offset = lines.first_line_number() - 1
+            raise UserError(
+                f"{self.name}, line {offset + record.first_line}: a quote is not closed until "
+                f"line {offset + record.last_line}, but those lines look like rows; set "
+                "format.quotes to false if the quotes are text, or to true if it is one value"
+            )
+
+    @cached_property
+    def _stray_quote_finder(self) -> StrayQuoteFinder:
+        return StrayQuoteFinder(self.dialect, self._text.sample)
+
     def _trim_and_null_missing(self, block: Block, data: bytes) -> None:
         configured_words = self.options.format.missing
-        words = _ALL_MISSING_WORDS if configured_words is None else configured_words
+        all_words = _ALL_MISSING_WORDS if configured_words is None else configured_words
         # Most blocks hold no space and none of the words, which the raw bytes show quickly.
-        if not any(contains(data, word.encode()) for word in (" ", *words) if word):
+        found = [word for word in (" ", *all_words) if word and contains(data, word.encode())]
+        if not found:
             return
+        may_be_ambiguous = any(word in AMBIGUOUS_MISSING_WORDS for word in found)
         for name, column in block.columns.items():
             column = pc.utf8_trim_whitespace(column)
-            if configured_words is None and name not in self.wanted.numeric:
+            words = MISSING_WORDS if configured_words is None else configured_words
+            # Asking only then spares most files a second parse of their first rows.
+            if may_be_ambiguous and configured_words is None:
                 self._note_ambiguous_word(block, name, column)
-            is_missing = pc.is_in(column, pa.array(["", *self.missing_words(name)]))
-            block.columns[name] = pc.if_else(is_missing, None, column)
+                words = self.missing_words(name)
+            is_missing = pc.is_in(column, pa.array(["", *words], pa.string()))
+            if is_missing.true_count:
+                column = pc.if_else(is_missing, None, column)
+            block.columns[name] = column
 
     def _note_ambiguous_word(self, block: Block, name: str, column: pa.Array) -> None:
         """Tell the user what a word such as NA was taken for, in a column that may hold ids."""
-        ambiguous = column.filter(pc.is_in(column, pa.array(AMBIGUOUS_MISSING_WORDS)))
+        if name in self.wanted.numeric:
+            return
+        ambiguous = column.filter(pc.is_in(column, _AMBIGUOUS_WORDS))
         if len(ambiguous):
             meaning = "missing" if name in self._columns_of_numbers else "a value"
             block.notes.append(
@@ -118,11 +153,20 @@ class CsvFile(DataFile):
         numeric = {
             name: column for name, column in block.columns.items() if name in self.wanted.numeric
         }
-        decimal_mark = self._decimal_mark or detect_decimal_mark(list(numeric.values()), separator)
+        if not numeric:
+            return
+        # If these rows are the sample, as in a small file, it need not be parsed again.
+        is_whole_sample = self._sample_rows == data
+        known_mark = self.options.format.decimal if is_whole_sample else self._decimal_mark
+        decimal_mark = known_mark or detect_decimal_mark(list(numeric.values()), separator)
         for name, column in numeric.items():
             if decimal_mark is None and separator == ";":
                 _raise_on_ambiguous_dot(block, name)
             block.columns[name] = normalize_numbers(column, decimal_mark)
+
+    @cached_property
+    def _sample_rows(self) -> bytes:
+        return self._text.sample.encode().split(b"\n", self.dialect.header_line)[-1]
 
     @cached_property
     def _sample_columns(self) -> dict[str, pa.Array]:
@@ -132,8 +176,7 @@ class CsvFile(DataFile):
             matches = self.matches(name)
             if matches and matches[0] in self.dialect.names:
                 names[name] = matches[0]
-        data = self._text.sample.encode().split(b"\n", self.dialect.header_line)[-1]
-        data = data[: self._parser.end_of_last_record(data)]
+        data = self._sample_rows[: self._parser.end_of_last_record(self._sample_rows)]
         if not names or not data.strip():
             return {}
         block = self._parser.parse(Lines(data, first_line_number=lambda: 1), names)

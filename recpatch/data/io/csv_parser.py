@@ -49,12 +49,12 @@ class CsvParser:
         multi_line_value = rb' *+"(?:[^"]++|"")*+"[ \r]*+'
         value = rb"(?:%s|%s)" % (one_line_value, multi_line_value)
         records = rb"(?:%s(?:%s%s)*+\n)*+" % (value, separator, value)
-        match = re.match(records, self._double_escaped_quotes(data))
+        match = re.match(records, self.double_escaped_quotes(data))
         return match.end() if match else 0
 
     def parse(self, lines: Lines, names: dict[str, str]) -> Block:
         """Parse whole records. `names` maps each requested column to its name in the header."""
-        data = self._double_escaped_quotes(lines.data)
+        data = self.double_escaped_quotes(lines.data)
         columns, ragged_rows = self._read_with_arrow(data, names)
 
         # The record that each row came from. Blank lines are not records.
@@ -80,7 +80,7 @@ class CsvParser:
             bad_rows=[partial(describe, row) for row in ragged_rows if row.text],
         )
 
-    def _double_escaped_quotes(self, data: bytes) -> bytes:
+    def double_escaped_quotes(self, data: bytes) -> bytes:
         """Rewrite Spark's backslash and quote as the standard two quotes. No offset changes."""
         if not self._dialect.quotes or not contains(data, b'\\"'):
             return data
@@ -167,6 +167,6 @@ def _may_be_filler(columns: dict[str, pa.Array], names: dict[str, str]) -> np.nd
     for name, column in columns.items():
         if not is_candidate.any():
             break
-        filler_values = pa.array(["", None, names[name]])
+        filler_values = pa.array(["", None, names[name]], pa.string())
         is_candidate &= mask(pc.is_in(pc.utf8_trim_whitespace(column), filler_values))
     return is_candidate

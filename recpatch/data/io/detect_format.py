@@ -10,7 +10,7 @@ from recpatch.data.io.base import ColumnRequest, DataFile
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.json_file import JsonFile
 from recpatch.data.io.parquet_file import ParquetFile
-from recpatch.data.io.text_decoding import TextFile
+from recpatch.data.io.text_decoding import TextFile, read_start
 from recpatch.errors import UserError, suggest
 from recpatch.utils.filesystem import FileInfo
 
@@ -21,11 +21,10 @@ _JSON_SUFFIX = re.compile(r"\.(nd)?jsonl?(\.\w+)?$")
 def open_file(file_info: FileInfo, options: Files, request: ColumnRequest) -> DataFile:
     """Choose the reader by the file's first bytes, or else by its suffix. The default is CSV."""
     name = file_info.name.lower()
-    with file_info.open() as file:
-        magic = file.read(4)
-    if magic == b"PAR1" or (magic and name.endswith(".parquet")):
+    start = read_start(file_info)
+    if start.startswith(b"PAR1") or (start and name.endswith(".parquet")):
         return ParquetFile(file_info, options, request)
-    text = TextFile(file_info, options.format.encoding)
+    text = TextFile(file_info, options.format.encoding, start)
     if text.sample.lstrip().startswith('{"') or _JSON_SUFFIX.search(name):
         return JsonFile(file_info, options, request, text)
     return CsvFile(file_info, options, request, text)

@@ -1,20 +1,29 @@
 """Read JSON Lines, which has one object on each line."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from difflib import SequenceMatcher
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from recpatch.config.schema.data import Files
 from recpatch.data.columns.lists import is_list
-from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit
+from recpatch.data.columns.validation import mask
+from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit, folded
+from recpatch.data.io.json_schema import guess_schema, key_pattern
 from recpatch.data.io.text_decoding import Lines, TextFile, end_of_last_line
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
+
+# A key that was in every row, and is in none of this many that follow, has probably been dropped.
+_VANISHED_ROWS = 100
+_SIMILAR_RATIO = 0.7
 
 
 class JsonFile(DataFile):
@@ -32,15 +41,18 @@ class JsonFile(DataFile):
         return ", ".join(filter(None, [self._text.compression, self._text.encoding, "JSON Lines"]))
 
     def stored_names(self) -> list[str]:
-        sample_keys = dict.fromkeys(key for record in self._sample_records for key in record)
-        return [*sample_keys, *self._late_keys]
+        return [*self._sample_keys, *self._late_keys]
 
     def matches(self, name: str) -> list[str]:
         """Also search the rest of the file, since writers leave out the keys of null values."""
         matches = super().matches(name)
         if matches or name not in self.wanted.names:
             return matches
-        if self.may_lack_columns or self._has_key_anywhere(name):
+        # A file may lack a key whose values are all null, but not if it seems to have renamed it.
+        may_lack_key = self.may_lack_columns and (
+            self._has_old_rules or not self._similar_key(name, self._sample_keys)
+        )
+        if may_lack_key or self._has_key_anywhere(name):
             self._late_keys.append(name)
             return [name]
         return []
@@ -55,8 +67,27 @@ class JsonFile(DataFile):
         return self._text.splits()
 
     def read_stored(self, names: dict[str, str], split: FileSplit) -> Iterator[Block]:
+        noted = set()
         for lines in self._text.blocks(split, end_of_last_line):
-            yield self._parse_with_arrow(lines, names) or self._parse_as_text(lines, names)
+            block = self._parse_with_arrow(lines, names)
+            if block is None:
+                block = self._parse_as_text(lines, names)
+            for name, key in names.items():
+                column = block.columns[name]
+                if not column.null_count or name in noted or block.bad_rows:
+                    continue
+                if note := self._note_on_lost_key(key, column, lines):
+                    noted.add(name)
+                    block.notes.append(f"{note}, which is taken as missing")
+            yield block
+
+    @property
+    def _has_old_rules(self) -> bool:
+        return self.wanted.reader_version == 1
+
+    @cached_property
+    def _sample_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for record in self._sample_records for key in record))
 
     @cached_property
     def _sample_records(self) -> list[dict[str, Any]]:
@@ -69,16 +100,66 @@ class JsonFile(DataFile):
         return records
 
     def _has_key_anywhere(self, name: str) -> bool:
-        escaped = f"{json.dumps(name)}:".encode()
-        literal = f"{json.dumps(name, ensure_ascii=False)}:".encode()
-        blocks = self._text.blocks(None, end_of_last_line)
-        return any(escaped in lines.data or literal in lines.data for lines in blocks)
+        """Whether a record has the key, in any letter case. One inside an object does not count."""
+        pattern = re.compile(key_pattern(name), re.IGNORECASE)
+        for lines in self._text.blocks(None, end_of_last_line):
+            for line in filter(pattern.search, lines.data.split(b"\n")):
+                if self._has_old_rules or folded(name) in map(folded, _parse_object(line) or ()):
+                    return True
+        return False
+
+    def _is_other_column(self, key: str, other: str) -> bool:
+        """Whether `other` is known to be more than a new spelling of `key`."""
+        if other in self.wanted.names:
+            return True
+        return any(key in record and other in record for record in self._sample_records)
+
+    def _similar_key(self, key: str, others: Iterable[str]) -> str | None:
+        """Return one of `others` that may be `key` under a new name."""
+        wanted = set(map(folded, self.wanted.names))
+        for other in others:
+            if folded(other) in wanted or not _are_similar(key, other):
+                continue
+            usual = set(map(folded, self.usual_columns()))
+            is_usual_pair = key not in self._sample_keys and {folded(key), folded(other)} <= usual
+            if not is_usual_pair and not self._is_other_column(key, other):
+                return other
+        return None
+
+    def _note_on_lost_key(self, key: str, column: pa.Array, lines: Lines) -> str | None:
+        """Describe a key that these lines seem to have renamed or dropped."""
+        records = [(i, line) for i, line in enumerate(lines.data.split(b"\n")) if line.strip()]
+        null_rows = np.flatnonzero(mask(column.is_null()))
+        is_all_null = len(null_rows) == len(column)
+
+        def record_at(row: int) -> dict[str, Any]:
+            return _parse_object(records[min(row, len(records) - 1)][1]) or {}
+
+        def place(row: int) -> str:
+            # Without a line, all later blocks give the same note.
+            return self.name if is_all_null else self._locate(lines, records[row][0])
+
+        for row in (null_rows[0], null_rows[-1]):
+            record = record_at(row)
+            if key not in record and (similar := self._similar_key(key, record)):
+                return f"{place(row)}: rows that have {similar!r} lack {key!r}"
+        first = null_rows[0]
+        is_long_tail = len(column) - first == len(null_rows) >= _VANISHED_ROWS
+        was_always_there = first >= _VANISHED_ROWS or all(key in r for r in self._sample_records)
+        if is_long_tail and was_always_there and key not in record_at(first):
+            return f"{place(first)}: rows stop having {key!r}"
+        return None
 
     def _parse_with_arrow(self, lines: Lines, names: dict[str, str]) -> Block | None:
-        """Return None if Arrow fails, as on mixed types, or infers a type that loses something."""
+        """Return None if Arrow fails, as on mixed types, or would lose or overlook something."""
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1)
+        # Under the old rules, mixed types in an unused key also make the others text.
+        schema = None if self._has_old_rules else guess_schema(lines.data, names.values())
+        parse_options = pyarrow.json.ParseOptions(
+            explicit_schema=schema, unexpected_field_behavior="ignore" if schema else "infer"
+        )
         try:
-            table = pyarrow.json.read_json(pa.BufferReader(lines.data), options)
+            table = pyarrow.json.read_json(pa.BufferReader(lines.data), options, parse_options)
         except pa.ArrowException:
             return None
         columns = {}
@@ -88,6 +169,9 @@ class JsonFile(DataFile):
             else:
                 columns[name] = pa.nulls(len(table))
         if any(map(_has_lossy_type, columns.values())):
+            return None
+        keys_with_nulls = [key for name, key in names.items() if columns[name].null_count]
+        if not self._has_old_rules and _may_differ_in_case(lines.data, keys_with_nulls):
             return None
 
         @cache
@@ -107,17 +191,44 @@ class JsonFile(DataFile):
                 line_indices.append(index)
             elif line.strip():
                 bad_rows.append(partial(self._describe_bad_line, lines, index, line))
-        columns = {
-            name: _text_column([record.get(stored_name) for record in records])
-            for name, stored_name in names.items()
-        }
+        columns = {name: _text_column(self._values(records, key)) for name, key in names.items()}
         return Block(columns, lambda row: self._locate(lines, line_indices[row]), bad_rows)
+
+    def _values(self, records: list[dict[str, Any]], key: str) -> list[Any]:
+        """Return each record's value of the key, or else of the key in another letter case."""
+        values = [record.get(key) for record in records]
+        if self._has_old_rules or None not in values:
+            return values
+        others = {other for record in records if key not in record for other in record}
+        for other in sorted(others):
+            if folded(other) == folded(key) and not self._is_other_column(key, other):
+                for row, record in enumerate(records):
+                    if key not in record and other in record:
+                        values[row] = record[other]
+        return values
 
     def _locate(self, lines: Lines, index: int) -> str:
         return f"{self.name}, line {lines.first_line_number() + index}"
 
     def _describe_bad_line(self, lines: Lines, index: int, line: str) -> str:
         return f"{self._locate(lines, index)}: not a JSON object: {line!r:.80}"
+
+
+def _are_similar(key: str, other: str) -> bool:
+    """Whether two keys are as close as `user` is to `usr`, `userId` or `user_identifier`."""
+    shorter, longer = sorted((folded(key), folded(other)), key=len)
+    if len(shorter) > 2 and (longer.startswith(shorter) or longer.endswith(shorter)):
+        return True
+    return SequenceMatcher(None, shorter, longer).ratio() >= _SIMILAR_RATIO
+
+
+def _may_differ_in_case(data: bytes, keys: list[str]) -> bool:
+    """Whether some record may have one of the keys in another letter case."""
+    if not all(key.isascii() for key in keys):
+        return True
+    lower_case = data.lower() if keys else b""
+    quoted_keys = (json.dumps(key).encode() for key in keys)
+    return any(lower_case.count(key.lower()) != data.count(key) for key in quoted_keys)
 
 
 def _has_lossy_type(column: pa.Array) -> bool:
@@ -129,7 +240,7 @@ def _has_lossy_type(column: pa.Array) -> bool:
     return pa.types.is_temporal(values.type)
 
 
-def _parse_object(line: str) -> dict[str, Any] | None:
+def _parse_object(line: str | bytes) -> dict[str, Any] | None:
     """Return the line's object, with its numbers as they were written. None if it has none."""
     try:
         record = json.loads(line, parse_int=str, parse_float=str, parse_constant=_parse_constant)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from recpatch.data.columns.lists import is_list
+from recpatch.data.columns.old_bytes import with_hex_as_in_version_1
 from recpatch.data.io import base
 from recpatch.data.io.base import Block, DataFile, FileSplit, plain
 from recpatch.errors import UserError
@@ -60,6 +61,8 @@ class ParquetFile(DataFile):
             )
             for batch in batches:
                 columns = {name: plain(batch[stored_name]) for name, stored_name in names.items()}
+                if self.wanted.reader_version == 1 and not self.wanted.keeps_bytes:
+                    columns = with_hex_as_in_version_1(columns)
                 yield Block(columns, partial(self._locate, row_offset))
                 row_offset += len(batch)
 
@@ -74,8 +77,21 @@ class ParquetFile(DataFile):
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
+        # Nanoseconds overflow outside the years 1677 to 2262.
+        int96_unit = "ns" if self.wanted.reader_version == 1 else "us"
         try:
             with self.found.open() as raw:
-                yield pyarrow.parquet.ParquetFile(raw, buffer_size=2**20)
+                yield pyarrow.parquet.ParquetFile(
+                    raw, buffer_size=2**20, coerce_int96_timestamp_unit=int96_unit
+                )
         except (pa.ArrowException, OSError) as error:
-            raise UserError(f"{self.name}: not a whole Parquet file: {error}") from None
+            self.found.check_unchanged()
+            raise UserError(f"{self.name}: {_describe_failure(error)}") from None
+
+
+def _describe_failure(error: Exception) -> str:
+    if "more than 64 bits" in str(error):
+        return "a column holds 128-bit integers, which Arrow cannot read; store it as text"
+    if isinstance(error, pa.ArrowNotImplementedError):
+        return f"it uses something that Arrow cannot read: {error}"
+    return f"not a whole Parquet file: {error}"

@@ -50,7 +50,7 @@ def wanted_columns(config: Config) -> ColumnRequest:
     uses = column_uses(config)
     names = list(dict.fromkeys(column for column, _, _ in uses))
     numeric = frozenset(column for column, _, kind in uses if kind in ("number", "numbers"))
-    return ColumnRequest(names, numeric)
+    return ColumnRequest(names, numeric, config.data.reader_rules)
 
 
 class DataSource:
@@ -134,6 +134,7 @@ class DataSource:
         file = self.open(info)
         if file.column_names():
             file.may_lack_columns = True
+            file.usual_columns = lambda: self.first_files[0].column_names()
             require_columns(self.config, file, self._unjoined_columns)
             yield from file.read(list(self._unjoined_columns), split)
 

@@ -1,6 +1,7 @@
 """Read a text file as blocks of whole UTF-8 lines, whatever its compression and encoding."""
 
 import codecs
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,16 @@ _SAMPLE_BYTES = 2**18
 _DOS_END_OF_FILE = b"\x1a"
 
 # Both are keyed by the bytes that such a file starts with.
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh1": "bz2", b"BZh9": "bz2"}
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    # The level is followed by the mark of a block, or of the end.
+    **{
+        b"BZh%d%s" % (level, mark): "bz2"
+        for level in range(1, 10)
+        for mark in (b"1AY&", b"\x17rE8")
+    },
+}
 _UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -39,8 +49,29 @@ def end_of_last_line(data: bytes) -> int:
     return data.rfind(b"\n") + 1
 
 
+def read_start(file_info: FileInfo) -> bytes:
+    """Return the file's first bytes as they are stored. A small file need not be opened again."""
+    with file_info.open() as file:
+        start = file.read(_HEAD_BYTES)
+    file_info.check_unchanged()
+    return start
+
+
 def is_at_file_start(split: FileSplit) -> bool:
     return split is None or split[0] == 0
+
+
+def _read_rest_of_line(stream: Any) -> bytes:
+    """Like `readline` with a limit, which fsspec's files do not take."""
+    start = stream.tell()
+    line = b""
+    while len(line) <= MAX_LINE_BYTES and (data := stream.read(_HEAD_BYTES)):
+        before, line_feed, _ = data.partition(b"\n")
+        line += before + line_feed
+        if line_feed:
+            break
+    stream.seek(start + len(line))
+    return line
 
 
 @dataclass(frozen=True)
@@ -61,15 +92,18 @@ class Lines:
 class TextFile:
     """A text file, compressed or not. Its encoding is detected unless one is given."""
 
-    def __init__(self, file_info: FileInfo, encoding: str | None) -> None:
+    def __init__(
+        self, file_info: FileInfo, encoding: str | None, start: bytes | None = None
+    ) -> None:
         self._file_info = file_info
         self._configured_encoding = encoding
-        with file_info.open() as file:
-            magic = file.read(4)
+        self._start = read_start(file_info) if start is None else start
         for prefix, description in _UNSUPPORTED_FORMATS.items():
-            if magic.startswith(prefix):
+            if self._start.startswith(prefix):
                 raise UserError(f"{file_info.name} is {description}; unpack it, or save it as CSV")
-        compressions = (name for prefix, name in _COMPRESSIONS.items() if magic.startswith(prefix))
+        compressions = (
+            name for prefix, name in _COMPRESSIONS.items() if self._start.startswith(prefix)
+        )
         self.compression = next(compressions, None)
 
     @cached_property
@@ -134,10 +168,12 @@ class TextFile:
 
     @cached_property
     def _head(self) -> bytes:
+        if not self.compression:
+            return self._start
         with self._open() as stream:
             return stream.read(_HEAD_BYTES)
 
-    @property
+    @cached_property
     def _is_wide(self) -> bool:
         return self.encoding.startswith(("utf-16", "utf-32"))
 
@@ -198,7 +234,7 @@ class TextFile:
             if start:
                 # Skip the rest of the line that began in the split before.
                 stream.seek(start - 1)
-                stream.readline(MAX_LINE_BYTES + 1)
+                _read_rest_of_line(stream)
             is_inside_line = False
             while stream.tell() < stop:
                 data = stream.read(min(block_bytes, stop - stream.tell()))
@@ -207,14 +243,16 @@ class TextFile:
                 yield data
                 is_inside_line = not data.endswith(b"\n")
             if is_inside_line:
-                yield stream.readline(MAX_LINE_BYTES + 1)
+                yield _read_rest_of_line(stream)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        with self._file_info.open() as raw:
+        is_in_memory = len(self._start) == self._file_info.size
+        with io.BytesIO(self._start) if is_in_memory else self._file_info.open() as raw:
             try:
                 yield pa.CompressedInputStream(raw, self.compression) if self.compression else raw
             except OSError as error:
+                self._file_info.check_unchanged()
                 name = self._file_info.name
                 raise UserError(f"{name}: cannot be read to its end: {error}") from None
 

@@ -51,7 +51,12 @@ class NumberFeature(DenseFeature):
 
     def parse(self, columns: InputColumns) -> np.ndarray:
         if self.length:
-            read = partial(read_vectors, length=self.length, separator=self.separator)
+            read = partial(
+                read_vectors,
+                length=self.length,
+                separator=self.separator,
+                reader_version=columns.reader_version,
+            )
             values = columns.read(self.column, read)
         else:
             values = columns.numbers(self.column)[:, None]

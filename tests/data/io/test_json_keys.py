@@ -1,0 +1,101 @@
+"""Keys of JSON Lines that are renamed, dropped, spelt in another case, or of no use."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from recpatch import UserError
+from recpatch.data.io import text_decoding
+from tests.data.io.conftest import values_of
+
+FEATURES = {"user": {"type": "id"}}
+# A pool must outlive all that was allocated in it.
+COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def load_two(load, first, second, *overrides):
+    files = {"d/0.jsonl": lines({**first, "y": 0}), "d/1.jsonl": lines({**second, "y": 1})}
+    return load(files, *overrides, features=FEATURES, data={"train": "d"})
+
+
+@pytest.mark.parametrize("key", ["user_id", "userId", "usr"])
+def test_a_file_that_renames_a_key_is_refused(load, key):
+    with pytest.raises(UserError, match=f"1.jsonl has no column 'user'; did you mean '{key}'"):
+        load_two(load, {"user": "a"}, {key: "b", "seller": {"user": "c"}})
+
+
+def test_a_file_may_lack_a_key_beside_its_usual_neighbour(load):
+    dataset = load_two(load, {"user": "a", "user_age": 3}, {"user_age": 4})
+    assert (len(dataset.sets["train"]), dataset.report.notes) == (2, [])
+
+
+def test_version_1_takes_a_renamed_key_as_missing(load):
+    dataset = load_two(load, {"user": "a"}, {"user_id": "b"}, "data.reader_version=1")
+    assert len(dataset.sets["train"]) == 2
+
+
+@pytest.mark.parametrize("block_bytes", [16, 2**22])
+@pytest.mark.parametrize("key", ["user", "größe"])
+def test_a_key_may_change_its_letter_case(read, monkeypatch, block_bytes, key):
+    monkeypatch.setattr(text_decoding, "BLOCK_BYTES", block_bytes)
+    text = lines({key: "a"}, {key.title(): "b"}, {"y": 1})
+    assert values_of(read("d.jsonl", text, [key]), key) == ["a", "b", None]
+    assert values_of(read("d.jsonl", text, [key], version=1), key) == ["a", None, None]
+
+
+def test_keys_of_one_row_that_differ_in_case_stay_apart(read):
+    text = lines({"id": "a", "ID": "x"}, {"ID": "y"})
+    assert values_of(read("d.jsonl", text, ["id"]), "id") == ["a", None]
+
+
+@pytest.mark.parametrize(
+    ("later", "note"),
+    [
+        ([{"user_id": "b"}] * 2, "line 151: rows that have 'user_id' lack 'user'"),
+        ([{"y": 1}] * 150, "line 151: rows stop having 'user'"),
+        ([{"user": None}] * 150, None),
+        ([{"y": 1}, {"user": "b"}] * 150, None),
+    ],
+)
+def test_a_key_that_vanishes_gets_a_note(read, later, note):
+    (block,) = read("d.jsonl", lines(*[{"user": "a"}] * 150, *later), ["user"])
+    assert [note in text for text in block.notes] == ([True] if note else [])
+
+
+def test_unused_keys_take_no_memory(read):
+    text = lines(*({"user": n, "extra": {f"key{n % 1000}": 1}} for n in range(4000)))
+    default_pool = pa.default_memory_pool()
+    pa.set_memory_pool(COUNTING_POOL)
+    try:
+        assert values_of(read("d.jsonl", text, ["user"]), "user") == list(range(4000))
+    finally:
+        pa.set_memory_pool(default_pool)
+    assert 0 < COUNTING_POOL.max_memory() < 10 * len(text)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [None, 1, 2**62 + 1],
+        [1, 2.5],
+        [[], [None, 1], [2.5]],
+        [None, True],
+        ["2024-01-31", "2024-02-01"],
+        [[], None],
+        [{"a": 1}],
+    ],
+    ids=str,
+)
+def test_values_keep_their_types(read, values):
+    text = lines(*({"x": value} for value in values))
+    assert values_of(read("d.jsonl", text, ["x"]), "x") == values
+
+
+def test_a_line_that_is_no_object_is_a_bad_row(read):
+    (block,) = read("d.jsonl", lines({"x": 1}, [2], 3), ["x"])
+    assert (len(block), len(block.bad_rows)) == (1, 2)
