@@ -13,7 +13,7 @@ _THOUSANDS_SEPARATORS = {
     ".": f"(,|{_SPACE_OR_APOSTROPHE})",
     None: _SPACE_OR_APOSTROPHE,
 }
-_WITH_DECIMAL_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
+_WITH_DECIMAL_COMMA = rf"^[-+]?([\d.]|{_SPACE_OR_APOSTROPHE})*,\d+([eE][-+]?\d+)?$"
 _WITH_DECIMAL_POINT = r"^[-+]?[\d,]*\.\d+([eE][-+]?\d+)?$"
 
 

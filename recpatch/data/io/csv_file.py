@@ -155,14 +155,22 @@ class CsvFile(DataFile):
         }
         if not numeric:
             return
-        # If these rows are the sample, as in a small file, it need not be parsed again.
-        is_whole_sample = self._sample_rows == data
-        known_mark = self.options.format.decimal if is_whole_sample else self._decimal_mark
-        decimal_mark = known_mark or detect_decimal_mark(list(numeric.values()), separator)
+        columns = list(numeric.values())
+        if self._is_whole_sample(block, data):
+            # As in a small file, which is spared a second parse.
+            columns = list(map(pc.utf8_trim_whitespace, columns))
+            known_mark: str | None = self.options.format.decimal
+        else:
+            known_mark = self._decimal_mark
+        decimal_mark = known_mark or detect_decimal_mark(columns, separator)
         for name, column in numeric.items():
             if decimal_mark is None and separator == ";":
                 _raise_on_ambiguous_dot(block, name)
             block.columns[name] = normalize_numbers(column, decimal_mark)
+
+    def _is_whole_sample(self, block: Block, data: bytes) -> bool:
+        unread = self.wanted.numeric - set(block.columns)
+        return data == self._sample_rows and not any(map(self.matches, unread))
 
     @cached_property
     def _sample_rows(self) -> bytes:

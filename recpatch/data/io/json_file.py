@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from difflib import SequenceMatcher
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from recpatch.config.schema.data import Files
 from recpatch.data.columns.lists import is_list
 from recpatch.data.columns.validation import mask
 from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit, folded
-from recpatch.data.io.json_schema import guess_schema, key_pattern
+from recpatch.data.io.json_schema import guess_schema, key_pattern, may_differ_in_case
 from recpatch.data.io.text_decoding import Lines, TextFile, end_of_last_line
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo
@@ -24,6 +25,7 @@ from recpatch.utils.filesystem import FileInfo
 # A key that was in every row, and is in none of this many that follow, has probably been dropped.
 _VANISHED_ROWS = 100
 _SIMILAR_RATIO = 0.7
+_QUICK_GUESS_BYTES = 2**16
 
 
 class JsonFile(DataFile):
@@ -128,7 +130,7 @@ class JsonFile(DataFile):
 
     def _note_on_lost_key(self, key: str, column: pa.Array, lines: Lines) -> str | None:
         """Describe a key that these lines seem to have renamed or dropped."""
-        records = [(i, line) for i, line in enumerate(lines.data.split(b"\n")) if line.strip()]
+        records = lines.not_blank
         null_rows = np.flatnonzero(mask(column.is_null()))
         is_all_null = len(null_rows) == len(column)
 
@@ -150,17 +152,23 @@ class JsonFile(DataFile):
             return f"{place(first)}: rows stop having {key!r}"
         return None
 
+    def _read_table(self, data: bytes, keys: list[str]) -> pa.Table | None:
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        # Searching all bytes for each key's fractions is slow, and seldom needed.
+        for guess_bytes in sorted({min(_QUICK_GUESS_BYTES, len(data)), len(data)}):
+            # Under the old rules, mixed types in an unused key also make the others text.
+            schema = None if self._has_old_rules else guess_schema(data, keys, guess_bytes)
+            parse_options = pyarrow.json.ParseOptions(
+                explicit_schema=schema, unexpected_field_behavior="ignore" if schema else "infer"
+            )
+            with suppress(pa.ArrowException):
+                return pyarrow.json.read_json(pa.BufferReader(data), options, parse_options)
+        return None
+
     def _parse_with_arrow(self, lines: Lines, names: dict[str, str]) -> Block | None:
         """Return None if Arrow fails, as on mixed types, or would lose or overlook something."""
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1)
-        # Under the old rules, mixed types in an unused key also make the others text.
-        schema = None if self._has_old_rules else guess_schema(lines.data, names.values())
-        parse_options = pyarrow.json.ParseOptions(
-            explicit_schema=schema, unexpected_field_behavior="ignore" if schema else "infer"
-        )
-        try:
-            table = pyarrow.json.read_json(pa.BufferReader(lines.data), options, parse_options)
-        except pa.ArrowException:
+        table = self._read_table(lines.data, list(names.values()))
+        if table is None:
             return None
         columns = {}
         for name, stored_name in names.items():
@@ -171,14 +179,9 @@ class JsonFile(DataFile):
         if any(map(_has_lossy_type, columns.values())):
             return None
         keys_with_nulls = [key for name, key in names.items() if columns[name].null_count]
-        if not self._has_old_rules and _may_differ_in_case(lines.data, keys_with_nulls):
+        if not self._has_old_rules and may_differ_in_case(lines.data, keys_with_nulls):
             return None
-
-        @cache
-        def line_indices() -> list[int]:
-            return [index for index, line in enumerate(lines.data.split(b"\n")) if line.strip()]
-
-        return Block(columns, lambda row: self._locate(lines, line_indices()[row]))
+        return Block(columns, lambda row: self._locate(lines, lines.not_blank[row][0]))
 
     def _parse_as_text(self, lines: Lines, names: dict[str, str]) -> Block:
         records = []
@@ -220,15 +223,6 @@ def _are_similar(key: str, other: str) -> bool:
     if len(shorter) > 2 and (longer.startswith(shorter) or longer.endswith(shorter)):
         return True
     return SequenceMatcher(None, shorter, longer).ratio() >= _SIMILAR_RATIO
-
-
-def _may_differ_in_case(data: bytes, keys: list[str]) -> bool:
-    """Whether some record may have one of the keys in another letter case."""
-    if not all(key.isascii() for key in keys):
-        return True
-    lower_case = data.lower() if keys else b""
-    quoted_keys = (json.dumps(key).encode() for key in keys)
-    return any(lower_case.count(key.lower()) != data.count(key) for key in quoted_keys)
 
 
 def _has_lossy_type(column: pa.Array) -> bool:

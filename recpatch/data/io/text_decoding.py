@@ -82,6 +82,11 @@ class Lines:
     # Counts from 1. It is a function because it can take a pass over the file.
     first_line_number: Callable[[], int]
 
+    @cached_property
+    def not_blank(self) -> list[tuple[int, bytes]]:
+        """The lines that hold more than spaces, each with its index."""
+        return [(index, line) for index, line in enumerate(self.data.split(b"\n")) if line.strip()]
+
     def skip(self, count: int) -> "Lines":
         """Return what follows the first `count` lines."""
         *skipped, rest = self.data.split(b"\n", count)

@@ -6,9 +6,11 @@ from recpatch.data.io.detect_format import open_file
 from recpatch.utils.filesystem import find_files
 
 
-def open_path(path, names, version=2, **file_format):
+def open_path(path, names, version=2, numeric=(), **file_format):
     (info,) = find_files(".", str(path))
-    return open_file(info, Files(format=file_format), ColumnRequest(names, reader_version=version))
+    return open_file(
+        info, Files(format=file_format), ColumnRequest(names, frozenset(numeric), version)
+    )
 
 
 def read_blocks(file):

@@ -304,3 +304,8 @@ def test_limits_on_lines_and_lists(load):
             {"e.csv": "user,y\n" + "x|" * 100_000 + "x,1\n"},
             features={"user": {"type": "id", "separator": "|"}},
         )
+
+
+def test_a_decimal_comma_shows_after_a_no_break_space(read):
+    (block,) = read("d.csv", 'x,y\n"1\N{NO-BREAK SPACE}234,5",1\n', ["x"], numeric={"x"})
+    assert block.columns["x"].to_pylist() == ["1234.5"]

@@ -83,6 +83,7 @@ def test_unused_keys_take_no_memory(read):
     [
         [None, 1, 2**62 + 1],
         [1, 2.5],
+        pytest.param([1] * 9000 + [2.5], id="a late fraction"),
         [[], [None, 1], [2.5]],
         [None, True],
         ["2024-01-31", "2024-02-01"],
