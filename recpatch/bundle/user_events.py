@@ -28,7 +28,7 @@ class UserEvents:
         self._codes = pa.array(codes)
 
     def of(self, user: int) -> pa.Table:
-        ((start, stop),) = self._histories.spans(np.array([user]), np.array([np.nan]))
+        ((start, stop),) = self._histories.spans(np.array([user]), None)
         events, stored = slice(start, stop), self._histories.timelines.stored.matrices
         if CODES in stored:
             codes = stored[CODES][events]
@@ -40,7 +40,7 @@ class UserEvents:
         columns = {item_column: self._spell(codes)}
         if time_column:
             _, times = self._histories.users_and_times(events)
-            columns[time_column] = pa.array(times)
+            columns[time_column] = pa.array(times.real)
         for name in self._encoder.config.history_filters:
             columns[name] = pa.array(stored[name][events] > 0)
         return pa.table(columns)

@@ -1,5 +1,8 @@
 """Read points in time from timestamps, numbers, and the usual spellings in text."""
 
+from decimal import Decimal
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,12 +29,29 @@ _FIELD_REPLACEMENTS = {
     "second": {",": "."},
 }
 _YYYYMMDD = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_AS_LARGE_AS_A_DATE = r"^(19|20)(\d{6}|\d{10}|\d{12})$"
+_START_OF_A_DATE = r"^\d+[-/.]\d+[-/.]\d"
+# Seconds, milli- or microseconds with digits below a microsecond.
+_LONG_FRACTION = r"^-?(\d+\.\d{6}|\d{12,}\.\d{3}|\d{15,}\.)0*[1-9]\d*$"
 # From these sizes on, a number counts milliseconds, microseconds and nanoseconds.
 _UNIT_THRESHOLDS = [1e11, 1e14, 1e17]
 _NOT_A_TIME = "is not a time such as 2024-01-31 18:30:00, or a number of seconds since 1970"
 
 # For each group of the patterns above, its number in each row, or NaN.
 _Fields = dict[str, np.ndarray]
+
+
+class Times(NamedTuple):
+    """Points in time, with NaN for missing ones.
+
+    Attributes:
+        seconds: Since 1970, as float64, which cannot tell times less than 240 ns apart.
+        instants: For putting times in order. Complex numbers, which NumPy sorts by their real part
+            first: that is the seconds to about a microsecond, and the other the nanoseconds left.
+    """
+
+    seconds: np.ndarray
+    instants: np.ndarray
 
 
 def read_times(
@@ -42,6 +62,13 @@ def read_times(
     `day_first` says how to read 03/04/2024. With `local`, the result is the wall-clock time in
     each value's own time zone, and not UTC.
     """
+    return read_exact_times(column, day_first, local=local).seconds
+
+
+def read_exact_times(
+    column: pa.Array, day_first: bool | None = None, *, local: bool = False
+) -> Times:
+    """Like `read_times`. Each value is read by itself, whatever the other rows hold."""
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _from_timestamps(column, local)
     try:
@@ -49,25 +76,48 @@ def read_times(
     except BadValue:
         if not is_text(column):
             raise
-        return _from_text(column, day_first, local)
-    return _from_numbers(numbers, column, local)
+    else:
+        return _from_numbers(numbers, column, local)
+
+    is_date = mask(pc.match_substring_regex(pc.utf8_trim_whitespace(column), _START_OF_A_DATE))
+    dates = _from_text(pc.if_else(is_date, column, None), day_first, local)
+    if is_date.all():
+        return dates
+    others = pc.if_else(is_date, None, column)
+    try:
+        numbers = read_numbers(others)
+    except BadValue as bad:
+        raise BadValue(bad.rows, bad.value, _NOT_A_TIME) from None
+    return _where(is_date, dates, _from_numbers(numbers, others, local))
 
 
-def _from_timestamps(column: pa.Array, local: bool) -> np.ndarray:
+def _where(condition: np.ndarray, chosen: Times, others: Times) -> Times:
+    return Times(*(np.where(condition, *pair) for pair in zip(chosen, others, strict=True)))
+
+
+def _instants_of_nanoseconds(counts: np.ndarray) -> np.ndarray:
+    microseconds, rest = np.divmod(counts, 1000)
+    return microseconds / 1e6 + 1j * rest
+
+
+def _from_timestamps(column: pa.Array, local: bool) -> Times:
     zone = column.type.tz if pa.types.is_timestamp(column.type) else None
     if local and zone:
         column = pc.local_timestamp(column)
         zone = None
     microseconds = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
-    return microseconds.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / 1e6
+    seconds = microseconds.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / 1e6
+    if column.type != pa.timestamp("ns", zone):
+        return Times(seconds, seconds + 0j)
+    instants = _instants_of_nanoseconds(column.cast(pa.int64()).fill_null(0).to_numpy())
+    return Times(seconds, np.where(np.isnan(seconds), np.nan, instants))
 
 
-def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> np.ndarray:
+def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> Times:
     """Read dates such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
     digits = pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
     # The date may be followed by HHMM or HHMMSS.
     is_date = mask(pc.match_substring_regex(digits, rf"^{_YYYYMMDD}(\d{{4}}|\d{{6}})?$"))
-    # Any interpretation sorts the rows in the same way, so only the wall-clock time can be wrong.
     if local:
         is_small = (numbers != 0) & (np.abs(numbers) < 1e8) & ~is_date
         may_be_date_and_hour = mask(
@@ -75,22 +125,51 @@ def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> np.ndar
         )
         problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
         raise_where(is_small | may_be_date_and_hour, column, problem)
-    elif not (is_date | (np.nan_to_num(numbers) == 0)).all():
-        # Among counts, a number that looks like a date is a count too.
-        is_date[:] = False
+    else:
+        # Other counts sort alike in any unit. The neighbours of these would be read as dates.
+        is_among_dates = mask(pc.match_substring_regex(digits, _AS_LARGE_AS_A_DATE))
+        problem = (
+            "is no date, but numbers near it are read as dates such as 20240131; "
+            "write the times as dates, or as seconds since 1970"
+        )
+        raise_where(is_among_dates & ~is_date, column, problem)
 
     powers_of_1000 = np.searchsorted(_UNIT_THRESHOLDS, np.nan_to_num(np.abs(numbers)))
     seconds = numbers / 1000.0**powers_of_1000
+    counts = Times(seconds, _instants_of_counts(column, numbers, powers_of_1000, seconds))
     if not is_date.any():
-        return seconds
+        return counts
     padded = pc.utf8_rpad(pc.if_else(is_date, digits, None), len("YYYYMMDDHHMMSS"), "0")
     texts = pc.replace_substring_regex(
         padded, "^(....)(..)(..)(..)(..)", r"\1-\2-\3 \4:\5:", max_replacements=1
     )
-    return np.where(is_date, _from_text(texts, None, local), seconds)
+    return _where(is_date, _from_text(texts, None, local), counts)
 
 
-def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> np.ndarray:
+def _instants_of_counts(
+    column: pa.Array, numbers: np.ndarray, powers_of_1000: np.ndarray, seconds: np.ndarray
+) -> np.ndarray:
+    """Get the digits back that `numbers` lost, if the column has any."""
+    instants = seconds + 0j
+    is_nanoseconds = (powers_of_1000 == len(_UNIT_THRESHOLDS)) & (np.abs(numbers) < 2.0**63)
+    if is_text(column) or pa.types.is_decimal(column.type):
+        column = pc.utf8_ltrim(pc.utf8_trim_whitespace(column.cast(pa.string())), "+")
+        is_nanoseconds &= mask(pc.match_substring_regex(column, r"^-?\d+$"))
+        rows = np.flatnonzero(mask(pc.match_substring_regex(column, _LONG_FRACTION)))
+        for row, text in zip(rows, column.take(rows).to_pylist(), strict=True):
+            # The text of a float must equal that float, as which it may come in a request.
+            if (exact := Decimal(text)) != Decimal(str(numbers[row])):
+                lost = exact / 1000 ** int(powers_of_1000[row]) - Decimal(str(seconds[row]))
+                instants[row] += 1j * round(lost * 10**9)
+    elif not pa.types.is_integer(column.type):
+        return instants
+    if is_nanoseconds.any():
+        counts = column.filter(is_nanoseconds).cast(pa.int64()).to_numpy()
+        instants[is_nanoseconds] = _instants_of_nanoseconds(counts)
+    return instants
+
+
+def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> Times:
     fields = _parse_fields(column, day_first)
     is_missing = np.isnan(fields["year"])
     fields = {name: np.nan_to_num(values) for name, values in fields.items()}
@@ -115,10 +194,13 @@ def _from_text(column: pa.Array, day_first: bool | None, local: bool) -> np.ndar
         [fields["hour"] % 12, fields["hour"] % 12 + 12],
         default=fields["hour"],
     )
-    seconds = days * 86_400 + hour * 3600 + fields["minute"] * 60 + fields["second"]
-    if not local:
-        seconds -= fields["zone_sign"] * (fields["zone_hour"] * 3600 + fields["zone_minute"] * 60)
-    return np.where(is_missing, np.nan, seconds)
+    minute_start = days * 86_400 + hour * 3600 + fields["minute"] * 60
+    minute_start = np.where(is_missing, np.nan, minute_start)
+    zone = fields["zone_sign"] * (fields["zone_hour"] * 3600 + fields["zone_minute"] * 60)
+    offset = 0 if local else zone
+    microseconds, rest = np.divmod(np.rint(fields["second"] * 1e9), 1000)
+    instants = ((minute_start - offset) * 1e6 + microseconds) / 1e6 + 1j * rest
+    return Times(minute_start + fields["second"] - offset, instants)
 
 
 def _first_day_of_month(month_count: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.missing import MISSING_WORDS
-from recpatch.data.columns.times import read_times
+from recpatch.data.columns.times import read_exact_times
 from recpatch.data.columns.validation import is_text
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.given_histories import EventList
@@ -260,9 +260,11 @@ class InferenceEncoder:
     def _history_spans(self, chunk: Chunk, histories: Histories) -> np.ndarray:
         data = self._config.data
         assert data.history is not None
-        times = np.full(len(chunk), np.nan)
+        times = None
         if data.history.time in chunk.columns:
-            times = chunk.read(data.history.time, partial(read_times, day_first=data.day_first))
+            times = chunk.read(
+                data.history.time, partial(read_exact_times, day_first=data.day_first)
+            )
         if data.history.user not in chunk.columns:
             return np.zeros((len(chunk), 2), np.int64)
         return histories.spans(chunk.read(data.history.user, id_codes), times)

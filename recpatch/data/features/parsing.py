@@ -11,7 +11,7 @@ from recpatch.config.schema.models import RawKind
 from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.numbers import read_binary_labels, read_numbers
-from recpatch.data.columns.times import read_times
+from recpatch.data.columns.times import read_exact_times, read_times
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.features.input_columns import InputColumns
 from recpatch.data.features.vocabulary import label_table
@@ -52,7 +52,7 @@ class RowParser:
         if self._config.history_filters:
             rows.matrices["is_event"] = self.parse_filters(chunk)
         if data.split.column:
-            rows.matrices["split_times"] = self._parse_times(chunk, data.split.column)
+            rows.matrices["split_times"] = self._parse_times(chunk, data.split.column)[:, :1].copy()
         return rows
 
     def parse_features(self, chunk: Chunk, listener: IdListener | None = None) -> Rows:
@@ -148,13 +148,15 @@ class RowParser:
         return np.where(np.isnan(values), np.nan, values.astype(np.float64)).view(np.int64)
 
     def _parse_times(self, chunk: Chunk, name: str | None) -> np.ndarray:
-        def convert(column: pa.Array) -> np.ndarray:
-            times = read_times(column, self._config.data.day_first)
-            problem = "is no time, and the row needs one to find its place"
-            raise_where(np.isnan(times), column, problem)
-            return times[:, None]
+        """Return [rows, 3]: the seconds, and the real and the imaginary part of the instants."""
 
-        return chunk.read(name, convert) if name else np.zeros((len(chunk), 1))
+        def convert(column: pa.Array) -> np.ndarray:
+            seconds, instants = read_exact_times(column, self._config.data.day_first)
+            problem = "is no time, and the row needs one to find its place"
+            raise_where(np.isnan(seconds), column, problem)
+            return np.column_stack([seconds, instants.real, instants.imag])
+
+        return chunk.read(name, convert) if name else np.zeros((len(chunk), 3))
 
     def _checked(self, name: str, values: object, shape: tuple[int, ...], kinds: str) -> np.ndarray:
         """A user's type that returns another shape would shift the columns of all later ones."""

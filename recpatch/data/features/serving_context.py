@@ -1,10 +1,12 @@
 """What a model needs of its training data to score new rows: users' histories and the items."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from recpatch.data.columns.ids import MISSING
+from recpatch.data.columns.times import Times
 from recpatch.data.rows import Rows, arrays_under
 from recpatch.data.timelines import Timelines
 
@@ -21,6 +23,9 @@ class Histories:
     # The sort key of each event: its index in `users` * (len(times) + 1) + its index in `times`.
     events: np.ndarray
     timelines: Timelines
+    # With `times`, the two parts of `Times.instants`. It is empty if all are 0. Earlier releases
+    # stored none, and their `times` are `Times.seconds`.
+    nanoseconds: np.ndarray | None = None
 
     @classmethod
     def of(cls, users: np.ndarray, times: np.ndarray, features: Rows) -> "Histories":
@@ -28,22 +33,43 @@ class Histories:
         times, time_indices = np.unique(times, return_inverse=True)
         events = user_indices * (len(times) + 1) + time_indices
         order = np.argsort(events, kind="stable")
-        return cls(users, times, events[order], Timelines(features.take(order)))
+        nanoseconds = times.imag.astype(np.int64) if times.imag.any() else np.empty(0, np.int64)
+        timelines = Timelines(features.take(order))
+        return cls(users, times.real.copy(), events[order], timelines, nanoseconds)
+
+    @cached_property
+    def _instants(self) -> np.ndarray:
+        if self.nanoseconds is None or not len(self.nanoseconds):
+            return self.times
+        return self.times + 1j * self.nanoseconds
 
     def users_and_times(self, events: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         user_indices, time_indices = np.divmod(self.events[events], len(self.times) + 1)
-        return self.users[user_indices], self.times[time_indices]
+        return self.users[user_indices], self._instants[time_indices]
 
-    def spans(self, users: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def spans(self, users: np.ndarray, times: Times | None) -> np.ndarray:
         """Return [rows, 2]: the start and the stop of each user's events before that time.
 
-        A time of NaN takes all of the user's events.
+        A missing time takes all of the user's events.
         """
         user_indices = np.searchsorted(self.users, users).clip(max=len(self.users) - 1)
         first_keys = user_indices * (len(self.times) + 1)
-        keys = np.stack([first_keys, first_keys + np.searchsorted(self.times, times)], axis=1)
+        earlier = len(self.times) if times is None else self._count_earlier(times)
+        keys = np.stack([first_keys, first_keys + earlier], axis=1)
         is_known = (self.users[user_indices] == users) & (users != MISSING)
         return np.where(is_known[:, None], np.searchsorted(self.events, keys), 0)
+
+    def _count_earlier(self, times: Times) -> np.ndarray:
+        """Return how many of the distinct times come before each of these."""
+        if self.nanoseconds is None:
+            return np.searchsorted(self.times, times.seconds)
+        if len(self.nanoseconds):
+            return np.searchsorted(self._instants, times.instants)
+        # Searching for complex numbers would convert all stored times at every call.
+        seconds, is_later = times.instants.real, times.instants.imag > 0
+        return np.searchsorted(
+            self.times, np.where(is_later, np.nextafter(seconds, np.inf), seconds)
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,8 @@ class ServingContext:
             arrays["history/users"] = self.histories.users
             arrays["history/times"] = self.histories.times
             arrays["history/events"] = self.histories.events
+            if self.histories.nanoseconds is not None:
+                arrays["history/nanoseconds"] = self.histories.nanoseconds
             stored = self.histories.timelines.stored
             arrays |= {f"timeline/{name}": values for name, values in stored.matrices.items()}
             bags = Rows({}, stored.bags).to_arrays()

@@ -20,6 +20,7 @@ class CarriedEvents:
     """An older run's events, sorted by user and time. `choose` narrows them down.
 
     Attributes:
+        times: As `Times.instants`, if `has_instants`. Runs of earlier releases kept the seconds.
         is_resumed: The older run is this very run, whose events were chosen when it began.
         notes: What to tell the user.
     """
@@ -29,14 +30,22 @@ class CarriedEvents:
     times: np.ndarray
     events: Rows
     is_resumed: bool
+    has_instants: bool
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, older: Encoder, histories: Histories, is_resumed: bool) -> "CarriedEvents":
-        return cls(older, *histories.users_and_times(), histories.timelines.stored, is_resumed)
+        users, times = histories.users_and_times()
+        has_instants = histories.nanoseconds is not None
+        return cls(older, users, times, histories.timelines.stored, is_resumed, has_instants)
 
     def choose(
-        self, config: Config, users: np.ndarray, times: np.ndarray, codes: np.ndarray
+        self,
+        config: Config,
+        users: np.ndarray,
+        instants: np.ndarray,
+        codes: np.ndarray,
+        seconds: np.ndarray,
     ) -> None:
         """Drop the events that the new rows have too, and each user's oldest beyond the bound."""
         history = config.data.history
@@ -51,6 +60,7 @@ class CarriedEvents:
             item = str(config.event_item)
             ids, codes = self.events.matrices[item], self.older.encode_ids(item, codes)
         if history.time:
+            times = instants if self.has_instants else seconds
             is_repeat = _has_twin((self.users, self.times, ids), (users, times, codes))
         else:
             is_repeat = _overlaps(self.users, ids, users, codes)
@@ -101,7 +111,7 @@ class CarriedEvents:
         config, old_config, old = encoder.config, self.older.config, self.events.matrices
         item = str(config.event_item)
         if name == TIMES:
-            return self.times
+            return self.times.real
         if name == CARRIED:
             return np.ones(len(self.users))
         if name == CODES:

@@ -52,7 +52,7 @@ from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
 
 # Part of the key, so that a change in the encoding makes new caches and misreads no old one.
-_CACHE_VERSION = 5
+_CACHE_VERSION = 6
 _RAW_SAMPLE_ROWS = 500
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpatch.data.columns.ids import MISSING, id_codes, is_hashed
-from recpatch.data.columns.times import read_times
+from recpatch.data.columns.times import read_exact_times
 from recpatch.data.features.parsing import RowParser
 from recpatch.data.features.vocabulary import codes_as_raw_ids, id_texts
 from recpatch.data.io.chunk import Chunk
@@ -40,7 +40,8 @@ def last_rows(source: DataSource, key: str, columns: list[str]) -> tuple[pa.Arra
     for chunk in _good_chunks(source):
         times = np.zeros(len(chunk))
         if data.history and data.history.time:
-            times = chunk.read(data.history.time, partial(read_times, day_first=data.day_first))
+            read = partial(read_exact_times, day_first=data.day_first)
+            times = chunk.read(data.history.time, read).instants
         values = [chunk.read(name, lambda column: column) for name in names]
         latest.add(_Entries(chunk.read(key, id_codes), times, values))
     codes, _, values = latest.result()

@@ -99,14 +99,17 @@ class ParsedData:
 
     def _make_timeline(self, carried: CarriedEvents | None) -> Timeline:
         config = self._config
-        users, times = self._column("users"), self._column("times")
+        users, times = (
+            self._column("users"),
+            self._column("times", 1) + 1j * self._column("times", 2),
+        )
         if config.keeps_only_events:
             users[self._column("is_event") == 0] = MISSING
         file_sets = [np.full(len(p), SETS.index(name), np.int8) for name, p in self._mapped()]
         count = 0
         if carried:
             column = config.single_id_features.index(str(config.event_item))
-            carried.choose(config, users, times, self._column("ids", column))
+            carried.choose(config, users, times, self._column("ids", column), self._column("times"))
             count = len(carried.users)
             users, times = np.append(carried.users, users), np.append(carried.times, times)
         file_sets.insert(0, np.zeros(count, np.int8))

@@ -14,6 +14,7 @@ class Timeline:
 
     The first `carried` events are an older run's, and the others are the rows, by their numbers.
     With `hides_ties` the sets do not count, and a row's history is what came strictly before it.
+    The times are `Times.instants`.
     """
 
     def __init__(
@@ -24,6 +25,8 @@ class Timeline:
         hides_ties: bool = False,
         carried: int = 0,
     ) -> None:
+        if not times.imag.any():
+            times = times.real  # These sort faster.
         self.order = np.lexsort([times, users] if hides_ties else [times, file_sets, users])
         self.users, self.times = users[self.order], times[self.order]
         starts_user = np.concatenate([[True], self.users[1:] != self.users[:-1]])

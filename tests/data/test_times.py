@@ -1,0 +1,120 @@
+"""Times keep their order to the nanosecond, and each is read by itself."""
+
+from dataclasses import replace
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recpatch.data.columns.times import read_exact_times, read_times
+from recpatch.data.columns.validation import BadValue
+from recpatch.data.features.serving_context import Histories, ServingContext
+from recpatch.data.mmap_arrays import map_arrays
+from recpatch.data.prepare.carried_events import CarriedEvents
+from tests.data.conftest import everything
+
+# They cross a microsecond and a second. Item n comes at the n-th, and the files list them backwards.
+COUNTS = [1_700_000_000 * 10**9 + step for step in (-1001, -1000, -2, -1, 0, 1, 100, 999, 1000)]
+FORMS = {
+    "integers": pa.array(COUNTS),
+    "timestamps": pa.array(COUNTS, pa.timestamp("ns", "UTC")),
+    "digits": pa.array(map(str, COUNTS)),
+    "dates": pa.array(str(np.datetime64(count, "ns")) for count in COUNTS),
+    "fractions": pa.array(f"{Decimal(count) / 10**9:.9f}" for count in COUNTS),
+}
+
+
+@pytest.fixture
+def load_log(load, tmp_path):
+    def load_log(times, suffix="parquet", split=None):
+        items = list(range(len(times)))
+        table = pa.table({"user": [1] * len(items), "item": items, "time": times})
+        table = table.append_column("y", [[item % 2 for item in items]]).take(items[::-1])
+        pq.write_table(table, tmp_path / "log.parquet")
+        lines = [",".join(map(str, row.values())) for row in table.drop(["time"]).to_pylist()]
+        if suffix == "csv":
+            lines = [f"{line},{time}" for line, time in zip(lines, table["time"].to_pylist())]
+        return load(
+            {"log.csv": "\n".join(["user,item,y,time", *lines])},
+            data={
+                "train": f"log.{suffix}",
+                "history": {"user": "user", "time": "time"},
+                "split": split or {},
+            },
+            features={"item": {"type": "id", "size": 9}, "past": {"type": "history", "of": "item"}},
+        )
+
+    return load_log
+
+
+def histories_of(dataset):
+    return ServingContext.from_arrays(map_arrays(dataset.context_file)).histories
+
+
+def earlier_events(histories, times):
+    return histories.spans(np.ones(len(times), np.int64), read_exact_times(times))[:, 1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("form", "suffix"),
+    [
+        *((form, "parquet") for form in FORMS),
+        ("digits", "csv"),
+        ("dates", "csv"),
+        ("fractions", "csv"),
+    ],
+)
+def test_nanoseconds_order_the_split_and_the_histories(load_log, form, suffix):
+    dataset = load_log(FORMS[form], suffix, split={"by": "last"})
+    for name, item in (("eval", 7), ("test", 8)):
+        batch = everything(dataset, name)
+        assert batch.feature("item")[0].tolist() == [item]
+        assert batch.feature("past")[0].tolist() == list(range(item))
+    asked_as = [form] if form == "fractions" else set(FORMS) - {"fractions"}
+    for other in asked_as:
+        assert earlier_events(histories_of(dataset), FORMS[other]) == list(range(9))
+
+
+def test_a_nanosecond_after_a_whole_second_is_after_it(load_log):
+    histories = histories_of(load_log(pa.array([1_700_000_000, 1_700_000_001])))
+    assert earlier_events(histories, pa.array([*COUNTS[3:6], None])) == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("form", ["integers", "timestamps"])
+def test_events_that_were_stored_as_seconds_are_not_taken_for_others(load_log, form):
+    dataset = load_log(FORMS[form])
+    seconds, instants = read_exact_times(FORMS[form])
+    users, new = np.ones(9, np.int64), histories_of(dataset)
+    old = replace(Histories.of(users, seconds, new.timelines.stored), nanoseconds=None)
+    assert earlier_events(old, FORMS[form]) == np.searchsorted(seconds, seconds).tolist()
+    for histories in (old, new):
+        carried = CarriedEvents.of(dataset.encoder, histories, is_resumed=False)
+        carried.choose(dataset.encoder.config, users, instants, np.arange(9), seconds)
+        assert len(carried.users) == 0
+
+
+def test_a_float_equals_its_text():
+    floats = 1_700_000_000 + np.random.default_rng(0).random(100)
+    texts = pa.array(map(str, floats.tolist()))
+    assert read_exact_times(texts).instants.tolist() == floats.tolist()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [20240131, 202401311830, 5, 0, None, 1_700_000_000, 1_700_000_000_123, COUNTS[5]],
+        ["20240131", "2024-01-31 18:30", "31.01.2024", " 1700000000", "NA", str(COUNTS[5]), "1.5"],
+    ],
+)
+def test_a_value_is_read_as_it_is_alone(values):
+    column = pa.array(values)
+    alone = [read_exact_times(column[row : row + 1]) for row in range(len(column))]
+    for together, parts in zip(read_exact_times(column), zip(*alone)):
+        np.testing.assert_array_equal(together, np.concatenate(parts))
+
+
+def test_a_count_whose_neighbours_are_dates_is_refused():
+    with pytest.raises(BadValue, match="near it are read as dates"):
+        read_times(pa.array([18_000_000, 20_240_131, 20_240_132]))
