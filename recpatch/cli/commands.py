@@ -48,8 +48,11 @@ def check(arguments: Namespace) -> int:
     source = _open_checked_source(arguments, lambda: arguments.device)
     require("torchrec")
     from recpatch.diagnostics.dry_run import assumed_topology, dry_run
+    from recpatch.sharding.memory_estimate import check_before_building
+    from recpatch.sharding.size_check import DataSizes
 
     topology = assumed_topology(arguments.world_size, arguments.device, arguments.memory_gib)
+    check_before_building(source.config, topology, DataSizes())
     for paragraph in dry_run(source, topology, slow_progress()):
         print("\n".join(map(printable, paragraph.split("\n"))), end="\n\n", flush=True)
     return 0

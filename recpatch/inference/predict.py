@@ -87,7 +87,8 @@ def _load_model(run: TrainedRun, world: World, full_precision: bool) -> ShardedM
     if full_precision:
         changes |= FULL_PRECISION
     config = run.config.model_copy(update={"train": run.config.train.model_copy(update=changes)})
-    model = ShardedModel(Encoder(config, run.encoder.fitted), world, run.context.catalogue)
+    encoder = Encoder(config, run.encoder.fitted)
+    model = ShardedModel(encoder, world, run.context.catalogue, trains=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the optimizer state", CheckpointWarning)
         load_checkpoint(run.saved.checkpoint, model.module, group=world.control)

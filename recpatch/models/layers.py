@@ -83,7 +83,8 @@ class StackEmbeddings(nn.Module):
             for dim in dims
         )
         for name, projection in zip(spec.embedding_dims, self.projections, strict=True):
-            label_linear(projection, None, vector_labels(name, self.width))
+            if isinstance(projection, nn.Linear):
+                label_linear(projection, None, vector_labels(name, self.width))
 
     def forward(self, embeddings: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.with_padding(embeddings)[:, :, : self.width]

@@ -8,9 +8,17 @@ from torchrec.distributed.planner import Topology
 from recpatch.config.root import Config
 from recpatch.models.table_specs import TableSpec
 from recpatch.parallel.base import ParallelModule
+from recpatch.sharding.size_check import (
+    FLOAT_BYTES,
+    GIB,
+    DataSizes,
+    Memory,
+    bytes_per_parameter,
+    check_sizes_fit,
+    too_large_error,
+)
+from recpatch.tasks.objective import Objective
 
-GIB = 2**30
-_FLOAT_BYTES = 4
 # The id, its score, and four slots of the hash index.
 _ZCH_BYTES_PER_ROW = 32
 
@@ -40,8 +48,8 @@ def table_bytes(
     """
     optimizer = config.train.sparse_optimizer.type
     state_values = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}
-    state_bytes = _FLOAT_BYTES * state_values[optimizer]
-    weight_bytes = columns * (2 if table.config.dtype == "fp16" else _FLOAT_BYTES)
+    state_bytes = FLOAT_BYTES * state_values[optimizer]
+    weight_bytes = columns * (2 if table.config.dtype == "fp16" else FLOAT_BYTES)
     if is_replica:
         weight_bytes *= 2  # It has a dense gradient.
     if is_cached and table.config.host_cache:
@@ -58,23 +66,32 @@ def id_map_bytes(tables: list[TableSpec]) -> int:
 
 def dense_bytes(config: Config, unsplit: nn.Module, world_size: int) -> int:
     """Return what the dense model takes on one rank, with gradients and the optimizer's state."""
-    optimizer = config.train.dense_optimizer
-    state_copies = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 1 if optimizer.momentum else 0}
     split = 0
     if config.model.splits_parallel_layers:
         split = sum(_parameter_count(m) for m in unsplit.modules() if isinstance(m, ParallelModule))
     local_parameters = _parameter_count(unsplit) - split + split // world_size
-    return _FLOAT_BYTES * (2 + state_copies[optimizer.type]) * local_parameters
+    return bytes_per_parameter(config) * local_parameters
 
 
-def check_dense_model_fits(config: Config, unsplit: nn.Module, topology: Topology) -> None:
+def check_before_building(config: Config, topology: Topology, data: DataSizes) -> None:
+    """Even on the meta device, a model that is far too large fills the memory or takes hours."""
+    memory = Memory(rank_memory(topology), machine_memory(), topology.world_size)
+    check_sizes_fit(config, memory, data)
+
+
+def check_dense_model_fits(
+    config: Config, unsplit: Objective, topology: Topology, trains: bool = True
+) -> None:
+    """If it `trains`, a step must fit too."""
+    if trains:
+        check_before_building(config, topology, DataSizes.of(unsplit.encoder))
     needed, available = dense_bytes(config, unsplit, topology.world_size), rank_memory(topology)
     if needed > available:
-        raise config.error(
-            ("model",),
+        problem = (
             f"its {_parameter_count(unsplit):,} parameters need {needed / GIB:,.1f} GiB on each "
-            f"rank, which has {available / GIB:.1f}",
+            f"rank, which has {available / GIB:.1f}"
         )
+        raise too_large_error(config, topology.world_size, DataSizes(), needed, problem)
 
 
 def _parameter_count(module: nn.Module) -> int:

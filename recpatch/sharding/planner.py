@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import (
@@ -23,12 +22,18 @@ from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.models.table_specs import TableSpec
 from recpatch.sharding.memory_estimate import (
-    GIB,
     id_map_bytes,
     machine_memory,
     rank_memory,
     table_bytes,
 )
+from recpatch.sharding.network import Network
+from recpatch.sharding.size_check import GIB, DataSizes
+
+# No memory holds this many, and far more would overflow the planner's floats.
+_MAX_PLANNED_ROWS = 2**60
+# No feature's own `dim` is larger. A wider table is blamed for its width, and not for its rows.
+_WIDE_TABLE = 4096
 
 
 class _BagSharder(EmbeddingBagCollectionSharder):
@@ -63,7 +68,7 @@ def topology_of(world: World) -> Topology:
 def make_plan(
     config: Config,
     tables: list[TableSpec],
-    model: nn.Module,
+    model: Network,
     sharders: list[Any],
     topology: Topology,
 ) -> ShardingPlan:
@@ -80,38 +85,58 @@ def make_plan(
         for table, size in zip(tables, sizes, strict=True)
     }
     if sum(sizes) > (memory - id_map_bytes(tables)) * world_size:
-        raise _too_large_error(tables, sizes, topology)
-    planner = EmbeddingShardingPlanner(
-        topology,
-        batch_size=math.ceil(config.train.batch_size / world_size),
-        constraints=constraints,
-        # The default also tries up to 10,000 combinations, which takes longer than small runs do.
-        proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
-        stats=NoopEmbeddingStats(),
-    )
-    try:
-        plan = planner.plan(model, sharders)
-    except PlannerError:
-        raise _too_large_error(tables, sizes, topology) from None
+        raise _too_large_error(config, tables, sizes, topology)
+
+    def plan_for(rows: int) -> ShardingPlan | None:
+        planner = EmbeddingShardingPlanner(
+            topology,
+            batch_size=math.ceil(rows / world_size),
+            constraints=constraints,
+            # The default also tries up to 10,000 combinations, which takes longer than small runs.
+            proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+            stats=NoopEmbeddingStats(),
+        )
+        try:
+            return planner.plan(model, sharders)
+        except PlannerError:
+            return None
+
+    # The planner reserves memory for a whole batch, but no batch has more rows than the data.
+    batch_size = config.train.batch_size
+    rows = min(batch_size, DataSizes.of(model.objective.encoder).rows)
+    plan = plan_for(min(batch_size, _MAX_PLANNED_ROWS)) or plan_for(rows)
+    if plan is None and plan_for(1):
+        problem = (
+            f"too large: the tables fit, but not with the lookups of {rows:,} rows beside them"
+        )
+        raise config.error(("train", "batch_size"), problem)
+    if plan is None:
+        raise _too_large_error(config, tables, sizes, topology)
     if max(bytes_by_rank(config, tables, plan, world_size)) > memory:
-        raise _too_large_error(tables, sizes, topology)
+        raise _too_large_error(config, tables, sizes, topology)
     _sort_equal_tables_by_rank(tables, plan)
     return plan
 
 
-def _too_large_error(tables: list[TableSpec], sizes: list[int], topology: Topology) -> UserError:
+def _too_large_error(
+    config: Config, tables: list[TableSpec], sizes: list[int], topology: Topology
+) -> UserError:
     largest = sorted(zip(sizes, tables, strict=True), key=lambda pair: -pair[0])[:5]
     listed = "; ".join(
         f"{table.feature}: {table.rows:,} rows of {table.width}, {size / GIB:,.2f} GiB"
         for size, table in largest
     )
     id_maps = id_map_bytes(tables)
-    return UserError(
+    problem = (
         f"the tables do not fit on {topology.world_size} ranks with "
         f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
         + (f", and the ZCH tables' ids {id_maps / GIB:,.2f} GiB on every rank" if id_maps else "")
     )
+    _, table = largest[0]
+    if config.dim_of(table.feature) > _WIDE_TABLE:
+        return config.error(("model", "embedding_dim"), f"too large: {problem}")
+    return UserError(problem)
 
 
 def _sort_equal_tables_by_rank(tables: list[TableSpec], plan: ShardingPlan) -> None:

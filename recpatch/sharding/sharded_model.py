@@ -29,7 +29,7 @@ from recpatch.model_parallel.wrapper import DistributedModelParallel
 from recpatch.model_parallel.zch.meter import ZchMeter
 from recpatch.models.table_specs import describe_tables
 from recpatch.sharding import random_state
-from recpatch.sharding.memory_estimate import check_dense_model_fits
+from recpatch.sharding.memory_estimate import check_before_building, check_dense_model_fits
 from recpatch.sharding.network import Network
 from recpatch.sharding.optimizers import Optimizers
 from recpatch.sharding.pipeline import Batches, Pipeline
@@ -40,6 +40,7 @@ from recpatch.sharding.planner import (
     placements,
     topology_of,
 )
+from recpatch.sharding.size_check import DataSizes
 from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.objective import Objective, StepResult
 
@@ -54,6 +55,7 @@ class ShardedModel:
         encoder: Holds the config, and the sizes of the vocabularies.
         world: The ranks.
         catalogue: A row for each item, if the model has an item tower.
+        trains: Whether a training step must fit in memory.
         before_sharding: Is called with the unsharded network.
     """
 
@@ -63,14 +65,17 @@ class ShardedModel:
         world: World,
         catalogue: Rows | None = None,
         *,
+        trains: bool = True,
         before_sharding: Callable[[Network], None] = lambda network: None,
     ) -> None:
         self.config = encoder.config
         self.world = world
         self._catalogue = catalogue
         with world.failures.fail_together():
+            if trains:
+                check_before_building(self.config, topology_of(world), DataSizes.of(encoder))
             unsplit = Objective.on_meta_device(encoder)
-            check_dense_model_fits(self.config, unsplit, topology_of(world))
+            check_dense_model_fits(self.config, unsplit, topology_of(world), trains)
             torch.manual_seed(self.config.seed)
             self.objective = Objective(encoder, RankGroup())
             self.tables = describe_tables(encoder)

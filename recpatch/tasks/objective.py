@@ -49,6 +49,7 @@ class Objective(nn.Module):
     def __init__(self, encoder: Encoder, group: RankGroup) -> None:
         super().__init__()
         config = encoder.config
+        self.encoder = encoder
         self.spec = make_spec(encoder, group)
         self.model = build_model(config, self.spec)
         self.sequences = SequenceReaders(config, self.spec)

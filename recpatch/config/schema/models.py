@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 from pydantic import Field
 
 from recpatch.config.schema.base import ConfigKeyError, PositiveInt
+from recpatch.config.schema.model_sizes import InputSizes, LeastSizes
 from recpatch.config.schema.typed import TypedSection
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ class ModelConfig(TypedSection):
 
     def check_buildable(self) -> None:
         """Raise `ConfigKeyError` for what `build` would fail on, before any data is read."""
+
+    def least_sizes(self, inputs: InputSizes) -> LeastSizes:
+        """Return how large the model is at the least, without building it."""
+        return LeastSizes()
 
     def options(self) -> dict[str, Any]:
         """Return the options other than `type` and `embedding_dim`."""

@@ -35,6 +35,8 @@ CATALOGUE = "catalogue"
 ADDED = "added_items"
 UNAVAILABLE = "unavailable_items"
 LISTED = "listed_items"
+# The number of rows that training learns from, and the longest history if it trains on windows.
+TRAINING_SIZES = "training_sizes"
 
 
 class _ColumnGroup(NamedTuple):
@@ -89,7 +91,14 @@ class Encoder:
             "labels": Moments(len(config.label_columns)),
         }
         number_columns = _number_slices(config)
+        row_count = longest_history = 0
         for rows in training_rows:
+            if config.model.trains_on_windows:
+                lengths = np.diff(rows.matrices["spans"])
+                row_count += int(np.count_nonzero(lengths))
+                longest_history = int(lengths.max(initial=longest_history))
+            else:
+                row_count += len(rows)
             for name, codes in codes_by_feature(config, rows).items():
                 owner = config.table_of(name)
                 summaries[owner] = features[owner].observe(
@@ -104,7 +113,7 @@ class Encoder:
                 positions = rows.matrices["labels"][:, config.label_columns.index(name)]
                 np.add.at(counts, positions[~np.isnan(positions)].astype(np.int64), 1)
 
-        fitted: dict[str, np.ndarray] = {}
+        fitted = {TRAINING_SIZES: np.array([row_count, longest_history], np.int64)}
         for name, feature in features.items():
             arrays = feature.fit(summaries[name])
             _check_storable(config, name, arrays)

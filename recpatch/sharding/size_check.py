@@ -1,0 +1,199 @@
+"""Refuse a config whose dense model or step surely cannot fit, and name the key that causes it.
+
+All numbers here are lower bounds, so a config that passes may still run out of memory.
+"""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from recpatch.config.feature_roles import FeatureRoles
+from recpatch.config.root import Config
+from recpatch.config.schema.base import KeyPath
+from recpatch.config.schema.model_sizes import InputSizes, LeastSizes, encoder_sizes
+from recpatch.data.features.encoder import TRAINING_SIZES, Encoder
+from recpatch.errors import UserError
+
+GIB = 2**30
+FLOAT_BYTES = 4
+# A tuple of three, and its place in a list.
+_LABEL_BYTES = 72
+
+
+class Memory(NamedTuple):
+    """The bytes of one rank's device, and of the machine that builds the model."""
+
+    of_rank: int
+    of_host: int
+    world_size: int
+
+
+class DataSizes(NamedTuple):
+    """Lower bounds from the training rows. The defaults hold for any data."""
+
+    rows: int = 1
+    longest_history: int = 0
+    # The items that negatives are drawn from.
+    items: int = 1
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "DataSizes":
+        config = encoder.config
+        rows, longest_history = map(int, encoder.fitted.get(TRAINING_SIZES, (1, 0)))
+        if config.data.negatives:
+            rows *= 1 + config.data.negatives.count
+        return cls(max(1, rows), longest_history, _trained_items(encoder))
+
+
+def bytes_per_parameter(config: Config) -> int:
+    """Count a dense weight, its gradient and the optimizer's state."""
+    optimizer = config.train.dense_optimizer
+    state_copies = {"adam": 2, "adamw": 2, "adagrad": 1, "sgd": 1 if optimizer.momentum else 0}
+    return FLOAT_BYTES * (2 + state_copies[optimizer.type])
+
+
+def check_sizes_fit(config: Config, memory: Memory, data: DataSizes) -> None:
+    label_bytes = _LABEL_BYTES * _model_sizes(config, data).labelled_columns
+    needed = _least_bytes(config, memory.world_size, data)
+    if needed > memory.of_rank:
+        problem = (
+            f"the dense model and a step need at least {Decimal(needed) / GIB:,.2f} GiB on each "
+            f"rank, which has {memory.of_rank / GIB:.2f}"
+        )
+        raise too_large_error(config, memory.world_size, data, needed, problem)
+    if label_bytes > memory.of_host:
+        problem = (
+            f"building the model needs more than this machine's {memory.of_host / GIB:.1f} GiB"
+        )
+        raise too_large_error(config, memory.world_size, data, needed, problem)
+
+
+def too_large_error(
+    config: Config, world_size: int, data: DataSizes, needed: int, problem: str
+) -> UserError:
+    """Blame the key whose usual value saves the most, if that is much of the `needed` bytes."""
+    needs = {
+        path: _least_bytes(_with_value(config, path, usual), world_size, data)
+        for path, usual in _usual_values(config)
+    }
+    path = min(needs, key=needs.__getitem__)
+    saved = _least_bytes(config, world_size, data) - needs[path]
+    if 3 * saved < needed:
+        return config.error(("model",), problem)
+    return config.error(path, f"too large: {problem}")
+
+
+def _least_bytes(config: Config, world_size: int, data: DataSizes) -> int:
+    model, train = config.model, config.train
+    batch = min(train.batch_size, data.rows)
+    rows = max(1, batch // world_size)
+    rows_at_once = max(1, min(batch, train.micro_batch_size or batch) // world_size)
+    sizes = _model_sizes(config, data)
+    is_split = model.has_own_table or any(dict(model)[key] for key in model.placement_options)
+    parameters = sizes.parameters // world_size if is_split else sizes.parameters
+    # No rank's part is sure to hold the longest row, and on a CPU the ranks share their memory.
+    values = rows_at_once * sizes.row_values + sizes.longest_row_values // world_size
+    value_bytes = 2 if train.precision == "bf16" else FLOAT_BYTES
+    step = (
+        value_bytes * values
+        + FLOAT_BYTES * _input_values(config, rows, rows_at_once)
+        + FLOAT_BYTES * rows_at_once * _logits_per_row(config, batch, data)
+    )
+    # Gradients and the optimizer's state may come only after the first step's activations are gone.
+    return max(parameters * bytes_per_parameter(config), parameters * FLOAT_BYTES + step)
+
+
+def _model_sizes(config: Config, data: DataSizes) -> LeastSizes:
+    sequences = config.sequence_features
+    embedded = {*config.sparse_features, *sequences}
+    of_rows = FeatureRoles(config).of_rows
+    inputs = InputSizes(
+        widths=[config.dim_of(name) for name in of_rows if name in embedded],
+        sequences=[(f.max_length, config.dim_of(name)) for name, f in sequences.items()],
+        has_numbers=any(name in of_rows for name in config.dense_features),
+        item_width=config.dim_of(config.retrieval.item) if config.retrieval else 0,
+        longest_history=data.longest_history,
+    )
+    sizes = config.model.least_sizes(inputs)
+    for name, feature in sequences.items():
+        if feature.encoder:
+            dim, layers = config.dim_of(name), feature.encoder.layers
+            sizes = sizes.plus(encoder_sizes(dim, feature.max_length, layers))
+    return sizes
+
+
+def _input_values(config: Config, rows: int, rows_at_once: int) -> int:
+    """Count the embeddings. Only a jagged sequence is padded a micro-batch at a time."""
+    roles, values = FeatureRoles(config), 0
+    if not config.has_own_table:
+        values = rows * sum(config.dim_of(n) for n in config.sparse_features if n in roles.of_rows)
+    if not (config.model.takes_jagged_sequences or config.model.trains_on_windows):
+        for name, feature in config.sequence_features.items():
+            padded_rows = rows_at_once if name in roles.jagged else rows
+            values += padded_rows * feature.max_length * config.dim_of(name)
+    return values
+
+
+def _logits_per_row(config: Config, batch: int, data: DataSizes) -> int:
+    task = config.retrieval
+    if task is None:
+        return 0
+    if task.negatives:
+        # Only distinct negatives count, and only uniform draws are sure to give many.
+        mix = task.sampling
+        share = mix.uniform / (mix.uniform + mix.frequency + mix.in_batch) if mix else 1
+        return min(int(task.negatives * share), data.items) // 2
+    # A row whose item is too rare for the vocabulary is left out of the softmax.
+    if config.has_item_tower and not _drops_rare_items(config, task.item):
+        return 2 * batch  # The logits, and their softmax.
+    return 0
+
+
+def _drops_rare_items(config: Config, item: str) -> bool:
+    return (dict(config.table_owner(item)).get("min_count") or 1) > 1
+
+
+def _trained_items(encoder: Encoder) -> int:
+    """Return the size of the item's vocabulary if it comes from that column's training rows."""
+    config = encoder.config
+    if not config.retrieval or config.train.warm_start:
+        return 1
+    item = config.retrieval.item
+    readers = {name for name in config.features if config.table_of(name) == item}
+    if item in config.pretrained_files or readers - set(config.history_features) != {item}:
+        return 1
+    return max(1, len(encoder.fitted_of(item).get("vocabulary", ())))
+
+
+def _usual_values(config: Config) -> Iterator[tuple[KeyPath, object]]:
+    """Yield each key that sets a size, with a value at which it is harmless."""
+    for key, value in config.model:
+        field = type(config.model).model_fields.get(key)
+        parts = value if isinstance(value, list) else [value]
+        if field and not field.is_required() and all(type(part) is int for part in parts):
+            yield ("model", key), field.get_default(call_default_factory=True)
+    for name, sparse in config.sparse_features.items():
+        if sparse.dim:
+            yield ("features", name, "dim"), None
+    for name, sequence in config.sequence_features.items():
+        yield ("features", name, "max_length"), 50
+        if sequence.encoder:
+            yield ("features", name, "encoder", "layers"), 1
+    if config.retrieval and config.retrieval.negatives:
+        (task,) = config.tasks
+        yield ("tasks", task, "negatives"), 256
+    yield ("train", "batch_size"), 1024
+    if config.train.micro_batch_size:
+        yield ("train", "micro_batch_size"), 256
+
+
+def _with_value(section: Any, path: KeyPath, value: object) -> Any:
+    if not path:
+        return value
+    key = path[0]
+    changed = {key: _with_value(dict(section)[key], path[1:], value)}
+    return (
+        section.model_copy(update=changed) if isinstance(section, BaseModel) else section | changed
+    )

@@ -1,0 +1,145 @@
+"""Sizes that cannot fit are refused by their key, from estimates that are lower bounds."""
+
+import pytest
+
+import recpatch
+from recpatch.cli import main
+from recpatch.config.loader import load_config
+from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.resolve_config import open_source
+from recpatch.sharding.size_check import GIB, DataSizes, Memory, _model_sizes, check_sizes_fit
+from recpatch.tasks.objective import Objective
+from tests.support.ranks import on_ranks
+from tests.support.runs import mistake, train, write_config
+
+PAST = "features.past={type: history, of: item}"
+RETRIEVAL = ["tasks.clicked=null", "tasks.seconds=null", "tasks.next={type: retrieval, item: item}"]
+WINDOWS = [*RETRIEVAL, *(f"features.{name}=null" for name in ("user", "tags", "price")), PAST]
+MODELS = {
+    **{name: [] for name in ("deepfm", "dlrm", "dcnv2", "finalmlp", "mmoe", "ple")},
+    "din": [PAST],
+    "two_tower": RETRIEVAL,
+    "sasrec": WINDOWS,
+    "hstu": WINDOWS,
+}
+# A batch of all its rows is too large for most models.
+LOG = DataSizes(rows=10**7, longest_history=10**5, items=10**6)
+
+
+@pytest.fixture
+def shop(shop):
+    shop["data"]["history"] = {"user": "user", "time": "timestamp"}
+    shop["features"]["item"] = {"type": "id"}
+    shop["data"]["split"] = {"by": "last"}
+    shop["model"] = {}
+    return shop
+
+
+def overrides(model, *more):
+    return [f"model.type={model}", *MODELS[model], *more]
+
+
+def check(shop, model, *more, data=LOG, ranks=1):
+    config = load_config(shop, overrides(model, *more))
+    check_sizes_fit(config, Memory(16 * GIB, 16 * GIB, ranks), data)
+
+
+@pytest.mark.parametrize(
+    ("model", "override"),
+    [
+        *((model, "model.embedding_dim=100000000") for model in MODELS),
+        ("deepfm", "model.hidden=[100000, 100000]"),
+        ("deepfm", "train.batch_size=1000000000000"),
+        ("dlrm", "model.bottom_hidden=[100000000]"),
+        ("dcnv2", "model.cross_layers=100000000"),
+        ("dcnv2", "model.cross_rank=100000000"),
+        ("finalmlp", "model.gate_hidden=[100000000]"),
+        ("mmoe", "model.experts=100000000"),
+        ("ple", "model.levels=100000000"),
+        ("din", "features.past.max_length=100000"),
+        ("din", "model.attention_hidden=[1000000]"),
+        ("two_tower", "train.batch_size=100000"),
+        ("sasrec", "model.layers=100000000"),
+        ("hstu", "features.past.max_length=100000"),
+    ],
+)
+def test_the_key_that_is_too_large_is_named(shop, model, override):
+    check(shop, model)
+    with pytest.raises(recpatch.UserError, match=f"{override.partition('=')[0]}: too large"):
+        check(shop, model, override)
+
+
+def test_a_features_own_dim_is_named(shop):
+    long = "features.past.max_length=1000"
+    check(shop, "din", long)
+    with pytest.raises(recpatch.UserError, match=r"features\.item\.dim: too large"):
+        check(shop, "din", long, "features.item.dim=4096")
+
+
+def test_negatives_count_as_far_as_there_are_items(shop):
+    many = "tasks.next.negatives=1000000", "train.batch_size=16384"
+    check(shop, "two_tower", *many, data=LOG._replace(items=1000))
+    with pytest.raises(recpatch.UserError, match=r"tasks\.next\.negatives: too large"):
+        check(shop, "two_tower", *many)
+
+
+def test_what_makes_a_step_smaller_is_respected(shop):
+    long = "features.past.max_length=100000"
+    check(shop, "din", long, "train.micro_batch_size=16")
+    check(shop, "din", long, ranks=4)
+    check(shop, "sasrec", long)
+    check(shop, "hstu", long, data=LOG._replace(longest_history=1000))
+    check(shop, "two_tower", "train.batch_size=100000", data=LOG._replace(rows=3200))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_has_at_least_the_parameters_that_it_declares(shop, model):
+    if MODELS[model] is not WINDOWS:
+        shop["features"]["item"]["dim"] = 24
+    dataset = prepare_dataset(open_source(load_config(shop, overrides(model))))
+    data = DataSizes.of(dataset.encoder)
+    built = Objective.on_meta_device(dataset.encoder)
+    declared = _model_sizes(dataset.encoder.config, data).parameters
+    assert 0 < declared <= sum(parameter.numel() for parameter in built.parameters())
+    assert len(dataset.training_rows()) <= data.rows <= len(dataset.sets["train"])
+
+
+def test_train_refuses_on_every_rank(shop):
+    wide = overrides("deepfm", "model.embedding_dim=100000000000")
+    assert "model.embedding_dim: too large" in mistake(recpatch.train, shop, wide, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "override"),
+    [
+        ("deepfm", "model.embedding_dim=100000000000"),  # Before the data is read.
+        ("two_tower", "train.batch_size=100000"),  # Only with the data's number of rows.
+    ],
+)
+def test_check_refuses(shop, tmp_path, capfd, model, override):
+    shop["model"]["type"] = model
+    path = write_config(shop, tmp_path / "c.yaml")
+    words = ["check", str(path), "--memory-gib=0.05", *overrides(model, override)]
+    assert on_ranks(0, main, words) == [2]
+    assert f"{override.partition('=')[0]}: too large" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("more", "key"),
+    [
+        (["model.embedding_dim=5000", "model.hidden=[]", "train.batch_size=8"], "embedding_dim"),
+        (["model.embedding_dim=1000", "model.hidden=[]", "train.batch_size=2500"], "batch_size"),
+    ],
+)
+def test_the_planner_names_the_key(shop, tmp_path, capfd, more, key):
+    shop["model"]["type"] = "deepfm"
+    shop["features"]["user"]["hash"] = 14_000
+    path = write_config(shop, tmp_path / "c.yaml")
+    assert on_ranks(0, main, ["check", str(path), "--memory-gib=0.07", *more]) == [2]
+    assert f"{key}: too large: the tables" in capfd.readouterr().err
+
+
+def test_a_batch_far_larger_than_the_data_is_all_of_it(shop):
+    shop["train"] |= {"max_steps": 2, "sparse_optimizer": {"type": "sgd"}}
+    huge = train(shop, *overrides("deepfm", "train.batch_size=1000000000000"), name="huge")
+    assert huge.losses == train(shop, *overrides("deepfm", "train.batch_size=4000")).losses
