@@ -5,9 +5,10 @@ INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 ROUNDS ?= 3
+TESTS ?= --numprocesses 3 --dist worksteal
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test test-fast soak test-matrix test-install bench bench-sequences lint docs
+.PHONY: setup demo test test-fast soak test-matrix test-lowest test-install bench bench-sequences lint docs
 
 setup: $(INSTALLED)
 
@@ -33,6 +34,9 @@ soak: setup
 
 test-matrix:
 	PYTHON=$(PYTHON) scripts/test_matrix.sh $(MATRIX)
+
+test-lowest:
+	PYTHON=$(PYTHON) scripts/test_lowest.sh $(TESTS)
 
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh

@@ -39,7 +39,7 @@ setup(
             f"fbgemm-gpu=={pinned.fbgemm}",
         ],
         "onnx": onnx,
-        "s3": ["s3fs"],
+        "s3": ["s3fs>=2024.2"],
         "serve": serve,
         "test": [
             *onnx,

@@ -15,7 +15,7 @@ from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.prepare.carried_events import CarriedEvents
 from tests.data.conftest import everything
 
-# They cross a microsecond and a second. Item n comes at the n-th, and the files list them backwards.
+# They cross a microsecond and a second. Item n comes at the n-th, and files list them backwards.
 COUNTS = [1_700_000_000 * 10**9 + step for step in (-1001, -1000, -2, -1, 0, 1, 100, 999, 1000)]
 FORMS = {
     "integers": pa.array(COUNTS),

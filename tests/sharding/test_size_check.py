@@ -125,17 +125,13 @@ def test_check_refuses(shop, tmp_path, capfd, model, override):
 
 
 @pytest.mark.parametrize(
-    ("more", "key"),
-    [
-        (["model.embedding_dim=5000", "model.hidden=[]", "train.batch_size=8"], "embedding_dim"),
-        (["model.embedding_dim=1000", "model.hidden=[]", "train.batch_size=2500"], "batch_size"),
-    ],
+    ("dim", "batch_size", "key"), [(5000, 1, "embedding_dim"), (4, 3000, "batch_size")]
 )
-def test_the_planner_names_the_key(shop, tmp_path, capfd, more, key):
-    shop["model"]["type"] = "deepfm"
-    shop["features"]["user"]["hash"] = 14_000
+def test_the_planner_names_the_key(shop, tmp_path, capfd, dim, batch_size, key):
+    shop["model"] = {"type": "deepfm", "embedding_dim": dim, "hidden": []}
+    shop["train"]["batch_size"] = batch_size
     path = write_config(shop, tmp_path / "c.yaml")
-    assert on_ranks(0, main, ["check", str(path), "--memory-gib=0.07", *more]) == [2]
+    assert on_ranks(0, main, ["check", str(path), "--memory-gib=0.001"]) == [2]
     assert f"{key}: too large: the tables" in capfd.readouterr().err
 
 
