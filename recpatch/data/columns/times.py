@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.data.columns.missing import without_missing_words
+from recpatch.data.columns.missing import with_nulls, without_missing_words
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import BadValue, is_text, mask, raise_where
 
@@ -80,10 +80,10 @@ def read_exact_times(
         return _from_numbers(numbers, column, local)
 
     is_date = mask(pc.match_substring_regex(pc.utf8_trim_whitespace(column), _START_OF_A_DATE))
-    dates = _from_text(pc.if_else(is_date, column, None), day_first, local)
+    dates = _from_text(with_nulls(column, ~is_date), day_first, local)
     if is_date.all():
         return dates
-    others = pc.if_else(is_date, None, column)
+    others = with_nulls(column, is_date)
     try:
         numbers = read_numbers(others)
     except BadValue as bad:

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.ids import id_codes
-from recpatch.data.columns.missing import MISSING_WORDS
+from recpatch.data.columns.missing import MISSING_WORDS, with_nulls
 from recpatch.data.columns.times import read_exact_times
-from recpatch.data.columns.validation import is_text
+from recpatch.data.columns.validation import is_text, mask
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.given_histories import EventList
 from recpatch.data.features.item_options import ItemOptions, Items, read_ids
@@ -276,4 +276,4 @@ def nulled(column: pa.Array, words: frozenset[str]) -> pa.Array:
     if not is_text(column):
         return column
     is_missing = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
-    return pc.if_else(is_missing, None, column)
+    return with_nulls(column, mask(is_missing))

@@ -7,6 +7,7 @@ import pytest
 from recpatch.data.columns.ids import MISSING, id_codes
 from recpatch.data.columns.numbers import read_binary_labels, read_numbers
 from recpatch.data.columns.times import read_times
+from recpatch.data.features.inference_encoder import nulled
 
 WORDS = ["NULL", "\\N", "NA", "n/a", "#N/A", "NaN", "NaT", "None", " none "]
 
@@ -22,3 +23,8 @@ def test_the_same_words_are_ids_in_a_column_of_text():
     codes = id_codes(pa.array(WORDS))
     assert MISSING not in codes
     assert len(set(codes)) == len(WORDS)
+
+
+def test_a_slice_of_text_keeps_its_values():
+    column = pa.array(["aa", "bbb", "NA", "dddd"])[1:]
+    assert nulled(column, frozenset({"NA"})).to_pylist() == ["bbb", None, "dddd"]
