@@ -12,7 +12,7 @@ from setuptools import find_packages, setup
 matched_sets = runpy.run_path(str(Path(__file__).parent / "recpatch/install/matched_sets.py"))
 pinned = matched_sets["PINNED"]
 
-onnx = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.2"]
+onnx = ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.6"]
 # uvicorn uses httptools and uvloop if they are there, and is much slower without.
 serve = [
     "fastapi>=0.115",

@@ -91,7 +91,7 @@ def _least_bytes(config: Config, world_size: int, data: DataSizes) -> int:
     rows = max(1, batch // world_size)
     rows_at_once = max(1, min(batch, train.micro_batch_size or batch) // world_size)
     sizes = _model_sizes(config, data)
-    is_split = model.has_own_table or any(dict(model)[key] for key in model.placement_options)
+    is_split = model.has_own_table or any(map(dict(model).get, model.placement_options))
     parameters = sizes.parameters // world_size if is_split else sizes.parameters
     # No rank's part is sure to hold the longest row, and on a CPU the ranks share their memory.
     values = rows_at_once * sizes.row_values + sizes.longest_row_values // world_size
