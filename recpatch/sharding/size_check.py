@@ -192,7 +192,7 @@ def _usual_values(config: Config) -> Iterator[tuple[KeyPath, object]]:
 def _with_value(section: Any, path: KeyPath, value: object) -> Any:
     if not path:
         return value
-    key = path[0]
+    key = str(path[0])
     changed = {key: _with_value(dict(section)[key], path[1:], value)}
     return (
         section.model_copy(update=changed) if isinstance(section, BaseModel) else section | changed
