@@ -11,7 +11,7 @@ from recpatch.data.features.statistics import Quantiles
 
 
 class BucketFeature(SparseFeature):
-    buckets: PositiveInt = Field(default=16, ge=2, le=10_000, description="the number of quantiles")
+    buckets: PositiveInt = Field(default=16, le=10_000, description="the number of quantiles")
 
     def column_keys(self) -> dict[str, ColumnKind]:
         return {"column": "number"}
