@@ -16,14 +16,14 @@ from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo, find_files
 
 # Part of every key, so that a change in the encoding makes new caches and misreads no old one.
-_CACHE_VERSION = 6
+_CACHE_VERSION = 7
 # Smaller files are parsed and stored together, in groups of about this size.
 _GROUP_BYTES = 2**19
 # A tiny file counts as this large, which bounds the number of files in a group.
 _MIN_FILE_BYTES = 2**12
 # These keys of `data` say where the rows are and what becomes of them, but not how to parse them.
 _NOT_FOR_PARSING: dict[str, Any] = {
-    **dict.fromkeys(["root", "train", "eval", "test", "cache"], True),
+    **dict.fromkeys(["root", "train", "eval", "test", "cache", "reader_version"], True),
     "split": {"by", "eval", "test", "eval_from", "test_from"},
     "history": {"ties", "max_carried"},
 }
@@ -90,6 +90,7 @@ def _parsing_inputs(source: DataSource) -> dict[str, Any]:
     return {
         "version": _CACHE_VERSION,
         "data": config.data.model_dump(exclude=_NOT_FOR_PARSING),
+        "reader_version": config.data.reader_rules,
         "side_tables": [_stamps(side.found) for side in source.side_tables],
         "names": [list(config.features), list(config.tasks)],
         "options": [reader.cached_options() for reader in readers],
@@ -105,7 +106,7 @@ def _encoding_inputs(source: DataSource) -> dict[str, Any]:
     roles = FeatureRoles(config)
     pretrained = config.pretrained_files
     return {
-        "data": config.data.model_dump(exclude={"cache"}),
+        "data": config.data.model_dump(exclude={"cache", "reader_version"}),
         "pretrained": [_stamps(find_files(config.data.root, f.path)) for f in pretrained.values()],
         "pretrained_dims": [config.dim_of(name) for name in pretrained],
         "pretrained_ids": config.tables_with_all_pretrained_ids,

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.ids import id_codes
-from recpatch.data.columns.missing import MISSING_WORDS
+from recpatch.data.columns.missing import MISSING_WORDS, with_nulls
 from recpatch.data.columns.old_bytes import with_hex_as_in_version_1
-from recpatch.data.columns.times import read_times
-from recpatch.data.columns.validation import is_text
+from recpatch.data.columns.times import read_exact_times
+from recpatch.data.columns.validation import is_text, mask
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.given_histories import EventList
 from recpatch.data.features.item_options import ItemOptions, Items, read_ids
@@ -265,9 +265,11 @@ class InferenceEncoder:
     def _history_spans(self, chunk: Chunk, histories: Histories) -> np.ndarray:
         data = self._config.data
         assert data.history is not None
-        times = np.full(len(chunk), np.nan)
+        times = None
         if data.history.time in chunk.columns:
-            times = chunk.read(data.history.time, partial(read_times, day_first=data.day_first))
+            times = chunk.read(
+                data.history.time, partial(read_exact_times, day_first=data.day_first)
+            )
         if data.history.user not in chunk.columns:
             return np.zeros((len(chunk), 2), np.int64)
         return histories.spans(chunk.read(data.history.user, id_codes), times)
@@ -279,4 +281,4 @@ def nulled(column: pa.Array, words: frozenset[str]) -> pa.Array:
     if not is_text(column):
         return column
     is_missing = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
-    return pc.if_else(is_missing, None, column)
+    return with_nulls(column, mask(is_missing))
