@@ -54,7 +54,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         added.set_defaults(run=_COMMANDS[name], argv=argv)
         return added
 
-    init = command("init", "write a starting config from a data file's columns", "clicks.csv")
+    init = command("init", "write a starting config from a sample of the data", "clicks.csv")
     init.add_argument("data", metavar="DATA", help=_DATA)
     init.add_argument(
         "--output", type=Path, metavar="FILE", help="default: the data's name, with .yaml"

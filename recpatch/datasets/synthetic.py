@@ -24,6 +24,7 @@ def write_demo(folder: Path, rows: int = 100_000, seed: int = 0) -> list[Path]:
     """Write a shop's items.csv and events.csv, and return their paths.
 
     A click depends on the user's taste and eagerness, and on the item's tags, appeal and price.
+    `seconds` is the length of the visit that follows a click, and 0 without one.
     """
     rng = np.random.default_rng(seed)
     user_count = max(10, rows // 200)
@@ -42,12 +43,15 @@ def write_demo(folder: Path, rows: int = 100_000, seed: int = 0) -> list[Path]:
     item = rng.choice(item_count, rows, p=popularity / popularity.sum())
     affinity = (taste[user] * has_tag[item]).sum(axis=1) / has_tag[item].sum(axis=1)
     logit = affinity + appeal[item] + eagerness[user] - 0.6 * (np.log(price[item]) - 3) - 1
+    timestamp = _FIRST_TIMESTAMP + np.sort(rng.integers(_SECONDS_IN_LOG, size=rows))
+    clicked = _draw_labels(rng, logit)
+    visit_seconds = np.round(np.maximum(1, 20 + 6 * logit + rng.normal(0, 4, rows)), 1)
     events = {
         "user": np.char.add("u", user.astype(str)),
         "item": item,
-        "timestamp": _FIRST_TIMESTAMP + np.sort(rng.integers(_SECONDS_IN_LOG, size=rows)),
-        "clicked": _draw_labels(rng, logit),
-        "seconds": np.round(np.maximum(0, 20 + 6 * logit + rng.normal(0, 4, rows)), 1),
+        "timestamp": timestamp,
+        "clicked": clicked,
+        "seconds": clicked * visit_seconds,
     }
     items = {
         "item": np.arange(item_count),

@@ -16,6 +16,7 @@ from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.parse_files import Heartbeat, parse_files
 from recpatch.data.prepare.parsed_data import ParsedData
 from recpatch.data.prepare.summary import describe_data
+from recpatch.diagnostics.leak_warnings import leak_warnings, sample_rows
 from recpatch.models.table_specs import TableSpec, describe_tables
 from recpatch.patches.internal import apply_unless_reverted
 from recpatch.sharding.library_logs import quiet_libraries
@@ -47,6 +48,8 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
         parsed = ParsedData(config, parse_files(source, Path(folder), heartbeat), heartbeat)
         encoder = fit_encoder(source, parsed)
         yield "\n".join([*parsed.report.lines(), describe_data(parsed, encoder)])
+        if notes := _leak_notes(parsed, encoder):
+            yield "\n".join(notes)
     encoder, _ = add_pretrained_ids(encoder)
     for name in config.pretrained_files:
         yield f"{name}: {len(read_pretrained(encoder, name)):,} rows are pretrained"
@@ -68,6 +71,13 @@ def assumed_topology(world_size: int, device_type: str, memory_gib: float | None
         local_world_size=max(size for size in machine_sizes if world_size % size == 0),
         ddr_cap=_UNLIMITED_HOST_MEMORY,
     )
+
+
+def _leak_notes(parsed: ParsedData, encoder: Encoder) -> list[str]:
+    if not encoder.config.pointwise_tasks:
+        return []
+    sample = sample_rows(parsed.rows("train"), sum(map(len, parsed.rows("train"))))
+    return [f"Note: {text}." for text in leak_warnings(encoder.config, encoder.encode(sample))]
 
 
 def _describe_plan(encoder: Encoder, topology: Topology) -> Iterator[str]:

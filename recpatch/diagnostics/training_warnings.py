@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.classes import lookalike_labels
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.prepare.dataset import Dataset
+from recpatch.diagnostics.leak_warnings import leak_warnings, sample_rows
 from recpatch.distributed.world import World
 from recpatch.parallel import BatchNorm1d, Dropout
 
@@ -37,12 +38,12 @@ def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
                 f"{name!r} has labels that look alike, and each is a class of its own: "
                 f"{', '.join(map(str, lookalikes)):.200}"
             )
-        if name == config.click_task:
-            continue  # The labels come from the sampling, and not from a column.
-        label_columns = {use.name for use in task.used_columns()}
-        for feature_name in FeatureRoles(config).of_rows:
-            if label_columns.intersection(config.features[feature_name].value_columns):
-                yield f"the feature {feature_name!r} gives away the label of {name!r}"
+
+
+def data_warnings(dataset: Dataset) -> Iterator[str]:
+    config, rows = dataset.encoder.config, dataset.sets["train"]
+    if config.pointwise_tasks:
+        yield from leak_warnings(config, sample_rows([rows], len(rows)))
 
 
 def model_warnings(model: nn.Module) -> Iterator[str]:

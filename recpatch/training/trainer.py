@@ -14,6 +14,7 @@ from recpatch.data.prepare.dataset import Dataset
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.diagnostics.training_warnings import (
     config_warnings,
+    data_warnings,
     model_warnings,
     overfitting_warning,
 )
@@ -256,7 +257,9 @@ class Trainer:
             self.reporter.print(format_table(["table", "rows", "width", "sharding"], rows) + "\n")
         for line in self._start_notes:
             self.reporter.print(line)
-        warnings = config_warnings(self.dataset.encoder, world)
+        warnings = list(config_warnings(self.dataset.encoder, world))
+        if world.rank == 0:
+            warnings += data_warnings(self.dataset)
         for warning in (*warnings, *model_warnings(model.objective.model)):
             self.reporter.print(f"Note: {warning}.")
 

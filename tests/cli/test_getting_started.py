@@ -66,7 +66,7 @@ def test_the_criteo_config_trains_on_generated_rows(tmp_path):
 
 
 ODD = "Export\n\nUser ID;a: b;Preis;tags;when;#;Gekauft\n" + "".join(
-    f"{n % 7};x{n % 3};{n},5;p|q;2024-01-{1 + n % 28:02} 10:00;row{n};{['yes', 'no'][n % 2]}\n"
+    f"{n % 7};x{n % 3};{n},5;p|q;2024-01-{1 + n % 27:02} 10:00;row{n};{['yes', 'no'][n % 2]}\n"
     for n in range(200)
 )
 
@@ -80,12 +80,13 @@ ODD = "Export\n\nUser ID;a: b;Preis;tags;when;#;Gekauft\n" + "".join(
                 "User ID": "id",
                 "a: b": "id",
                 "Preis": "number",
+                "Preis_bucket": "bucket",
                 "tags": "id",
                 "when_hour": "time",
                 "when_weekday": "time",
             },
         ),
-        ("".join(f"{n % 2}\t{n}\tab{n % 5}\n" for n in range(50)), {"c2": "number", "c3": "id"}),
+        ("".join(f"{n % 2}\t{n % 7}\tab{n % 5}\n" for n in range(50)), {"c2": "id", "c3": "id"}),
         (
             "user,item,rating\n" + "".join(f"{n % 5},{n % 7},{n % 4}.5\n" for n in range(50)),
             {"user": "id", "item": "id"},
@@ -98,9 +99,8 @@ def test_init_writes_a_config_that_trains(tmp_path, monkeypatch, content, types)
     (tmp_path / "my data.csv").write_text(content)
     assert main(["init", "my data.csv"]) == 0
     assert {name: f.type for name, f in load_config("my_data.yaml").features.items()} == types
-    assert (
-        train({"extends": "my_data.yaml", "output_dir": str(tmp_path / "run")}).result["steps"] == 2
-    )
+    config = {"extends": "my_data.yaml", "output_dir": str(tmp_path / "run")}
+    assert train(config, "train.max_steps=2").result["steps"] == 2
     assert main(["init", "my data.csv"]) == 2
 
 
