@@ -90,6 +90,12 @@ def test_values_and_labels_tell_ids_from_quantities_and_names_do_not(init, rng):
     assert config.features["age_of_user"].transform == "standardize"
 
 
+def test_a_bell_of_whole_numbers_is_a_quantity_even_if_only_its_ends_matter(init, rng):
+    age = rng.gamma(16, 2.5, 30_000).astype(int)
+    config = init({"age": age, "y": draw(rng, 3 * ((age < 22) | (age > 62)) - 2)})
+    assert config.features["age"].type == "number"
+
+
 def test_a_column_that_gives_the_label_away_is_left_out_and_does_not_split(init):
     config = init(
         "app,channel,installed_at,installed\n"
@@ -151,6 +157,12 @@ def test_some_times_do_not_split(init, rng, name, days):
     config = init({name: dates, "y": rng.integers(2, size=200)})
     assert list(config.features) == [f"{name}_weekday"]
     assert config.data.split.by == "row"
+
+
+def test_a_time_is_found_without_a_header(init, rng):
+    times = rng.integers(1_360_000_000, 1_380_000_000, 100)
+    config = init("".join(f"{n % 7}::{n % 2}::{time}\n" for n, time in enumerate(times)))
+    assert config.data.split.column == "c3"
 
 
 def test_rows_come_from_all_files_and_from_all_over_each(init, tmp_path, rng, monkeypatch):

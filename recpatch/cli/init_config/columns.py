@@ -26,6 +26,7 @@ _LAST_LIKELY_TIME = 2.2e9
 class Column:
     name: str
     values: pa.Array
+    is_from_header: bool
 
     @property
     def short_name(self) -> str:
@@ -59,7 +60,7 @@ class Column:
         """The values as seconds since 1970, or None if they do not seem to be times."""
         if self.numbers is None:
             return self._read_floats(read_times)
-        # Any large number could be a time, so it also takes a fitting name or the order of a log.
+        # Any large number could be a time, so the name or the order of the rows must suggest one.
         if self.declared_type == "token" or np.nanmin(self.numbers) < 1e7:
             return None
         times = self._read_floats(lambda values: read_times(values, local=True))
@@ -68,7 +69,7 @@ class Column:
         is_likely = (times >= _FIRST_LIKELY_TIME) & (times <= _LAST_LIKELY_TIME)
         steps = np.diff(times)
         is_log = (steps >= 0).all() and len(np.unique(steps)) > 2
-        return times if is_likely.all() and is_log else None
+        return times if is_likely.all() and (is_log or not self.is_from_header) else None
 
     def _read_floats(self, read: Callable[[pa.Array], np.ndarray]) -> np.ndarray | None:
         floats = self._read(read)

@@ -72,5 +72,5 @@ def _prediction_lines(sample: Sample, label: Label) -> tuple[list[str], list[str
     return [split], [
         *yaml_section("features", feature_lines(plans)),
         *yaml_section("tasks", [task]),
-        *recipe_lines(sample.total_rows, used, label, is_eval),
+        *recipe_lines(sample.total_rows, label, is_eval),
     ]

@@ -32,7 +32,6 @@ class ColumnPlan:
     comment: str = ""
     # Why the features are written as a comment.
     left_out: str | None = None
-    id_count: int = 0
 
 
 def plan_column(column: Column, label: Label | None, total_rows: int) -> ColumnPlan:
@@ -128,8 +127,8 @@ def _scalar_plan(column: Column, label: Label | None, total_rows: int) -> Column
         return _id_plan(column, total_rows)
 
     kind = number_kind(numbers, label.targets if label else None, total_rows)
-    if column.declared_type == "float" and len(column.id_counts) != 1:
-        kind = {NumberKind.ID: NumberKind.BOTH}.get(kind, kind)
+    if kind is NumberKind.ID and column.declared_type == "float" and len(column.id_counts) > 1:
+        kind = NumberKind.BOTH
     if column.codes is None:
         kind = NumberKind.QUANTITY
     if kind is NumberKind.ROW_NUMBER:
@@ -156,9 +155,10 @@ def _quantity_plan(column: Column, numbers: np.ndarray, has_id: bool) -> ColumnP
         buckets = _BUCKETS * int(1 / other_share)
         features["bucket"] = {"type": "bucket", "buckets": buckets}
     if has_id:
-        features["value"] = {"type": "id"}
-    comment = "its exact value matters too" if has_id else ""
-    return ColumnPlan(column, features, comment, id_count=len(counts) if has_id else 0)
+        # The number and its bucket stand in for a value that is seen once.
+        features["value"] = {"type": "id", "min_count": 2}
+    comment = "a quantity, whose exact values may matter too" if has_id else ""
+    return ColumnPlan(column, features, comment)
 
 
 def _has_long_tail(numbers: np.ndarray) -> bool:
@@ -175,7 +175,7 @@ def _has_long_tail(numbers: np.ndarray) -> bool:
 def _id_plan(column: Column, total_rows: int) -> ColumnPlan:
     counts, rows = column.id_counts, len(column.values)
     options: Options = {"type": "id"}
-    plan = ColumnPlan(column, {"": options}, f"{len(counts):,} distinct", id_count=len(counts))
+    plan = ColumnPlan(column, {"": options}, f"{len(counts):,} distinct")
     if column.codes is None:
         plan.left_out = "no type of feature reads its values"
     elif not len(counts):

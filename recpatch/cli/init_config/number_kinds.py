@@ -52,9 +52,9 @@ def number_kind(numbers: np.ndarray, targets: np.ndarray | None, total_rows: int
     span = values[-1] - values[0] + 1
     if len(values) <= 2:
         return NumberKind.ID
-    if are_whole and len(values) == len(numbers) > _FEW_VALUES:
-        if span <= 1.5 * total_rows or (np.diff(numbers) > 0).all():
-            return NumberKind.ROW_NUMBER
+    are_unique = are_whole and len(values) == len(numbers) > _FEW_VALUES
+    if are_unique and (span <= 1.5 * total_rows or (np.diff(numbers) > 0).all()):
+        return NumberKind.ROW_NUMBER
 
     links = _links(numbers, targets, len(values))
     if len(values) <= _FEW_VALUES and counts.mean() >= _MIN_ROWS_PER_VALUE:
@@ -63,7 +63,8 @@ def number_kind(numbers: np.ndarray, targets: np.ndarray | None, total_rows: int
     values_matter = _do_values_matter(links, counts)
     quantity = NumberKind.BOTH if values_matter else NumberKind.QUANTITY
     is_mostly_zero = values[counts.argmax()] == 0 and 2 * counts.max() > counts.sum()
-    if not are_whole or is_mostly_zero:
+    is_scattered = counts.mean() < _MIN_ROWS_PER_VALUE and not _is_spread_evenly(values)
+    if not are_whole or is_mostly_zero or is_scattered or _is_bell_shaped(counts):
         return quantity
     if values_matter and not links.is_smooth:
         return NumberKind.ID
@@ -115,7 +116,9 @@ def _links(numbers: np.ndarray, targets: np.ndarray | None, distinct: int) -> _L
 
 def _is_erratic(counts: np.ndarray) -> bool:
     """Whether the counts of neighbouring values differ by much more than sampling explains."""
-    chi_squared = np.diff(counts) ** 2 / (counts[1:] + counts[:-1])
+    pairs = counts[1:] + counts[:-1]
+    # The second term allows for a slope, which large counts would show however gentle it is.
+    chi_squared = np.diff(counts) ** 2 / (pairs + (0.1 * pairs) ** 2)
     # Sampling alone gives a mean of 1 at most. The limit keeps a few spikes from deciding.
     return bool(np.minimum(chi_squared, 20).mean() > 2.5)
 
@@ -123,6 +126,12 @@ def _is_erratic(counts: np.ndarray) -> bool:
 def _is_spread_evenly(values: np.ndarray) -> bool:
     scaled = (values - values[0]) / (values[-1] - values[0])
     return bool(np.abs(scaled - np.linspace(0, 1, len(values))).max() < 0.15)
+
+
+def _is_bell_shaped(counts: np.ndarray) -> bool:
+    end = len(counts) // 20 + 1
+    has_rare_ends = max(counts[:end].mean(), counts[-end:].mean()) < counts.mean() / 2
+    return bool(has_rare_ends and _has_smooth_peak(counts) and not _is_erratic(counts))
 
 
 def _has_smooth_peak(counts: np.ndarray) -> bool:

@@ -99,6 +99,7 @@ def _holds_repeated_ids(column: Column) -> bool:
 
 
 def _has_repeated_pairs(log: EventLog) -> bool:
-    assert log.user.codes is not None and log.item.codes is not None
+    assert log.user.codes is not None
+    assert log.item.codes is not None
     pairs = np.column_stack([log.user.codes, log.item.codes])
     return len(np.unique(pairs, axis=0)) < len(pairs)

@@ -63,7 +63,7 @@ def read_sample(path: str, label: str | None) -> Sample:
         raise UserError(f"{first.name} has no rows")
 
     total_rows *= sum(file.size for file in found) / sum(file.size for file in chosen)
-    columns = {name: Column(name, table[name].combine_chunks()) for name in names}
+    columns = {name: Column(name, table[name].combine_chunks(), has_header) for name in names}
     return Sample(first.name, columns, has_header, len(found), round(total_rows))
 
 
