@@ -60,13 +60,19 @@ def prepare(load):
 
 @pytest.fixture
 def files_read(monkeypatch):
-    names, blocks = [], DataSource.blocks
+    names, blocks, as_one = [], DataSource.blocks, DataSource.small_files_as_one
+
+    def recording_all(self, files):
+        if whole := as_one(self, files):
+            names.extend(os.path.basename(info.name) for info in files)
+        return whole
 
     def recording(self, info, split):
         names.append(os.path.basename(info.name))
         return blocks(self, info, split)
 
     monkeypatch.setattr(DataSource, "blocks", recording)
+    monkeypatch.setattr(DataSource, "small_files_as_one", recording_all)
     return names
 
 

@@ -38,6 +38,12 @@ def detect_decimal_mark(columns: list[pa.Array], separator: str) -> str | None:
     return None
 
 
+def needs_decimal_mark(columns: list[pa.Array], separator: str, configured: str | None) -> bool:
+    """Whether any value could be read in another way than as it stands."""
+    dot_may_group = separator == ";" or configured == ","
+    return _any_matches(columns, f"{'[,.]' if dot_may_group else ','}|{_SPACE_OR_APOSTROPHE}")
+
+
 def may_have_thousands_dot(column: pa.Array) -> np.ndarray:
     """Mark the values such as 1.234, which are either a fraction or more than a thousand."""
     return mask(pc.match_substring_regex(column, r"^-?[1-9]\d{0,2}\.\d{3}$"))

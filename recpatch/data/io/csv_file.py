@@ -12,11 +12,12 @@ from recpatch.config.schema.data import Files
 from recpatch.data.columns.decimal_marks import (
     detect_decimal_mark,
     may_have_thousands_dot,
+    needs_decimal_mark,
     normalize_numbers,
 )
 from recpatch.data.columns.missing import AMBIGUOUS_MISSING_WORDS, MISSING_WORDS
 from recpatch.data.io import base
-from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit
+from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit, folded
 from recpatch.data.io.csv_dialect import Dialect, detect_dialect
 from recpatch.data.io.csv_parser import CsvParser, contains
 from recpatch.data.io.stray_quotes import StrayQuoteFinder
@@ -81,6 +82,36 @@ class CsvFile(DataFile):
                 self._trim_and_null_missing(block, lines.data)
                 self._normalize_numbers(block, lines.data)
                 yield block
+
+    def read_plain_lines(self, data: bytes, names: list[str]) -> Block | None:
+        """Parse lines of other files with this one's layout, into one row for each line.
+
+        Returns None if a line is no row, or if its meaning might depend on the rest of its file.
+        """
+        stored = {name: self.matches(name)[0] for name in names}
+        if self._text.compression or self._text.encoding != "utf-8":
+            return None
+        if not data or not set(stored.values()) <= set(self.dialect.names):
+            return None
+        if self._parser.end_of_last_record(data) != len(data) or self._may_hold_header(data):
+            return None
+        block = self._parser.parse(Lines(data, first_line_number=lambda: 1), stored)
+        if len(block) != data.count(b"\n"):
+            return None
+        self._trim_and_null_missing(block, data)
+        numbers = [column for name, column in block.columns.items() if name in self.wanted.numeric]
+        if block.notes or needs_decimal_mark(
+            numbers, self.dialect.separator, self.options.format.decimal
+        ):
+            return None
+        return block
+
+    def _may_hold_header(self, data: bytes) -> bool:
+        """Whether one of several files may have a header, although this one has none."""
+        if self.dialect.header_line:
+            return False
+        text = data.decode().casefold()
+        return all(folded(name) in text for name in self.dialect.names)
 
     def missing_words(self, name: str) -> list[str]:
         """Return the words that `read` takes for a missing value in this column."""

@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from recpatch.data.io.base import Block
+
+
+class FilesBlock(NamedTuple):
+    """A block, and the name and the number of rows of each file that it was made of."""
+
+    block: Block
+    files: list[tuple[str, int]]
 
 
 def merge_blocks(
@@ -26,10 +34,13 @@ def merge_blocks(
     )
 
 
-def runs_of_like_blocks(blocks: Iterable[tuple[str, Block]]) -> Iterator[list[tuple[str, Block]]]:
-    """Group neighbours whose columns have the same types. Each block comes with its file's name."""
+def merge_like_blocks(blocks: Iterable[tuple[str, Block]]) -> Iterator[FilesBlock]:
+    """Merge neighbours whose columns have the same types. Each block comes with its file's name."""
 
     def types(named: tuple[str, Block]) -> dict[str, pa.DataType]:
         return {name: column.type for name, column in named[1].columns.items()}
 
-    return (list(run) for _, run in groupby(blocks, types))
+    for _, run in groupby(blocks, types):
+        names, parts = zip(*run, strict=True)
+        merged = merge_blocks(list(parts)) if len(parts) > 1 else parts[0]
+        yield FilesBlock(merged, list(zip(names, map(len, parts), strict=True)))

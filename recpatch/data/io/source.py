@@ -11,7 +11,9 @@ from recpatch.data.io.base import Block, ColumnRequest, DataFile, FileSplit
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file, require_columns
+from recpatch.data.io.merged_blocks import FilesBlock
 from recpatch.data.io.side_table_file import SideTableFile
+from recpatch.data.io.small_files import read_as_one
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import FileInfo, find_files
 
@@ -149,6 +151,14 @@ class DataSource:
             file.usual_columns = lambda: self.first_files[0].column_names()
             require_columns(self.config, file, self._unjoined_columns)
             yield from file.read(list(self._unjoined_columns), split)
+
+    def small_files_as_one(self, files: list[FileInfo]) -> FilesBlock | None:
+        """Read several files in one call, if that surely gives what `blocks` gives for each."""
+        first = self.open(files[0])
+        if not isinstance(first, CsvFile) or not first.column_names():
+            return None
+        require_columns(self.config, first, self._unjoined_columns)
+        return read_as_one(first, files, list(self._unjoined_columns))
 
     def joined(self, chunk: Chunk) -> Chunk:
         """Return a copy of the chunk that also has the side tables' columns."""

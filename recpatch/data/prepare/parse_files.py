@@ -18,7 +18,7 @@ from recpatch.data.features.vocabulary import RawIdCollector
 from recpatch.data.io import base
 from recpatch.data.io.base import Block, FileSplit, Misaligned
 from recpatch.data.io.chunk import BadRows, Chunk
-from recpatch.data.io.merged_blocks import merge_blocks, runs_of_like_blocks
+from recpatch.data.io.merged_blocks import FilesBlock, merge_like_blocks
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.empty_columns import EmptyColumns
 from recpatch.data.prepare.reading_report import ReadingReport
@@ -123,10 +123,8 @@ class ParsedFiles:
         empty_columns = EmptyColumns()
         slices: list[tuple[str, int]] = []
         try:
-            for named_blocks in self._read(self._files_of(group), split, on_block):
-                blocks = [block for _, block in named_blocks]
-                block = merge_blocks(blocks) if len(blocks) > 1 else blocks[0]
-                empty_columns.add(block, [(name, len(part)) for name, part in named_blocks])
+            for block, files in self._read(self._files_of(group), split, on_block):
+                empty_columns.add(block, files)
                 rows = parser.parse(block)
                 parser.raw_ids.flush(folder)
                 if rows is None:
@@ -144,8 +142,12 @@ class ParsedFiles:
 
     def _read(
         self, files: list[FileInfo], split: FileSplit, on_block: Callable[[], None]
-    ) -> Iterator[list[tuple[str, Block]]]:
-        """Yield lists of blocks to parse in one call, each block with its file's name."""
+    ) -> Iterator[FilesBlock]:
+        """Yield the files' rows in order, with short blocks merged."""
+        if len(files) > 1 and (whole := self._source.small_files_as_one(files)):
+            on_block()
+            yield whole
+            return
         short_blocks: list[tuple[str, Block]] = []
         count = 0
         for file in files:
@@ -154,9 +156,9 @@ class ParsedFiles:
                 short_blocks.append((file.name, block))
                 count += len(block)
                 if count >= _ROWS_TO_PARSE_TOGETHER:
-                    yield from runs_of_like_blocks(short_blocks)
+                    yield from merge_like_blocks(short_blocks)
                     short_blocks, count = [], 0
-        yield from runs_of_like_blocks(short_blocks)
+        yield from merge_like_blocks(short_blocks)
 
 
 class _BlockParser:
