@@ -10,7 +10,9 @@ from recpatch.bundle.manifest import MANIFEST_FILE, Manifest, portable
 from recpatch.config.loader import load_config
 from recpatch.config.run_defaults import as_saved, with_defaults
 from recpatch.data.features.inference_encoder import InferenceEncoder
+from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.chunk import Chunk
+from recpatch.data.mmap_arrays import map_arrays
 from recpatch.data.prepare.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 
@@ -52,6 +54,26 @@ def test_scoring_finds_the_ids_of_training(config, complete):
     rows = InferenceEncoder(dataset.encoder, [], None, False).encode(Chunk.in_memory("t", ROWS))
     assert sorted(rows.matrices["ids"].ravel()) == [0, 1]
     assert set(rows.bags["tags"].values) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("times", "history_lengths"),
+    [
+        ([17 * 10**17 + step for step in (2, 1, 0)], [0, 0, 0]),
+        ([20_240_132, 20_240_131, 18_000_000], [2, 1, 0]),
+    ],
+    ids=["nanoseconds tie", "counts may look like dates"],
+)
+def test_version_1_keeps_its_order_of_times(load, tmp_path, times, history_lengths):
+    rows = pa.table({"user": [1] * 3, "item": [1, 2, 3], "time": times, "y": [0, 1, 0]})
+    pyarrow.parquet.write_table(rows, tmp_path / "log.parquet")
+    data = {"train": "log.parquet", "history": {"user": "user", "time": "time"}}
+    features = {"item": {"type": "id"}, "past": {"type": "history", "of": "item"}}
+    dataset = load({}, "data.reader_version=1", data=data, features=features)
+    histories = ServingContext.from_arrays(map_arrays(dataset.context_file)).histories
+    encoder = InferenceEncoder(dataset.encoder, [], histories, False)
+    for encoded in (dataset.sets["train"], encoder.encode(Chunk.in_memory("t", rows))):
+        assert [stop - start for start, stop in encoded.matrices["spans"]] == history_lengths
 
 
 def test_a_bundle_stores_its_version_and_one_without_has_the_first(config, tmp_path):

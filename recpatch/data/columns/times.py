@@ -1,12 +1,15 @@
 """Read points in time from timestamps, numbers, and the usual spellings in text."""
 
+from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recpatch.config.schema.data import READER_VERSION, DataConfig
 from recpatch.data.columns.missing import with_nulls, without_missing_words
 from recpatch.data.columns.numbers import read_numbers
 from recpatch.data.columns.validation import BadValue, is_text, mask, raise_where
@@ -66,9 +69,24 @@ def read_times(
 
 
 def read_exact_times(
-    column: pa.Array, day_first: bool | None = None, *, local: bool = False
+    column: pa.Array,
+    day_first: bool | None = None,
+    *,
+    local: bool = False,
+    reader_version: int = READER_VERSION,
 ) -> Times:
     """Like `read_times`. Each value is read by itself, whatever the other rows hold."""
+    times = _from_any(column, day_first, local, reader_version)
+    # Version 1 orders by the seconds alone, and the order is part of a run's fingerprint.
+    return Times(times.seconds, times.seconds + 0j) if reader_version == 1 else times
+
+
+def times_reader(data: DataConfig) -> Callable[[pa.Array], Times]:
+    """Return `read_exact_times` under a config's rules."""
+    return partial(read_exact_times, day_first=data.day_first, reader_version=data.reader_rules)
+
+
+def _from_any(column: pa.Array, day_first: bool | None, local: bool, reader_version: int) -> Times:
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _from_timestamps(column, local)
     try:
@@ -77,7 +95,7 @@ def read_exact_times(
         if not is_text(column):
             raise
     else:
-        return _from_numbers(numbers, column, local)
+        return _from_numbers(numbers, column, local, reader_version)
 
     is_date = mask(pc.match_substring_regex(pc.utf8_trim_whitespace(column), _START_OF_A_DATE))
     dates = _from_text(with_nulls(column, ~is_date), day_first, local)
@@ -88,7 +106,7 @@ def read_exact_times(
         numbers = read_numbers(others)
     except BadValue as bad:
         raise BadValue(bad.rows, bad.value, _NOT_A_TIME) from None
-    return _where(is_date, dates, _from_numbers(numbers, others, local))
+    return _where(is_date, dates, _from_numbers(numbers, others, local, reader_version))
 
 
 def _where(condition: np.ndarray, chosen: Times, others: Times) -> Times:
@@ -113,7 +131,7 @@ def _from_timestamps(column: pa.Array, local: bool) -> Times:
     return Times(seconds, np.where(np.isnan(seconds), np.nan, instants))
 
 
-def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> Times:
+def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool, reader_version: int) -> Times:
     """Read dates such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
     digits = pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
     # The date may be followed by HHMM or HHMMSS.
@@ -125,6 +143,9 @@ def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool) -> Times:
         )
         problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
         raise_where(is_small | may_be_date_and_hour, column, problem)
+    elif reader_version == 1:
+        # Among counts, a number that looks like a date is a count too.
+        is_date = is_date & (is_date | (np.nan_to_num(numbers) == 0)).all()
     else:
         # Other counts sort alike in any unit. The neighbours of these would be read as dates.
         is_among_dates = mask(pc.match_substring_regex(digits, _AS_LARGE_AS_A_DATE))

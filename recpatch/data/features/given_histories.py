@@ -17,7 +17,7 @@ from recpatch.config.root import Config
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.lists import flatten_lists, read_lists
 from recpatch.data.columns.numbers import read_binary_labels
-from recpatch.data.columns.times import read_times
+from recpatch.data.columns.times import times_reader
 from recpatch.data.columns.validation import is_text, mask, raise_where
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.item_options import LIST_SEPARATOR
@@ -164,4 +164,4 @@ class EventList:
         assert data.history is not None
         if data.history.time not in events.columns:
             return np.full(len(events), np.nan)
-        return events.read(data.history.time, partial(read_times, day_first=data.day_first))
+        return events.read(data.history.time, times_reader(data)).seconds

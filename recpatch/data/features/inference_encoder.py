@@ -6,7 +6,6 @@ A row's result depends on that row alone, so all of them agree at any batch size
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ from recpatch.config.feature_roles import FeatureRoles
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.missing import MISSING_WORDS, with_nulls
 from recpatch.data.columns.old_bytes import with_hex_as_in_version_1
-from recpatch.data.columns.times import read_exact_times
+from recpatch.data.columns.times import times_reader
 from recpatch.data.columns.validation import is_text, mask
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.given_histories import EventList
@@ -267,9 +266,7 @@ class InferenceEncoder:
         assert data.history is not None
         times = None
         if data.history.time in chunk.columns:
-            times = chunk.read(
-                data.history.time, partial(read_exact_times, day_first=data.day_first)
-            )
+            times = chunk.read(data.history.time, times_reader(data))
         if data.history.user not in chunk.columns:
             return np.zeros((len(chunk), 2), np.int64)
         return histories.spans(chunk.read(data.history.user, id_codes), times)

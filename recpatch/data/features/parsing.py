@@ -11,7 +11,7 @@ from recpatch.config.schema.models import RawKind
 from recpatch.config.schema.tasks import PointwiseTask
 from recpatch.data.columns.ids import id_codes
 from recpatch.data.columns.numbers import read_binary_labels, read_numbers
-from recpatch.data.columns.times import read_exact_times, read_times
+from recpatch.data.columns.times import times_reader
 from recpatch.data.columns.validation import raise_where
 from recpatch.data.features.input_columns import InputColumns
 from recpatch.data.features.label_values import LABEL_CODES, label_texts, tasks_with_label_texts
@@ -36,6 +36,7 @@ class RowParser:
             if name not in self._dense_widths and name not in self._single_ids
         ]
         self._raw_columns = config.model.raw_columns
+        self._read_times = times_reader(config.data)
         uses = [use for feature in config.features.values() for use in feature.used_columns()]
         self._id_columns = [use.name for use in uses if use.kind == "id"]
         self._number_columns = [use.name for use in uses if use.kind == "number"]
@@ -156,7 +157,7 @@ class RowParser:
         if kind == "id":
             return chunk.read(name, id_codes)
         if kind == "time":
-            values = chunk.read(name, partial(read_times, day_first=self._config.data.day_first))
+            values = chunk.read(name, self._read_times).seconds
         else:
             values = chunk.read(name, read_numbers)
         # NaN has many patterns of bits, and the data's fingerprint must not depend on which.
@@ -166,7 +167,7 @@ class RowParser:
         """Return [rows, 3]: the seconds, and the real and the imaginary part of the instants."""
 
         def convert(column: pa.Array) -> np.ndarray:
-            seconds, instants = read_exact_times(column, self._config.data.day_first)
+            seconds, instants = self._read_times(column)
             problem = "is no time, and the row needs one to find its place"
             raise_where(np.isnan(seconds), column, problem)
             return np.column_stack([seconds, instants.real, instants.imag])

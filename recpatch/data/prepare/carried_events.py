@@ -20,7 +20,7 @@ class CarriedEvents:
     """An older run's events, sorted by user and time. `choose` narrows them down.
 
     Attributes:
-        times: As `Times.instants`, if `has_instants`. Runs of earlier releases kept the seconds.
+        times: As `Times.instants`, if `has_instants`. Under reader version 1 they are the seconds.
         is_resumed: The older run is this very run, whose events were chosen when it began.
         notes: What to tell the user.
     """
@@ -36,7 +36,7 @@ class CarriedEvents:
     @classmethod
     def of(cls, older: Encoder, histories: Histories, is_resumed: bool) -> "CarriedEvents":
         users, times = histories.users_and_times()
-        has_instants = histories.nanoseconds is not None
+        has_instants = histories.nanoseconds is not None and older.config.data.reader_rules > 1
         return cls(older, users, times, histories.timelines.stored, is_resumed, has_instants)
 
     def choose(

@@ -1,7 +1,6 @@
 """Scan a config's files for the distinct ids of a table or a column, for `recpatch vectors`."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recpatch.data.columns.ids import MISSING, id_codes, is_hashed
-from recpatch.data.columns.times import read_exact_times
+from recpatch.data.columns.times import times_reader
 from recpatch.data.features.parsing import RowParser
 from recpatch.data.features.vocabulary import codes_as_raw_ids, id_texts
 from recpatch.data.io.chunk import Chunk
@@ -40,8 +39,7 @@ def last_rows(source: DataSource, key: str, columns: list[str]) -> tuple[pa.Arra
     for chunk in _good_chunks(source):
         times = np.zeros(len(chunk))
         if data.history and data.history.time:
-            read = partial(read_exact_times, day_first=data.day_first)
-            times = chunk.read(data.history.time, read).instants
+            times = chunk.read(data.history.time, times_reader(data)).instants
         values = [chunk.read(name, lambda column: column) for name in names]
         latest.add(_Entries(chunk.read(key, id_codes), times, values))
     codes, _, values = latest.result()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from recpatch.config.root import Config
 from recpatch.config.schema.data import Split
-from recpatch.data.columns.times import read_times
+from recpatch.data.columns.times import times_reader
 from recpatch.data.columns.validation import BadValue
 from recpatch.data.features.statistics import Quantiles
 
@@ -47,6 +47,6 @@ def time_limits(config: Config, times: Iterable[np.ndarray]) -> list[float]:
 
 def _parse_time(config: Config, key: str, value: str | float) -> float:
     try:
-        return float(read_times(pa.array([value]), config.data.day_first)[0])
+        return float(times_reader(config.data)(pa.array([value])).seconds[0])
     except BadValue as bad:
         raise config.error(("data", "split", key), f"{value!r} {bad.problem}") from None
