@@ -12,9 +12,10 @@ import pytest
 from recpatch import UserError
 from recpatch.config.loader import load_config
 from recpatch.data.cache import keys
+from recpatch.data.cache.workers import Workers
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare import encoding_jobs
-from recpatch.data.prepare.dataset import prepare_dataset
+from recpatch.data.prepare.dataset import open_cached_dataset, prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from tests.support.commands import cli
 from tests.support.ranks import on_new_ranks, on_ranks
@@ -218,6 +219,13 @@ def test_eval_and_export_use_the_runs_own_cache(daily, tmp_path, refusal):
     assert cli("export", run.folder, tmp_path / "bundle", "--int8") == 0
     next(tmp_path.glob("cache/*/fitted/test.rows")).write_bytes(b"")
     assert "log does not exist" in refusal("eval", run.folder)
+
+
+def test_a_cache_of_an_older_layout_is_not_taken_for_damaged(daily, tmp_path):
+    older = tmp_path / "cache/0123456789abcdef/encoded"
+    older.mkdir(parents=True)
+    assert open_cached_dataset(load_config(daily), older.parent.name, None, Workers()) is None
+    assert older.exists()
 
 
 def test_ranks_find_damage_in_each_others_share(daily, tmp_path):

@@ -110,6 +110,7 @@ def _encoding_inputs(source: DataSource) -> dict[str, Any]:
         "pretrained": [_stamps(find_files(config.data.root, f.path)) for f in pretrained.values()],
         "pretrained_dims": [config.dim_of(name) for name in pretrained],
         "pretrained_ids": config.tables_with_all_pretrained_ids,
+        "trains_on_windows": config.model.trains_on_windows,
         "has_item_tower": config.has_item_tower,
         "samples_negatives": config.samples_negatives,
         "item_features": sorted(config.item_features) if config.samples_negatives else None,
