@@ -42,6 +42,7 @@ def evaluate_in(
         from recpatch.inference.predict import evaluate_run
 
         metrics = evaluate_run(run, stream, world)
+    _print_notes(world, stream.reading_notes() if stream else [])
     warnings = stream.label_warnings() if stream else []
     if world.rank == 0:
         for warning in warnings:

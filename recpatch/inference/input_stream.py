@@ -107,11 +107,16 @@ class InputStream:
             for name, dtype in self._kept_types.items()
         }
 
+    def reading_notes(self) -> list[str]:
+        """Return what the readers of the input and of the side tables had to tell the user."""
+        of_side_tables = [note for side in self._run.side_tables() for note in side.notes]
+        return sorted(self._reading_notes) + of_side_tables
+
     def notes(self) -> list[str]:
         """Name the columns that look misspelt, and the features whose ids are mostly unknown."""
         local_counts = torch.from_numpy(self._unknown_id_counts)
         counts = sum_over_ranks(local_counts, self._world.control).tolist()
-        return sorted(self._reading_notes) + [
+        return self.reading_notes() + [
             f"{name} is missing or unknown in {count:,} of {self.rows_read:,} rows"
             for name, count in zip(self._config.single_id_features, counts, strict=True)
             if count > self.rows_read / 2 and name not in self._encoder.unused_features

@@ -13,8 +13,8 @@ from recpatch.data.features.item_options import ItemOptions, Items, read_ids
 def parse_item_lists(encoder: Encoder, texts: dict[str, str]) -> tuple[ItemOptions, list[str]]:
     """Return the options, and a note for each list of ids that names no known item."""
     ItemOptions(encoder, **texts)  # Raises for a model that cannot take them.
-    lists = {name: _parse(encoder, text) for name, text in texts.items()}
-    notes = []
+    notes: list[str] = []
+    lists = {name: _parse(encoder, text, notes) for name, text in texts.items()}
     for name, ids in lists.items():
         if isinstance(ids, pa.Array):
             codes = read_ids(f"--{name}", ids)
@@ -23,11 +23,11 @@ def parse_item_lists(encoder: Encoder, texts: dict[str, str]) -> tuple[ItemOptio
     return ItemOptions(encoder, **lists), notes
 
 
-def _parse(encoder: Encoder, text: str) -> Items:
+def _parse(encoder: Encoder, text: str, notes: list[str]) -> Items:
     """A path, ids with commas between them, or else the name of a column."""
     # `Path.is_file` would raise for a list that is too long to be a file's name.
     if os.path.isfile(text) or ("/" in text and "," not in text):
-        return read_item_list(encoder, text)
+        return read_item_list(encoder, text, notes)
     if "," in text:
         return pa.array([id_ for id_ in text.split(",") if id_.strip()], pa.string())
     return text

@@ -83,7 +83,7 @@ class TrainedRun:
         items = read_item_table(self.encoder, items_path) if items_path else None
         current = current_items(self.encoder, self.context, self.source, items)
         self.encoder, self.context = current.encoder, current.context
-        return current.notes
+        return [*(items.notes if items else ()), *current.notes]
 
     def _mark_unused_rows(self) -> None:
         """Find the rows of a `size` table that have no item, which format 1 does not record."""

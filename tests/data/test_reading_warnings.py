@@ -75,3 +75,44 @@ def test_eval_on_new_data_warns_too(tmp_path, capfd):
     assert output.count("Warning: 2 labels of 'y' in the data have a value that training") == 1
     assert "Warning: every label of 'y' in the data is the same" in output
     assert "Warning: column 'age' has no value in any row" in output
+
+
+def test_eval_and_predict_give_the_readers_notes(tmp_path, capfd):
+    (tmp_path / "rows.csv").write_text("user,y\na,1\nb,0\n")
+    (tmp_path / "users.csv").write_text("user,country\na,NA\nb,DE\n")
+    new = tmp_path / "new.jsonl"
+    new.write_text('{"user": "a", "y": 1}\n{"user_id": "b", "y": 0}\n')
+    join = [{"path": "users.csv", "key": "user"}]
+    config = {
+        "output_dir": str(tmp_path / "run"),
+        "data": {"root": str(tmp_path), "train": "rows.csv", "split": {}, "join": join},
+        "features": {"user": {"type": "id"}, "country": {"type": "id"}},
+        "tasks": {"y": {"type": "binary"}},
+        "model": {"type": "deepfm", "hidden": [4]},
+        "train": {"max_steps": 1},
+    }
+    run = train(config, ranks=1)
+    for command, name in (("eval", "metrics.json"), ("predict", "scores.csv")):
+        capfd.readouterr()
+        assert cli(command, run.folder, new, "--output", tmp_path / name) == 0
+        output = capfd.readouterr().out
+        assert "line 2: rows that have 'user_id' lack 'user'" in output
+        assert "users.csv: NA in column 'country' is taken as a value" in output
+
+
+def test_notes_on_side_tables_and_vectors_reach_the_log(load, tmp_path):
+    files = {
+        "rows.csv": "user,y\na,1\nb,0\n",
+        "users.csv": "user,country\na,NA\nb,DE\n",
+        "vectors.csv": "id,v0,v1\na,1,2\nNone,3,4\n",
+    }
+    user = {"type": "id", "dim": 2, "pretrained": {"path": "vectors.csv", "key": "id"}}
+    sections = {"features": {"user": user, "country": {"type": "id"}}, "model": {"type": "dcnv2"}}
+    data = {"train": "rows.csv", "join": [{"path": "users.csv", "key": "user"}]}
+    first = load(files, data=data, **sections)
+    parsed_already = load({}, data={**data, "train": ["rows.csv"]}, **sections)
+    for dataset in (first, parsed_already):
+        assert [note.partition(" is taken")[0] for note in dataset.report.notes] == [
+            f"{tmp_path}/users.csv: NA in column 'country'",
+            f"{tmp_path}/vectors.csv: None in column 'id'",
+        ]

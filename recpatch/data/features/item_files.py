@@ -12,6 +12,7 @@ from recpatch.data.io.base import DataFile
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file
+from recpatch.data.io.merged_blocks import notes_with_files
 from recpatch.data.io.side_table import concatenated
 from recpatch.data.io.side_table_file import SideTableFile
 from recpatch.data.io.source import wanted_columns
@@ -26,8 +27,11 @@ def read_item_table(encoder: Encoder, path: str) -> SideTableFile:
     return SideTableFile(config, options, ("tasks",), wanted_columns(config))
 
 
-def read_item_list(encoder: Encoder, path: str) -> pa.Array:
-    """Read raw ids that hold for all rows, in order. They may repeat, and there may be none."""
+def read_item_list(encoder: Encoder, path: str, notes: list[str]) -> pa.Array:
+    """Read raw ids that hold for all rows, in order. They may repeat, and there may be none.
+
+    What the reader has to tell the user is added to `notes`.
+    """
     history = encoder.config.data.history
     options, files = _open(encoder, path)
     (key,) = options.key_columns
@@ -38,7 +42,9 @@ def read_item_list(encoder: Encoder, path: str) -> pa.Array:
                 f"{file.name} has the column {history.user!r}, but a file's items hold for all "
                 "users; for a list a user, name a list column of the input"
             )
-        for block in file.read([key]):
+        blocks = list(file.read([key]))
+        notes += notes_with_files((file.name, block) for block in blocks)
+        for block in blocks:
             if block.bad_rows:
                 raise UserError(block.bad_rows[0]())
             Chunk.of(block).read(key, id_codes)  # Names the line of a bad id.

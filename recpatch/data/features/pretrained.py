@@ -14,12 +14,17 @@ from recpatch.data.rows import Rows
 from recpatch.errors import UserError
 
 
-def read_pretrained(encoder: Encoder, name: str) -> Rows:
-    """Return the matrices `rows`, of the table's rows whose id the file has, and `vectors`."""
+def read_pretrained(encoder: Encoder, name: str, notes: list[str] | None = None) -> Rows:
+    """Return the matrices `rows`, of the table's rows whose id the file has, and `vectors`.
+
+    What the file's reader has to tell the user is added to `notes`.
+    """
     config = encoder.config
     key = "features", name, "pretrained"
     table = _open(config, name)
     codes, file_rows = table.index
+    if notes is not None:
+        notes += table.notes
     columns = [table.rows.read(column, _read_complete_vectors) for column in table.columns]
     vectors = np.column_stack([np.empty((len(table.rows), 0)), *columns]).astype(np.float32)
     width, dim = vectors.shape[1], config.dim_of(name)

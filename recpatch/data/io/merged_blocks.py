@@ -26,6 +26,15 @@ def merge_blocks(
     )
 
 
+def notes_with_files(blocks: Iterable[tuple[str, Block]]) -> list[str]:
+    """Return the blocks' distinct notes. One that does not name its file gets the first's name."""
+    files: dict[str, str] = {}
+    for name, block in blocks:
+        for note in block.notes:
+            files.setdefault(note, name)
+    return [note if name in note else f"{name}: {note}" for note, name in files.items()]
+
+
 def runs_of_like_blocks(blocks: Iterable[tuple[str, Block]]) -> Iterator[list[tuple[str, Block]]]:
     """Group neighbours whose columns have the same types. Each block comes with its file's name."""
 

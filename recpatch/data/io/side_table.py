@@ -1,5 +1,6 @@
 """Join a side table's columns to rows, by one key column or several."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -19,6 +20,8 @@ class SideTable:
     # The columns that a join adds. The key is not among them.
     columns: list[str]
     rows: Chunk
+    # What its reader had to tell the user, once the rows have been read.
+    notes: Sequence[str] = ()
 
     @staticmethod
     def of(name: str, key: str | list[str], table: pa.Table) -> "SideTable":

@@ -9,7 +9,7 @@ from recpatch.config.schema.features import Pretrained
 from recpatch.data.io.base import ColumnRequest
 from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.detect_format import open_file, require_columns
-from recpatch.data.io.merged_blocks import merge_blocks
+from recpatch.data.io.merged_blocks import merge_blocks, notes_with_files
 from recpatch.data.io.side_table import SideTable, concatenated
 from recpatch.errors import UserError
 from recpatch.utils.filesystem import find_files
@@ -46,11 +46,13 @@ class SideTableFile(SideTable):
         names = [*self.key_columns, *self.columns]
         for file in self.files:
             require_columns(self._config, file, dict.fromkeys(names, self._config_path))
-        blocks = [block for file in self.files for block in file.read(names)]
+        named_blocks = [(file.name, block) for file in self.files for block in file.read(names)]
+        blocks = [block for _, block in named_blocks]
         for block in blocks:
             if block.bad_rows:
                 describe_first = block.bad_rows[0]
                 raise UserError(describe_first())
         if not any(map(len, blocks)):
             raise UserError(f"{self.name} has no rows")
+        self.notes = notes_with_files(named_blocks)
         return Chunk.of(merge_blocks(blocks, concatenated))

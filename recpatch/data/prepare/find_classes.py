@@ -38,6 +38,9 @@ def fit_encoder(source: DataSource, parsed: ParsedData, older: Encoder | None = 
     parsed.assignment.classes = {name: classes[name] for name in config.tasks_without_classes}
     encoder = Encoder.fit(config, parsed.survey(), older, classes)
     encoder.label_values = parsed.labels.training_values()
+    for side in source.side_tables:
+        _ = side.rows  # This process has not read them if it found all files parsed.
+        parsed.report.notes += side.notes
     return encoder
 
 

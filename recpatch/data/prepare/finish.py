@@ -67,7 +67,8 @@ def finish(
     if catalogue and config.data.negatives:
         _add_negatives(encoder, catalogue, fitted, folder, heartbeat)
     for index, name in enumerate(config.pretrained_files):
-        save_rows(rows_file(folder, f"pretrained-{index}"), read_pretrained(encoder, name))
+        vectors = read_pretrained(encoder, name, report.notes)
+        save_rows(rows_file(folder, f"pretrained-{index}"), vectors)
 
     encoder.save(folder / ENCODER_FILE)
     if catalogue and "spans" in catalogue.matrices:
