@@ -159,6 +159,48 @@ def test_some_times_do_not_split(init, rng, name, days):
     assert config.data.split.by == "row"
 
 
+@pytest.mark.parametrize(
+    ("pattern", "days", "day_first"),
+    [("{}/02/2024", 28, True), ("02/{}/2024", 28, False), ("{}/02/2024", 12, None)],
+)
+def test_dates_with_the_year_last_split_if_their_order_is_proven(init, pattern, days, day_first):
+    rows = (f"{pattern.format(1 + n % days)},{n % 5},{n // 3 % 2}\n" for n in range(280))
+    config = init("date,a,y\n" + "".join(rows))
+    assert config.data.day_first is day_first
+    assert config.data.split.by == ("row" if day_first is None else "time")
+    assert list(set_sizes(config)) == ["train", "eval", "test"]
+
+
+def test_large_numbers_are_no_times_for_a_part_of_a_word(init, rng):
+    large = rng.integers(7 * 10**8, 10**9, (2, 400))
+    columns = {"candidate_id": large[0, rng.integers(20, size=400)], "lifetime_value": large[1]}
+    config = init(columns | {"y": rng.integers(2, size=400)})
+    assert config.features["candidate_id"].type == "id"
+    assert config.features["lifetime_value"].type == "number"
+    assert config.data.split.by == "row"
+
+
+@pytest.mark.parametrize("word", ["?", "inf"])
+def test_a_word_that_turns_numbers_into_ids_is_named(init, word):
+    init("x,y\n" + "".join(f"{n % 90 / 7 if n % 20 else word},{n // 7 % 2}\n" for n in range(400)))
+    assert f"empty the values such as '{word}'" in init.text
+
+
+@pytest.mark.parametrize("names", ["user,item", "who,what"])
+def test_a_log_whose_label_is_always_positive_gets_a_retrieval_config(init, names):
+    text = f"{names},click\n" + "".join(f"{n // 6},{n % 31},1\n" for n in range(300))
+    assert list(init(text).tasks) == ["next_item"]
+    assert list(init(text, "click").tasks) == ["click"]
+
+
+def test_the_comment_says_what_a_test_file_alone_needs(init, tmp_path, rng):
+    columns = {"a": rng.integers(9, size=200), "y": rng.integers(2, size=200)}
+    pyarrow.csv.write_csv(pa.table(columns), tmp_path / "test.csv")
+    config = init(columns, None, f"data.test={tmp_path / 'test.csv'}", "data.split={eval: 0.1}")
+    assert "add `split: {eval: 0.1}`" in init.text
+    assert set_sizes(config) == {"train": 180, "eval": 20, "test": 200}
+
+
 def test_a_time_is_found_without_a_header(init, rng):
     times = rng.integers(1_360_000_000, 1_380_000_000, 100)
     config = init("".join(f"{n % 7}::{n % 2}::{time}\n" for n, time in enumerate(times)))

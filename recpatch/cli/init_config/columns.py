@@ -1,9 +1,9 @@
 """One column of the sample, and the ways in which it can be read."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,12 @@ from recpatch.data.columns.validation import BadValue, is_text
 
 # RecBole's files give each column's type in the header, as in `user_id:token`.
 _TYPED_NAME = re.compile(r"(.+):(token|token_seq|float|float_seq)")
-_TIME_NAME = re.compile(r"time|date|(^|_)(ts|dt|day)$|_at$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"(?<!life)time|(?<!candi)date|(^|_)(ts|dt|day)$|_at$", re.IGNORECASE)
 # The years 1990 to 2040, in seconds since 1970.
 _FIRST_LIKELY_TIME = 6.3e8
 _LAST_LIKELY_TIME = 2.2e9
+YEAR_LAST_DATE = r"^\d\d?[-/]\d\d?[-/]\d{4}"
+_DOTTED_DATE = r"^\d\d?\.\d\d?\.\d{4}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Column:
     name: str
     values: pa.Array
     is_from_header: bool
+    day_first: bool | None = None
 
     @property
     def short_name(self) -> str:
@@ -59,7 +62,7 @@ class Column:
     def times(self) -> np.ndarray | None:
         """The values as seconds since 1970, or None if they do not seem to be times."""
         if self.numbers is None:
-            return self._read_floats(read_times)
+            return self._read_floats(partial(read_times, day_first=self.day_first))
         # Any large number could be a time, so the name or the order of the rows must suggest one.
         if self.declared_type == "token" or np.nanmin(self.numbers) < 1e7:
             return None
@@ -81,6 +84,26 @@ class Column:
             return read(self.values)
         except BadValue:
             return None
+
+
+def proven_day_first(columns: Iterable[pa.Array]) -> bool | None:
+    """Whether 03/04/2024 is in April, if only one order makes dates of all the values."""
+    orders, is_needed = {True, False}, False
+    for values in columns:
+        if all_match(values, YEAR_LAST_DATE):
+            orders = {order for order in orders if _are_times(values, order)}
+            is_needed = True
+        elif all_match(values, _DOTTED_DATE):
+            orders.discard(False)  # The option holds for all columns, and would misread this one.
+    return orders.pop() if is_needed and len(orders) == 1 else None
+
+
+def _are_times(values: pa.Array, day_first: bool) -> bool:
+    try:
+        read_times(values, day_first)
+    except BadValue:
+        return False
+    return True
 
 
 def all_match(values: pa.Array, pattern: str) -> bool:

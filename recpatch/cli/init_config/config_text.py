@@ -29,13 +29,19 @@ def starting_config(path: str, name: str, label: str | None) -> str:
     data = [yaml_line("train", path)]
     if not sample.has_header:
         data.append(yaml_line("columns", list(sample.columns), "the file has no header"))
+    if sample.day_first is not None:
+        comment = "some dates can be read in no other way"
+        data.append(yaml_line("format", {"day_first": sample.day_first}, comment))
     if sample.file_count > 1:
         data.append(yaml_line("cache", "runs/cache", "so that later runs share it"))
 
-    if found := find_label(sample, label):
-        split, sections = _prediction_lines(sample, found)
-    elif log := find_event_log(sample):
+    found = find_label(sample, label)
+    # A log of clicks may well have a column `click` that is always 1.
+    has_label = found is not None and (label is not None or not found.is_always_positive)
+    if not has_label and (log := find_event_log(sample)):
         split, sections = retrieval_data_lines(log), retrieval_lines(log, sample.total_rows)
+    elif found:
+        split, sections = _prediction_lines(sample, found)
     else:
         raise no_label_error(sample, list(sample.columns))
     lines = [
@@ -60,16 +66,21 @@ def _prediction_lines(sample: Sample, label: Label) -> tuple[list[str], list[str
     is_eval = eval_rows_by_time(time) if time else None
     if time and is_eval is not None:
         shares = {"eval": HELD_OUT_SHARE, "test": HELD_OUT_SHARE}
-        comment = "remove it if you add `eval` and `test` files"
-        split = yaml_line("split", {"by": "time", "column": time.name, **shares}, comment)
+        split = [
+            "# If you add an `eval` or a `test` file, remove that share; with both, this split.",
+            yaml_line("split", {"by": "time", "column": time.name, **shares}),
+        ]
     else:
         is_eval = eval_rows_by_row(len(sample))
-        split = "# Of every ten rows the last two are held out, unless you add `eval` and `test`."
+        split = [
+            "# Of every ten rows the last two are held out, unless you add `eval` or `test` files.",
+            "# With only `test`, add `split: {eval: 0.1}`: early stopping needs an eval set.",
+        ]
 
     task_name = label.column.short_name
     task_name = unused_key("target" if task_name in RECORD_KEYS else task_name, set())
     task = yaml_line(task_name, label.task_options(), "--label chooses another column")
-    return [split], [
+    return split, [
         *yaml_section("features", feature_lines(plans)),
         *yaml_section("tasks", [task]),
         *recipe_lines(sample.total_rows, label, is_eval),

@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recpatch.cli.init_config.columns import Column, all_match, any_match
+from recpatch.cli.init_config.columns import YEAR_LAST_DATE, Column, all_match, any_match
 from recpatch.cli.init_config.label import Label
 from recpatch.cli.init_config.number_kinds import NumberKind, number_kind
 from recpatch.cli.init_config.yaml_text import unused_key, yaml_line
 from recpatch.data.columns.lists import is_list
-from recpatch.data.columns.validation import mask
+from recpatch.data.columns.numbers import read_numbers
+from recpatch.data.columns.validation import BadValue, is_text, mask
 from recpatch.diagnostics.leaks import leak_reason
 
 _BUCKETS = 16
@@ -20,6 +21,7 @@ _MIN_SKEW_FOR_LOG = 2
 # Fewer rows may all differ by chance.
 _MIN_UNIQUE_ROWS = 100
 _MAX_VOCABULARY = 1_000_000
+_MAX_STRAY_WORDS = 3
 
 Options = dict[str, object]
 
@@ -112,7 +114,7 @@ def _time_plan(column: Column) -> ColumnPlan | None:
         has_clock = np.nan_to_num(column.times % 86_400).any()
         hour: dict[str, Options] = {"hour": {"type": "time", "part": "hour"}} if has_clock else {}
         return ColumnPlan(column, {**hour, "weekday": weekday})
-    if all_match(column.values, r"^\d\d?[-/]\d\d?[-/]\d{4}"):
+    if all_match(column.values, YEAR_LAST_DATE):
         return ColumnPlan(column, {"weekday": weekday}, left_out="it needs data.format.day_first")
     return None
 
@@ -120,8 +122,13 @@ def _time_plan(column: Column) -> ColumnPlan | None:
 def _scalar_plan(column: Column, label: Label | None, total_rows: int) -> ColumnPlan:
     numbers = column.numbers
     is_spelt_as_id = column.declared_type == "token" or any_match(column.values, r"^0\d+$")
-    if numbers is None or is_spelt_as_id:
+    if is_spelt_as_id:
         return _id_plan(column, total_rows)
+    if numbers is None:
+        plan = _id_plan(column, total_rows)
+        if (word := _stray_word(column)) is not None:
+            plan.comment += f"; if it is a quantity, empty the values such as {word!r:.40} first"
+        return plan
     # No quantity is counted to 16 digits, but hashes and generated keys have that many.
     if np.nanmax(np.abs(numbers)) >= 1e15 and column.codes is not None:
         return _id_plan(column, total_rows)
@@ -136,6 +143,18 @@ def _scalar_plan(column: Column, label: Label | None, total_rows: int) -> Column
     if kind is NumberKind.ID:
         return _id_plan(column, total_rows)
     return _quantity_plan(column, numbers, has_id=kind is NumberKind.BOTH)
+
+
+def _stray_word(column: Column) -> str | None:
+    """Return a value such as `?`, if a few of those keep many others from being read as numbers."""
+    if not is_text(column.values) or len(column.id_counts) <= 2 * _BUCKETS:
+        return None
+    distinct = column.values.unique()
+    try:
+        read_numbers(distinct)
+    except BadValue as bad:
+        return str(bad.value) if len(bad.rows) <= _MAX_STRAY_WORDS else None
+    return None
 
 
 def _quantity_plan(column: Column, numbers: np.ndarray, has_id: bool) -> ColumnPlan:

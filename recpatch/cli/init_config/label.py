@@ -34,6 +34,10 @@ class Label:
     def are_classes(self) -> bool:
         return self.task_type == "multiclass"
 
+    @property
+    def is_always_positive(self) -> bool:
+        return self.task_type == "binary" and bool((self.values == 1).all())
+
     @cached_property
     def targets(self) -> np.ndarray:
         """What `group_link` predicts, with NaN in the rows without a label."""

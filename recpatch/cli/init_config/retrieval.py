@@ -39,7 +39,7 @@ def find_event_log(sample: Sample) -> EventLog | None:
 
     user = named(_USER_NAME, ids)
     item = named(_ITEM_NAME, [column for column in ids if column is not user])
-    if len(ids) == 2 == sum(column.times is None for column in columns):
+    if len(ids) == 2 == sum(c.times is None and len(c.id_counts) != 1 for c in columns):
         # The values cannot say which is which, and nearly all logs have the user first.
         user = user or next(column for column in ids if column is not item)
         item = next(column for column in ids if column is not user)

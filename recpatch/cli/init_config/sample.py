@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from recpatch.cli.init_config.columns import Column, all_match
+from recpatch.cli.init_config.columns import Column, all_match, proven_day_first
 from recpatch.cli.init_config.header import has_numbers, is_header
 from recpatch.config.schema.data import Files
 from recpatch.data.io.base import ColumnRequest, DataFile, FileSplit, Misaligned
@@ -34,6 +34,7 @@ class Sample:
     file_count: int
     # Of all the data. It is an estimate unless all was read.
     total_rows: int
+    day_first: bool | None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).values)
@@ -63,8 +64,10 @@ def read_sample(path: str, label: str | None) -> Sample:
         raise UserError(f"{first.name} has no rows")
 
     total_rows *= sum(file.size for file in found) / sum(file.size for file in chosen)
-    columns = {name: Column(name, table[name].combine_chunks(), has_header) for name in names}
-    return Sample(first.name, columns, has_header, len(found), round(total_rows))
+    values = {name: table[name].combine_chunks() for name in names}
+    day_first = proven_day_first(values.values())
+    columns = {name: Column(name, values[name], has_header, day_first) for name in names}
+    return Sample(first.name, columns, has_header, len(found), round(total_rows), day_first)
 
 
 def _first_file_with_columns(found: list[FileInfo], path: str) -> DataFile:
