@@ -159,6 +159,7 @@ def portable(config: Config) -> Config:
             "model": set(() if is_own_type(config.model.type) else config.model.placement_options),
         },
     )
-    data_format = {"day_first": config.data.day_first, "decimal": config.data.format.decimal}
+    data_format = config.data.format.model_dump(include={"decimal", "digit_dates"})
+    data_format["day_first"] = config.data.day_first
     values["data"] |= {"train": "-", "format": data_format}
     return Config.model_validate({**values, "output_dir": "-"})

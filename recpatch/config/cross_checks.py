@@ -89,7 +89,7 @@ def _check_negatives(config: Config) -> None:
 def _check_evaluation(config: Config) -> None:
     train = config.train
     if not (config.data.eval or config.data.split.makes("eval")):
-        problem = "needs an eval set, from data.eval or data.split"
+        problem = "needs an eval set, from data.eval or a split such as data.split.eval=0.1"
         if train.eval_every:
             raise config.error(("train", "eval_every"), problem)
         if train.early_stopping:

@@ -24,6 +24,8 @@ def with_defaults(config: Config, saved: Config | None = None) -> Config:
         ties = (saved.data.history and saved.data.history.ties) or ties
         ids |= {name: file.ids for name, file in saved.pretrained_files.items() if file.ids}
     config = with_reader_version(config, saved.data.reader_rules if saved else READER_VERSION)
+    if config.data.reader_rules == 1:  # Its runs do not store what the files have suggested.
+        config = config.model_copy(update={"data": config.data.with_digit_dates(None)})
     return _filled(config, ties, ids)
 
 

@@ -46,6 +46,11 @@ class FileInfo:
             raise self._changed_error()
 
     @property
+    def target(self) -> str:
+        """Its name with links and `..` resolved."""
+        return self.name if is_url(self.name) else os.path.realpath(self.name)
+
+    @property
     def is_stamped_by_contents(self) -> bool:
         """Whether its server has no stamp for it, so that each listing must download it."""
         return self.stamp.startswith(remote_files.CONTENT_STAMP)

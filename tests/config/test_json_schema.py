@@ -13,9 +13,10 @@ from tests.support.runs import ROOT
 def test_the_shipped_configs_and_a_resolved_one_pass(shop, capsys):
     assert main(["schema"]) == 0
     schema = json.loads(capsys.readouterr().out)
+    jsonschema.validate(load_config(shop).model_dump(), schema)  # It checks the schema too.
+    validator = jsonschema.validators.validator_for(schema)(schema)
     for path in (ROOT / "configs").glob("*.yaml"):
-        jsonschema.validate(read_document(path).values, schema)
-    jsonschema.validate(load_config(shop).model_dump(), schema)
+        validator.validate(read_document(path).values)
 
 
 @pytest.mark.parametrize(
@@ -29,8 +30,10 @@ def test_the_shipped_configs_and_a_resolved_one_pass(shop, capsys):
     ],
 )
 def test_mistakes_fail(shop, change):
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(shop | change, json_schema())
+    schema = json_schema()
+    validator = jsonschema.validators.validator_for(schema)(schema)
+    assert validator.is_valid(shop)
+    assert not validator.is_valid(shop | change)
 
 
 def test_every_key_has_a_meaning():

@@ -263,3 +263,15 @@ def test_clearing_keeps_what_runs_use(daily, tmp_path, a_job_for_each_file, file
     assert (cache / "0123456789abcdef/notes.txt").exists()
     prepare_dataset(open_source(load_config(daily, [kept])))
     assert files_read == []
+
+
+def test_a_link_to_a_listed_file_adds_no_rows(prepare, tmp_path):
+    before = contents(prepare(days(range(2))))
+    (tmp_path / "log/latest.csv").symlink_to("day_1.csv")
+    assert contents(prepare({})) == before
+
+
+def test_a_file_in_two_sets_gets_a_warning(load):
+    data = {"train": "log", "test": "log/day_1.csv"}
+    (warning,) = load(days(range(2)), data=data, features=FEATURES).report.warnings
+    assert warning.endswith("day_1.csv is in both data.train and data.test")

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recpatch.data.columns.times import read_exact_times, read_times
+from recpatch.bundle.manifest import portable
+from recpatch.data.columns.times import read_exact_times, read_times, times_reader
 from recpatch.data.columns.validation import BadValue
 from recpatch.data.features.serving_context import Histories, ServingContext
 from recpatch.data.mmap_arrays import map_arrays
@@ -113,6 +114,14 @@ def test_a_value_is_read_as_it_is_alone(values):
     alone = [read_exact_times(column[row : row + 1]) for row in range(len(column))]
     for together, parts in zip(read_exact_times(column), zip(*alone)):
         np.testing.assert_array_equal(together, np.concatenate(parts))
+
+
+def test_seconds_since_a_log_began_stay_counts_when_they_look_like_dates(load_log):
+    counts = [5, 18_000_000, 20_240_131, 20_240_132, 22_000_000]
+    dataset = load_log(pa.array(counts), split={"by": "last"})
+    assert everything(dataset, "test").feature("past")[0].tolist() == [0, 1, 2, 3]
+    read_in_a_bundle = times_reader(portable(dataset.encoder.config).data)
+    assert read_in_a_bundle(pa.array([20_240_131])).seconds.tolist() == [20_240_131]
 
 
 def test_a_count_whose_neighbours_are_dates_is_refused():

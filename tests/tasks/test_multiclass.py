@@ -34,8 +34,9 @@ STAYS = ["long", "medium", "short"]
 @pytest.fixture
 def rows(shop_data):
     rows = read_rows(shop_data / "events.csv")
+    thirds = np.quantile([float(row["seconds"]) for row in rows], [2 / 3, 1 / 3])
     for row in rows:
-        row["stay"] = STAYS[np.digitize(float(row["seconds"]), [20, 8])]
+        row["stay"] = STAYS[np.digitize(float(row["seconds"]), thirds)]
     return rows
 
 

@@ -59,6 +59,11 @@ class Format(Section):
     day_first: bool | None = Field(
         default=None, description="whether 03/04/2024 is in April; this is never guessed"
     )
+    digit_dates: bool | None = Field(
+        default=None,
+        description="whether a time such as 20240131 is a date; by default it is, unless the "
+        "training data begins with small counts",
+    )
 
 
 class Files(Section):
@@ -236,6 +241,10 @@ class DataConfig(Files):
             if files.format.day_first is not None:
                 return files.format.day_first
         return None
+
+    def with_digit_dates(self, digit_dates: bool | None) -> Self:
+        text_format = self.format.model_copy(update={"digit_dates": digit_dates})
+        return self.model_copy(update={"format": text_format})
 
     @property
     def reader_rules(self) -> int:

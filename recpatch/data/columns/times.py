@@ -74,19 +74,47 @@ def read_exact_times(
     *,
     local: bool = False,
     reader_version: int = READER_VERSION,
+    digit_dates: bool = True,
 ) -> Times:
     """Like `read_times`. Each value is read by itself, whatever the other rows hold."""
-    times = _from_any(column, day_first, local, reader_version)
+    from_numbers = partial(
+        _from_numbers, local=local, reader_version=reader_version, digit_dates=digit_dates
+    )
+    times = _from_any(column, day_first, local, from_numbers)
     # Version 1 orders by the seconds alone, and the order is part of a run's fingerprint.
     return Times(times.seconds, times.seconds + 0j) if reader_version == 1 else times
 
 
 def times_reader(data: DataConfig) -> Callable[[pa.Array], Times]:
     """Return `read_exact_times` under a config's rules."""
-    return partial(read_exact_times, day_first=data.day_first, reader_version=data.reader_rules)
+    return partial(
+        read_exact_times,
+        day_first=data.day_first,
+        reader_version=data.reader_rules,
+        digit_dates=data.format.digit_dates is not False,
+    )
 
 
-def _from_any(column: pa.Array, day_first: bool | None, local: bool, reader_version: int) -> Times:
+def are_small_counts(column: pa.Array) -> bool:
+    """Whether the times are such as seconds since a log began, which may grow to look like dates."""
+    if pa.types.is_temporal(column.type):
+        return False
+    try:
+        numbers = read_numbers(column)
+    except BadValue:
+        return False
+    numbers = numbers[np.nan_to_num(numbers) != 0]
+    is_small = np.abs(numbers) < 1e8
+    # A few slips among dates are to be refused.
+    return bool(len(numbers) and is_small.all() and _is_date(_digits(numbers)).mean() < 0.5)
+
+
+def _from_any(
+    column: pa.Array,
+    day_first: bool | None,
+    local: bool,
+    from_numbers: Callable[[np.ndarray, pa.Array], Times],
+) -> Times:
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _from_timestamps(column, local)
     try:
@@ -95,7 +123,7 @@ def _from_any(column: pa.Array, day_first: bool | None, local: bool, reader_vers
         if not is_text(column):
             raise
     else:
-        return _from_numbers(numbers, column, local, reader_version)
+        return from_numbers(numbers, column)
 
     is_date = mask(pc.match_substring_regex(pc.utf8_trim_whitespace(column), _START_OF_A_DATE))
     dates = _from_text(with_nulls(column, ~is_date), day_first, local)
@@ -106,7 +134,7 @@ def _from_any(column: pa.Array, day_first: bool | None, local: bool, reader_vers
         numbers = read_numbers(others)
     except BadValue as bad:
         raise BadValue(bad.rows, bad.value, _NOT_A_TIME) from None
-    return _where(is_date, dates, _from_numbers(numbers, others, local, reader_version))
+    return _where(is_date, dates, from_numbers(numbers, others))
 
 
 def _where(condition: np.ndarray, chosen: Times, others: Times) -> Times:
@@ -131,11 +159,21 @@ def _from_timestamps(column: pa.Array, local: bool) -> Times:
     return Times(seconds, np.where(np.isnan(seconds), np.nan, instants))
 
 
-def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool, reader_version: int) -> Times:
-    """Read dates such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
-    digits = pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
+def _digits(numbers: np.ndarray) -> pa.Array:
+    return pa.array(np.nan_to_num(numbers).clip(0, 1e15).astype(np.int64)).cast(pa.string())
+
+
+def _is_date(digits: pa.Array) -> np.ndarray:
     # The date may be followed by HHMM or HHMMSS.
-    is_date = mask(pc.match_substring_regex(digits, rf"^{_YYYYMMDD}(\d{{4}}|\d{{6}})?$"))
+    return mask(pc.match_substring_regex(digits, rf"^{_YYYYMMDD}(\d{{4}}|\d{{6}})?$"))
+
+
+def _from_numbers(
+    numbers: np.ndarray, column: pa.Array, local: bool, reader_version: int, digit_dates: bool
+) -> Times:
+    """Read dates such as 20240131, or seconds, milli-, micro- or nanoseconds since 1970."""
+    digits = _digits(numbers)
+    is_date = _is_date(digits)
     if local:
         is_small = (numbers != 0) & (np.abs(numbers) < 1e8) & ~is_date
         may_be_date_and_hour = mask(
@@ -143,6 +181,8 @@ def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool, reader_ver
         )
         problem = "may be a count of days or of seconds, or digits of a date; write it as a date"
         raise_where(is_small | may_be_date_and_hour, column, problem)
+    elif not digit_dates:
+        is_date = np.zeros_like(is_date)
     elif reader_version == 1:
         # Among counts, a number that looks like a date is a count too.
         is_date = is_date & (is_date | (np.nan_to_num(numbers) == 0)).all()
@@ -151,7 +191,7 @@ def _from_numbers(numbers: np.ndarray, column: pa.Array, local: bool, reader_ver
         is_among_dates = mask(pc.match_substring_regex(digits, _AS_LARGE_AS_A_DATE))
         problem = (
             "is no date, but numbers near it are read as dates such as 20240131; "
-            "write the times as dates, or as seconds since 1970"
+            "if the times are counts, set data.format.digit_dates to false"
         )
         raise_where(is_among_dates & ~is_date, column, problem)
 

@@ -77,9 +77,23 @@ class DataSource:
         data = self.config.data
         files = {}
         for name, paths in data.paths().items():
-            found = {file.name: file for path in paths for file in find_files(data.root, path)}
+            found: dict[str, FileInfo] = {}
+            for path in paths:
+                # Version 1 read a file once for each link to it, and its runs must resume.
+                for file in find_files(data.root, path):
+                    found.setdefault(file.name if data.reader_rules == 1 else file.target, file)
             files[name] = list(found.values())
         return files
+
+    def overlap_warnings(self) -> Iterator[str]:
+        """Name a file that is both trained on and held out."""
+        if len(self.files) == 1:
+            return
+        trained_on = {file.target for file in self.files["train"]}
+        for name in ("eval", "test"):
+            shared = [file for file in self.files.get(name, ()) if file.target in trained_on]
+            if shared:
+                yield f"{shared[0].name} is in both data.train and data.{name}"
 
     @cached_property
     def side_tables(self) -> list[SideTableFile]:

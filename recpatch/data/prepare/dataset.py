@@ -112,6 +112,7 @@ def prepare_dataset(
             if not _is_intact(folder, workers):
                 raise OSError("it does not hold what was just written to it")
         dataset = Dataset.open(config, keys.dataset, inherited)
+        dataset.report.warnings += source.overlap_warnings()
     return dataset
 
 

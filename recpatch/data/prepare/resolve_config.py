@@ -2,6 +2,7 @@
 
 from recpatch.config.cross_checks import check_across_sections
 from recpatch.config.root import Config
+from recpatch.data.columns.times import are_small_counts
 from recpatch.data.io.source import DataSource
 
 
@@ -15,6 +16,8 @@ def open_source(config: Config) -> DataSource:
     features = {name: f.with_list_columns(list_columns) for name, f in config.features.items()}
 
     data = config.data
+    if data.format.digit_dates is None and data.reader_rules > 1 and _times_are_counts(source):
+        data = data.with_digit_dates(False)
     if data.negatives:
         names = _item_features(source, data.negatives.item, data.negatives.features)
         _check_raw_item_columns(source, data.negatives.item, names)
@@ -38,6 +41,15 @@ def open_source(config: Config) -> DataSource:
     resolved = config.model_copy(update=sections)
     check_across_sections(resolved)
     return source.with_config(resolved)
+
+
+def _times_are_counts(source: DataSource) -> bool:
+    """Decided once, since a request's single row could not show it."""
+    data, file = source.config.data, source.first_files[0]
+    columns = (data.history and data.history.time, data.split.column)
+    names = [name for name in dict.fromkeys(columns) if name and file.matches(name)]
+    block = next(file.read(names), None) if names else None
+    return block is not None and all(are_small_counts(block.columns[name]) for name in names)
 
 
 def _with_click_task(config: Config) -> Config:
