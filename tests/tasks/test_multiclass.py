@@ -34,9 +34,8 @@ STAYS = ["long", "medium", "short"]
 @pytest.fixture
 def rows(shop_data):
     rows = read_rows(shop_data / "events.csv")
-    thirds = np.quantile([float(row["seconds"]) for row in rows], [2 / 3, 1 / 3])
     for row in rows:
-        row["stay"] = STAYS[np.digitize(float(row["seconds"]), thirds)]
+        row["stay"] = STAYS[np.digitize(float(row["seconds"]), [20, 8])]
     return rows
 
 
@@ -76,7 +75,7 @@ def test_it_trains_alike_on_any_ranks_and_after_resuming(config):
 
 
 def test_a_run_a_bundle_and_onnx_agree_with_the_metrics(config, rows, tmp_path, capfd):
-    faster = ["train.dense_optimizer.lr=0.03", "train.max_steps=12"]
+    faster = ["train.dense_optimizer.lr=0.03", "train.max_steps=35"]
     run = train(config, *faster, "train.early_stopping={metric: stay.accuracy}", ranks=2)
     assert re.search(r"stay.accuracy +0\.\d+", capfd.readouterr().out)
     test_rows = rows[9::10]

@@ -96,7 +96,7 @@ def times_reader(data: DataConfig) -> Callable[[pa.Array], Times]:
 
 
 def are_small_counts(column: pa.Array) -> bool:
-    """Whether the times are such as seconds since a log began, which may grow to look like dates."""
+    """Whether these are counts, such as seconds since a log began, that may grow into dates."""
     if pa.types.is_temporal(column.type):
         return False
     try:

@@ -251,6 +251,7 @@ def _hash_into_rows(codes: np.ndarray, table_rows: int) -> np.ndarray:
     rows = np.empty_like(flat)
     for start in range(0, len(flat), _HASH_BLOCK_VALUES):
         block = flat[start : start + _HASH_BLOCK_VALUES]
-        hashed = (splitmix64(block) % np.uint64(table_rows)).view(np.int64)
-        rows[start : start + len(block)] = np.where(block == MISSING, MISSING, hashed)
+        hashed, size = splitmix64(block), np.uint64(table_rows)
+        hashed -= hashed // size * size  # NumPy's `%` is several times slower.
+        rows[start : start + len(block)] = np.where(block == MISSING, block, hashed.view(np.int64))
     return rows.reshape(codes.shape)

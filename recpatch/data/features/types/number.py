@@ -69,7 +69,8 @@ class NumberFeature(DenseFeature):
         if self.transform == "none":
             return values
         if self.transform == "log1p":
-            encoded = np.sign(values) * np.log1p(np.abs(values))
+            encoded = np.abs(values)
+            np.copysign(np.log1p(encoded, out=encoded), values, out=encoded)
         else:
             encoded = (values - fitted["mean"]) / fitted["std"]
         if self.flag_missing:
