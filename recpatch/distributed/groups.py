@@ -1,9 +1,15 @@
-"""Questions about a process group. Without one, the answers are those for a single rank."""
+"""Make process groups, and ask about them. Without one, the answers are those for one rank."""
 
+import hashlib
+from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from recpatch.distributed.network import explaining_gloo_errors
 
 # None stands for all ranks, as it does in torch.distributed.
 Group = dist.ProcessGroup | None
@@ -60,4 +66,45 @@ def on_cpu(group: Group) -> Group:
 
 @cache
 def _gloo_group_for(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    return dist.new_group(members(group), backend="gloo", use_local_synchronization=True)
+    with explaining_gloo_errors():
+        return new_group_among(members(group), "gloo")
+
+
+def new_group_among(ranks: list[int], backend: str) -> dist.ProcessGroup:
+    """Create a group of these global ranks, in this order. They must call this, and no others.
+
+    Ranks find each other by the group's name. With `use_local_synchronization`, torch derives it
+    from the number of groups that a rank is in, which differs once there is a group of some ranks.
+    """
+    stem = f"recpatch_{hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]}_"
+    earlier = sum(name.startswith(stem) for name in c10d._world.pg_names.values())
+    name: Any = f"{stem}{earlier}"
+    kind = dist.Backend(backend)
+    group, _ = c10d._new_process_group_helper(
+        len(ranks),
+        ranks.index(dist.get_rank()),
+        ranks,
+        kind,
+        c10d._get_default_store(),
+        name,
+        timeout=c10d._get_default_timeout(kind),
+        device_id=c10d._get_default_group().bound_device_id if "nccl" in backend else None,
+    )
+    c10d._world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
+    return group
+
+
+def allow_waiting(timeout: timedelta, group: Group) -> None:
+    """Let the group's collectives wait for `timeout`, unless they may wait longer already."""
+    group = group or c10d._get_default_group()
+    backends = [group._get_backend(device) for device in group._device_types]
+    options = [backend.options for backend in backends if hasattr(backend, "options")]
+    if not options or any(option._timeout < timeout for option in options):
+        # Older releases of torch have only the private function.
+        set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout
+        set_timeout(timeout, group)
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    """Return every group that this rank is in, whoever has made it."""
+    return list(c10d._world.pg_map)

@@ -1,6 +1,8 @@
 """Let ranks with different numbers of batches take the same number of steps."""
 
 import copy
+import io
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,7 +12,8 @@ import torch.distributed as dist
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from recpatch.distributed.collectives import stack_over_ranks
-from recpatch.distributed.groups import Group, group_size, members, on_cpu
+from recpatch.distributed.failures import sync_errors
+from recpatch.distributed.groups import Group, global_rank, group_size, members, on_cpu
 
 T = TypeVar("T")
 _NO_BATCH: Any = object()
@@ -34,7 +37,8 @@ def even_batches(
         batches: This rank's batches. There may be none.
         group: The process group whose ranks step together. By default, all ranks.
         filler: The batch to yield once this rank has run out. By default, a copy of its last
-            batch in which every tensor, jagged tensor and array has no rows.
+            batch in which every tensor, jagged tensor and array has no rows. A rank without any
+            batch gets that of another rank, with what was on a GPU on its own current one.
 
     Returns:
         An iterator that yields the same number of batches on every rank.
@@ -84,11 +88,32 @@ def _next_on_all_ranks(iterator: Iterator[Any], group: Group) -> tuple[Any, list
 
 
 def _broadcast_filler(batch: Any, filler: Any, source_rank: int, group: Group) -> Any:
-    if filler is None and batch is not _NO_BATCH:
-        filler = without_rows(batch)
-    message = [filler]
+    pickled = io.BytesIO()
+    with sync_errors(group):
+        if global_rank() == source_rank:
+            _ForOwnGpu(pickled).dump(without_rows(batch) if filler is None else filler)
+    message = [pickled.getvalue()]
     dist.broadcast_object_list(message, source_rank, group)
-    return message[0]
+    return pickle.loads(message[0]) if batch is _NO_BATCH and filler is None else batch
+
+
+class _ForOwnGpu(pickle.Pickler):
+    """What is on a GPU arrives on the receiver's. Plain pickling would keep the sender's index."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return _to_own_gpu, (value.detach().cpu(),)
+        if isinstance(value, torch.device) and value.type == "cuda":
+            return _own_gpu, ()
+        return NotImplemented
+
+
+def _own_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _to_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_own_gpu())
 
 
 def without_rows(value: Any) -> Any:

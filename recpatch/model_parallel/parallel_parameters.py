@@ -21,7 +21,7 @@ from torch.distributed._shard.sharded_tensor import (
     TensorProperties,
 )
 
-from recpatch.distributed.groups import Group, members
+from recpatch.distributed.groups import Group, members, new_group_among
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.base import Layout, ParallelModule, keys_of, parallel_modules
 
@@ -93,7 +93,7 @@ def _new_replica_group(layer_group: RankGroup, world: Group) -> Group:
         for global_rank, layer_rank in zip(members(world), layer_ranks, strict=True)
         if layer_rank == layer_group.rank
     ]
-    return dist.new_group(replica_ranks, use_local_synchronization=True)
+    return new_group_among(replica_ranks, dist.get_backend(world))
 
 
 def _average_gradient(replicas: Group, loss_count: int, gradient: torch.Tensor) -> torch.Tensor:

@@ -94,3 +94,37 @@ def test_columns_that_are_not_tensors_lose_their_rows_too():
         {"y": np.ones(2), "ids": ["u1", "u2"], "td": TensorDict({"x": torch.ones(2, 3)}, [2])}
     )
     assert (empty["y"].shape, empty["ids"], empty["td"].batch_size) == ((0,), [], (0,))
+
+
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_a_rank_without_batches_gets_the_filler_on_its_own_gpu(monkeypatch):
+    def run():
+        own = {"x": torch.ones(2, 3).as_subclass(OnGpu), "device": torch.device("cuda", 0)}
+        (received,) = even_batches([] if dist.get_rank() else [{**own, "y": torch.ones(2)}])
+        return (received["x"], received["device"], len(received["y"])) if dist.get_rank() else None
+
+    monkeypatch.setattr(torch.cuda, "current_device", dist.get_rank)
+    monkeypatch.setattr(torch.Tensor, "to", moving_to_gpus(torch.Tensor.to))
+    gpu = torch.device("cuda", 1)
+    assert on_ranks(2, run)[1] == (((0, 3), gpu), gpu, 0)
+
+
+def moving_to_gpus(to):
+    """A CPU build cannot move a tensor to a GPU, so give its shape and where it would go."""
+    return lambda tensor, device, **options: (
+        (tensor.shape, device) if "cuda" in str(device) else to(tensor, device, **options)
+    )
+
+
+def test_a_filler_that_cannot_be_sent_ends_all():
+    def run():
+        with pytest.raises(Exception, match="pickle"):
+            list(even_batches([] if dist.get_rank() else [{"transform": lambda: 0}]))
+
+    on_ranks(2, run)
