@@ -159,6 +159,9 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
     doctor = command("doctor", "check the installation and list the patches", "--fix")
     doctor.add_argument("--fix", action="store_true", help="run the pip commands that mend it")
+    doctor.add_argument(
+        "--nproc", type=_positive_int, metavar="N", help="also try the collectives on N ranks"
+    )
 
     data = command("data", "generate or download example data", "movielens data/ml-latest-small")
     data.add_argument("name", choices=["demo", "criteo", "movielens"])

@@ -82,7 +82,7 @@ def clear_cache(arguments: Namespace) -> int:
 def doctor(arguments: Namespace) -> int:
     from recpatch.cli.doctor import run_doctor
 
-    return run_doctor(arguments.fix)
+    return run_doctor(arguments)
 
 
 def schema(arguments: Namespace) -> int:
@@ -132,7 +132,7 @@ def _run_with_source(arguments: Namespace, work: Callable[["World", "DataSource"
         return device_type_for(arguments.nproc or 1)
 
     # Under torchrun, only one of the machines needs to have the config.
-    opened = None if is_rank() else _open_checked_source(arguments, device_type)
+    opened = None if is_rank(arguments) else _open_checked_source(arguments, device_type)
 
     def work_on_rank(world: "World") -> int:
         from recpatch.training.api import open_source_on_all_ranks

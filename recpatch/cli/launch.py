@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from recpatch.distributed.launchers import has_rank_variables, leave_slurm_step, slurm_task
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.exit_codes import FAILED, INTERRUPTED, USER_ERROR, exit_code, print_error
@@ -20,9 +21,12 @@ Work = Callable[["World"], int]
 _PR_SET_PDEATHSIG = 1
 
 
-def is_rank() -> bool:
-    """Whether a launcher such as torchrun has started this process."""
-    return "RANK" in os.environ and "MASTER_ADDR" in os.environ
+def is_rank(arguments: Namespace) -> bool:
+    """Whether a launcher has started this process as a rank.
+
+    A task of srun that is given `--nproc` starts a run of its own.
+    """
+    return has_rank_variables() or (arguments.nproc is None and slurm_task() is not None)
 
 
 def run_on_ranks(arguments: Namespace, work: Work) -> int:
@@ -31,10 +35,12 @@ def run_on_ranks(arguments: Namespace, work: Work) -> int:
         # A torchrun that is killed cannot end its ranks, which would keep the run's folder locked.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     require("torch")
-    if is_rank():
+    if is_rank(arguments):
         started = int(os.environ.get("LOCAL_WORLD_SIZE", arguments.nproc or 1))
         if arguments.nproc not in (None, started):
             raise UserError(f"--nproc is {arguments.nproc}, but torchrun started {started} here")
+        if (task := slurm_task()) and task.machines == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return _run_as_rank(work)
 
     import torch
@@ -45,7 +51,8 @@ def run_on_ranks(arguments: Namespace, work: Work) -> int:
 
 
 def use_loopback() -> None:
-    """Connect ranks that are all on this machine, whose host name may not even resolve."""
+    """Keep the ranks on this machine, whose host name may not even resolve."""
+    leave_slurm_step()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 

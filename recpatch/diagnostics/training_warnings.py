@@ -9,6 +9,7 @@ from recpatch.data.columns.classes import lookalike_labels
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.diagnostics.leak_warnings import leak_warnings, sample_rows
+from recpatch.distributed.seats import why_gpus_go_unused
 from recpatch.distributed.world import World
 from recpatch.parallel import BatchNorm1d, Dropout
 
@@ -22,8 +23,8 @@ _PER_RANK_LAYERS = (
 
 def config_warnings(encoder: Encoder, world: World) -> Iterator[str]:
     config = encoder.config
-    if world.device.type == "cpu" and (gpus := torch.cuda.device_count()):
-        yield f"the {gpus} GPUs here go unused: they need NCCL, and each rank needs its own"
+    if world.device.type == "cpu" and (reason := why_gpus_go_unused()):
+        yield f"this runs on the CPU, and the GPUs here go unused: {reason}"
     if config.history_features and config.data.split.interleaves_sets:
         yield "the histories of training rows hold held-out items; split by time or by last"
     for name, task in config.pointwise_tasks.items():

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,18 +14,28 @@ import torch
 import torch.distributed as dist
 
 from recpatch.distributed.failures import Failures
+from recpatch.distributed.groups import all_groups, allow_waiting
+from recpatch.distributed.network import explaining_gloo_errors
+from recpatch.distributed.placement import (
+    Place,
+    check_gpu_order,
+    check_one_command,
+    choose_backend,
+    machine_by_machine,
+    places,
+)
 from recpatch.distributed.rendezvous import fresh_store
+from recpatch.distributed.seats import exchanging_seats, usable_gpus
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.watchdog import Watchdog
-from recpatch.errors import UserError
 
 # The value of TORCHELASTIC_RUN_ID in ranks that recpatch's own launcher has started.
 OWN_LAUNCHER = "recpatch"
 
 # Ranks wait on the control group while another reads a large file or writes a checkpoint.
 _CONTROL_TIMEOUT = timedelta(hours=24)
-# NCCL's default timeout, which is the shortest among the backends.
-_BACKEND_TIMEOUT_S = 600
+# Gloo connects only once all ranks are there, so a longer wait means that one cannot be reached.
+_CONNECT_TIMEOUT = timedelta(minutes=5)
 # The watchdog must time out before the backend does, because it names the rank that is stuck.
 _BACKEND_TIMEOUT_MARGIN_S = 60
 
@@ -47,6 +58,9 @@ class World:
         control: A gloo group of all ranks, for all traffic except the model's.
         failures: Shares errors between the ranks.
         watchdog: Ends this process if it is stuck.
+        local_rank: This rank's number among those on this machine.
+        ranks_on_cores: The number of ranks that may run on this rank's cores. It is less than
+            `local_size` where the launcher binds each rank to its own, as srun does.
     """
 
     rank: int
@@ -56,6 +70,8 @@ class World:
     control: dist.ProcessGroup
     failures: Failures
     watchdog: Watchdog
+    local_rank: int = 0
+    ranks_on_cores: int | None = None
 
     def threads(self) -> int:
         """Return OMP_NUM_THREADS if the user set it, or else an equal share of the cores."""
@@ -65,7 +81,7 @@ class World:
         is_torchrun_default = under_torchrun and requested == "1" and self.local_size > 1
         if requested.isdecimal() and not is_torchrun_default:
             return max(1, int(requested))
-        return share_of_cores(self.local_size)
+        return share_of_cores(self.ranks_on_cores or self.local_size)
 
     @contextmanager
     def timeout(self, seconds: float, config_key: str) -> Iterator[None]:
@@ -73,9 +89,9 @@ class World:
 
         The error message names `config_key` as the setting that changes the limit.
         """
-        backend_timeout_s = seconds + _BACKEND_TIMEOUT_MARGIN_S
-        if backend_timeout_s > _BACKEND_TIMEOUT_S:
-            _set_backend_timeout(timedelta(seconds=backend_timeout_s))
+        # TorchRec makes groups of its own for `table_row_wise`.
+        for group in all_groups():
+            allow_waiting(timedelta(seconds=seconds + _BACKEND_TIMEOUT_MARGIN_S), group)
         with self.watchdog.limit(seconds, config_key):
             yield
 
@@ -85,23 +101,25 @@ def join_world() -> Iterator[World]:
     """Join the other ranks for the duration of the block. Every rank must call this.
 
     The caller's process group is used if there is one. Otherwise one is created from torchrun's
-    environment variables, or for this process alone, and destroyed afterwards. If the block
-    raises after another rank has failed, that rank's error is raised instead.
+    or srun's environment variables, or for this process alone, and destroyed afterwards. If the
+    block raises after another rank has failed, that rank's error is raised instead.
 
     Raises:
-        UserError: If the run spans machines, and this one has fewer GPUs than ranks.
+        UserError: If the ranks cannot connect, or cannot all use the same kind of device.
     """
     owns_process_group = not dist.is_initialized()
     with batch_scheduling():
-        if owns_process_group:
-            _init_process_group()
-        control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+        by_rank = _init_process_group() if owns_process_group else _places_in_callers_group()
+        with explaining_gloo_errors():
+            control = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
+    allow_waiting(_CONTROL_TIMEOUT, control)
     _groups_kept_alive[:] = [control, dist.group.WORLD]
     atexit.unregister(_pause_for_gloo_threads)
     atexit.register(_pause_for_gloo_threads)
-    world = _create_world(control)
+    world = _create_world(control, by_rank[dist.get_rank()])
     try:
-        yield world
+        with _telling_torchrec(world.local_rank, by_rank[0].local_size):
+            yield world
     except BaseException as error:
         cause = world.failures.first_cause(error) if isinstance(error, Exception) else error
         if owns_process_group and world.device.type == "cuda":
@@ -114,6 +132,8 @@ def join_world() -> Iterator[World]:
         world.watchdog.close()
         if dist.is_initialized():
             dist.destroy_process_group(None if owns_process_group else control)
+        if owns_process_group:
+            _forget_torchrecs_groups()
 
 
 def _pause_for_gloo_threads() -> None:
@@ -146,50 +166,86 @@ def share_of_cores(local_ranks: int) -> int:
 
 def device_type_for(local_ranks: int) -> str:
     """Return "cuda" if each rank on this machine can have its own GPU, as NCCL requires."""
-    if torch.cuda.is_available() and local_ranks <= torch.cuda.device_count():
-        return "cuda"
-    return "cpu"
+    return "cuda" if local_ranks <= usable_gpus() else "cpu"
 
 
-def _init_process_group() -> None:
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    use_gpus = device_type_for(local_size) == "cuda"
-    spans_machines = int(os.environ.get("WORLD_SIZE", 1)) > local_size
-    # This machine cannot fall back to gloo, since the others may have chosen NCCL.
-    if torch.cuda.is_available() and not use_gpus and spans_machines:
-        raise UserError(
-            f"this machine has {torch.cuda.device_count()} GPUs for {local_size} ranks; "
-            "start at most one rank for each GPU"
-        )
-    store, rank, world_size = fresh_store()
-    backend = "nccl" if use_gpus else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+def _init_process_group() -> list[Place]:
+    store, rank, size = fresh_store()
+    seats_store = dist.PrefixStore("seats", store)
+    with exchanging_seats(seats_store, rank, size, dist.default_pg_timeout) as seats:
+        check_one_command(seats)
+        order = machine_by_machine(seats)
+        seats, rank = [seats[old_rank] for old_rank in order], order.index(rank)
+        backend = choose_backend(seats)
+    timeout = _CONNECT_TIMEOUT if backend == "gloo" else None
+    with explaining_gloo_errors():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if backend == "gloo":
+        allow_waiting(dist.default_pg_timeout, None)
+    return places(seats)
 
 
-def _create_world(control: dist.ProcessGroup) -> World:
+def _places_in_callers_group() -> list[Place]:
+    c10d = dist.distributed_c10d
+    # Every rank counts the groups alike, and each run adds one.
+    store = dist.PrefixStore(f"recpatch/seats/{c10d._world.group_count}", c10d._get_default_store())
+    with exchanging_seats(store, dist.get_rank(), dist.get_world_size(), _CONTROL_TIMEOUT) as seats:
+        if "nccl" in dist.get_backend_config():
+            check_gpu_order(seats)
+        return places(seats)
+
+
+@contextmanager
+def _telling_torchrec(local_rank: int, first_machines_size: int) -> Iterator[None]:
+    """Set the variables from which TorchRec makes its groups, which must agree with rank 0's plan.
+
+    Without them it assumes eight ranks on a machine, and it hangs if the ranks disagree.
+    """
+    before = {name: os.environ.get(name) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")}
+    os.environ.setdefault("LOCAL_RANK", str(local_rank))
+    os.environ["LOCAL_WORLD_SIZE"] = str(first_machines_size)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _create_world(control: dist.ProcessGroup, place: Place) -> World:
     rank = dist.get_rank()
     size = dist.get_world_size()
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    device = _select_device()
+    device = _select_device(place.local_rank)
     # The caller's store may outlive this run, so the run's keys get a prefix of their own.
     prefix = broadcast_string(f"recpatch/{uuid.uuid4().hex}", group=control)
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     failures = Failures(control, store)
     watchdog = Watchdog(failures, store, rank, size)
-    return World(rank, size, local_size, device, control, failures, watchdog)
+    return World(
+        rank,
+        size,
+        place.local_size,
+        device,
+        control,
+        failures,
+        watchdog,
+        place.local_rank,
+        place.ranks_on_cores,
+    )
 
 
-def _select_device() -> torch.device:
+def _select_device(local_rank: int) -> torch.device:
     if "nccl" not in dist.get_backend_config():
         return torch.device("cpu")
     # If the caller has not chosen a GPU, all ranks would share the first.
     if torch.cuda.current_device() == 0:
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _set_backend_timeout(timeout: timedelta) -> None:
-    # Older releases of torch have only the private function.
-    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-    set_timeout(timeout)
+def _forget_torchrecs_groups() -> None:
+    """TorchRec keeps the groups of `table_row_wise` for good, and the next run would get them."""
+    if comm := sys.modules.get("torchrec.distributed.comm"):
+        vars(comm).update(_INTRA_PG=None, _CROSS_PG=None)

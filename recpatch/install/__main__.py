@@ -3,8 +3,10 @@
 import argparse
 import sys
 
+from recpatch.install.gpu_problems import why_wheel_cannot_work
+from recpatch.install.machine import this_machine
 from recpatch.install.matched_sets import MATCHED_SETS, PINNED
-from recpatch.install.pip_steps import has_nvidia_driver, pip_steps, run_pip
+from recpatch.install.pip_steps import pip_steps, run_pip
 
 
 def main() -> int:
@@ -12,12 +14,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Install torch, TorchRec and FBGEMM as a set.")
     parser.add_argument("torchrec", nargs="?", choices=by_torchrec_version, default=PINNED.torchrec)
     parser.add_argument(
-        "--device", choices=["cpu", "cuda"], help="default: cuda if there is a driver"
+        "--device", choices=["cpu", "cuda"], help="default: cuda if there is a driver that it suits"
     )
     arguments = parser.parse_args()
 
-    cuda = has_nvidia_driver() if arguments.device is None else arguments.device == "cuda"
-    return run_pip(pip_steps(by_torchrec_version[arguments.torchrec], cuda))
+    target = by_torchrec_version[arguments.torchrec]
+    cuda = arguments.device == "cuda"
+    if arguments.device is None and (machine := this_machine()).has_driver:
+        obstacle = why_wheel_cannot_work(target, machine)
+        cuda = obstacle is None
+        if obstacle:
+            print(f"Installing the CPU build of FBGEMM: {obstacle}.", flush=True)
+    return run_pip(pip_steps(target, cuda))
 
 
 if __name__ == "__main__":

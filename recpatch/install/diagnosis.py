@@ -7,28 +7,34 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
-from recpatch.install.matched_sets import MATCHED_SETS, PINNED, MatchedSet, release
-from recpatch.install.pip_steps import (
+from recpatch.install.builds import (
     CPU_FBGEMM,
     CUDA_FBGEMM,
-    has_nvidia_driver,
+    cuda_of_torch,
+    fbgemm_build,
     installed_version,
-    pip_steps,
+    torch_is_cpu_build,
 )
+from recpatch.install.gpu_problems import cuda_of_wheels, gpu_problems, why_wheel_cannot_work
+from recpatch.install.machine import Machine, has_nvidia_driver
+from recpatch.install.matched_sets import MATCHED_SETS, PINNED, MatchedSet, release
+from recpatch.install.pip_steps import pip_steps
 
 PACKAGES = ("torch", "torchrec", CUDA_FBGEMM, CPU_FBGEMM)
 # The field of MatchedSet that gives the version of each package that must match torch.
 _VERSION_FIELDS = {"torchrec": "torchrec", CUDA_FBGEMM: "fbgemm", CPU_FBGEMM: "fbgemm"}
 
-# Separates the table of patches from whatever the imports print.
-_PATCHES_MARKER = "recpatch-patches:"
-_APPLY_PATCHES_SCRIPT = f"""
+# Separates the report from whatever the imports print. It follows only if they succeed.
+_REPORT_MARKER = "recpatch-report:"
+_PROBE_SCRIPT = f"""
 import torchrec
 from recpatch import patches
-print({_PATCHES_MARKER!r}, patches.apply(), sep="")
+from recpatch.diagnostics.lookup_probe import probe_every_device
+print({_REPORT_MARKER!r}, patches.apply(), "\\n", sep="", flush=True)
+probe_every_device()
 """
+_PROBE_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -37,33 +43,39 @@ class Diagnosis:
 
     Attributes:
         problems: One sentence for each problem. It is empty if the installation works.
-        remedy: The arguments of each pip call that fixes the problems, in order.
-        patches: The table of patches and their status, if the installation works.
+        remedy: The arguments of each pip call that fixes the problems, in order. It is empty if
+            pip cannot.
+        report: The patches and the devices that were tried, if the installation works.
     """
 
     problems: list[str]
     remedy: list[list[str]]
-    patches: str = ""
+    report: str = ""
 
 
-def diagnose() -> Diagnosis:
-    """Check the installed versions, and then that TorchRec imports and can be patched."""
-    problems = version_problems()
-    if problems:
-        return _with_remedy(problems)
+def diagnose(machine: Machine) -> Diagnosis:
+    """Check the versions and builds, and then that TorchRec imports, is patched and computes."""
+    unused_gpus = gpu_problems(machine)
+    if problems := version_problems():
+        return _with_remedy(problems + unused_gpus, machine)
 
-    torchrec_error, output = _run_in_subprocess(_APPLY_PATCHES_SCRIPT)
-    if torchrec_error is None:
-        patches = output.partition(_PATCHES_MARKER)[2].rstrip()
-        return Diagnosis(problems=[], remedy=[], patches=patches)
-
-    torch_error, _ = _run_in_subprocess("import torch")
-    if torch_error is not None:
-        return _with_remedy([f"torch does not import: {torch_error}"], broken=["torch"])
-    return _with_remedy(
-        [f"TorchRec does not import: {torchrec_error}"],
-        broken=[CUDA_FBGEMM, CPU_FBGEMM, "torchrec"],
-    )
+    error, output = _run_in_subprocess(_PROBE_SCRIPT)
+    _, has_imported, report = output.partition(_REPORT_MARKER)
+    fbgemm = [CUDA_FBGEMM, CPU_FBGEMM]
+    if error and not has_imported:
+        torch_error, _ = _run_in_subprocess("import torch")
+        if torch_error is not None:
+            return _with_remedy([f"torch does not import: {torch_error}"], machine, ["torch"])
+        return _with_remedy([f"TorchRec does not import: {error}"], machine, [*fbgemm, "torchrec"])
+    if unused_gpus:
+        return _with_gpu_remedy(unused_gpus, machine)
+    if error:
+        problems = [f"a lookup and an update fail: {error}"]
+        works_on_cpu = "right on cpu" in report
+        return (_with_gpu_remedy if works_on_cpu else _with_remedy)(problems, machine, fbgemm)
+    if machine.gpus and "right on cuda" not in report:
+        return Diagnosis(["the driver has a GPU, and torch cannot use it"], remedy=[])
+    return Diagnosis(problems=[], remedy=[], report=report.rstrip())
 
 
 def version_problems() -> list[str]:
@@ -82,12 +94,13 @@ def version_problems() -> list[str]:
         problems.append(
             f"{CUDA_FBGEMM} and {CPU_FBGEMM} are both installed, and overwrite each other's files"
         )
-    elif cuda_fbgemm and "+cpu" not in cuda_fbgemm:
+    elif fbgemm_build() == "cuda":
         if not has_nvidia_driver():
             problems.append(
-                f"{CUDA_FBGEMM} is the CUDA build, and this machine has no NVIDIA driver"
+                f"{CUDA_FBGEMM} is the CUDA build, and this machine has no NVIDIA driver "
+                "(on a cluster's login node, leave it, and run `recpatch doctor` on a GPU node)"
             )
-        elif _torch_is_cpu_build():
+        elif torch_is_cpu_build():
             problems.append(f"{CUDA_FBGEMM} is the CUDA build, and torch is a CPU build")
     return problems
 
@@ -119,20 +132,50 @@ def version_mismatches() -> list[str]:
     return problems
 
 
-def _with_remedy(problems: list[str], broken: Sequence[str] = ()) -> Diagnosis:
-    """Add the pip calls that fix `problems`. They keep the installed torch if a set has it."""
+def _with_remedy(problems: list[str], machine: Machine, broken: Sequence[str] = ()) -> Diagnosis:
+    """Add the pip calls that fix `problems`: with the CUDA builds only if those can work here."""
+    target = _target()
+    torch_version = installed_version("torch")
+    keeps_release = _set_of_installed_torch() is not None
+    if torch_version and not keeps_release:
+        notice = f"no known TorchRec fits torch {torch_version}, so the remedy replaces torch"
+        problems = [*problems, notice]
+
+    obstacle = why_wheel_cannot_work(target, machine)
+    cuda = machine.has_driver and obstacle is None
+    if obstacle and machine.gpus:
+        problems = [*problems, f"the remedy is for the CPU alone, since {obstacle}"]
+    is_other_build = torch_is_cpu_build() or cuda_of_torch() not in (None, cuda_of_wheels(target))
+    if cuda and keeps_release and is_other_build:
+        # FBGEMM links the CUDA libraries that torch brings. Only a GPU is worth a new torch.
+        cuda = bool(machine.gpus)
+        broken = ["torch", *broken] if cuda else broken
+    if cuda and fbgemm_build() == "cpu":  # It may have the CUDA build's name and version.
+        broken = [*broken, CUDA_FBGEMM]
+    return Diagnosis(problems, pip_steps(target, cuda, broken))
+
+
+def _with_gpu_remedy(
+    problems: list[str], machine: Machine, broken: Sequence[str] = ()
+) -> Diagnosis:
+    """For an installation that works on the CPU, and is left alone unless pip can do better."""
+    if machine.driver_error:
+        return Diagnosis(problems, remedy=[])
+    if obstacle := why_wheel_cannot_work(_target(), machine):
+        return Diagnosis([*problems, obstacle], remedy=[])
+    if broken and "+" not in (installed_version(CUDA_FBGEMM) or "+"):
+        # The default wheel is there already and suits the card, so it would only fail again.
+        return Diagnosis(problems, remedy=[])
+    return _with_remedy(problems, machine, broken)
+
+
+def _target() -> MatchedSet:
+    """Return the versions to install. They keep torch's if a set has its release."""
     torch_version = installed_version("torch")
     set_of_torch = _set_of_installed_torch()
     if torch_version and set_of_torch:
-        target = set_of_torch._replace(torch=torch_version.split("+")[0])
-        cuda = has_nvidia_driver() and not _torch_is_cpu_build()
-        return Diagnosis(problems, pip_steps(target, cuda, broken))
-
-    if torch_version:
-        notice = f"no known TorchRec fits torch {torch_version}, so the remedy replaces torch"
-        problems = [*problems, notice]
-    # pip will install PyPI's torch, which is a CUDA build, so only the driver matters.
-    return Diagnosis(problems, pip_steps(PINNED, has_nvidia_driver(), broken))
+        return set_of_torch._replace(torch=torch_version.split("+")[0])
+    return PINNED
 
 
 def _set_of_installed_torch() -> MatchedSet | None:
@@ -143,14 +186,6 @@ def _set_of_installed_torch() -> MatchedSet | None:
     return None
 
 
-def _torch_is_cpu_build() -> bool:
-    try:
-        source = metadata.distribution("torch").locate_file("torch/version.py").read_text()
-    except (metadata.PackageNotFoundError, OSError):
-        return False
-    return any(line.startswith("cuda") and line.endswith("= None") for line in source.splitlines())
-
-
 def _run_in_subprocess(code: str) -> tuple[str | None, str]:
     """Run Python code with this process's import path.
 
@@ -158,7 +193,12 @@ def _run_in_subprocess(code: str) -> tuple[str | None, str]:
         Why it failed, or None if it succeeded, and what it printed.
     """
     script = f"import sys; sys.path[:] = {sys.path!r}\n{code}"
-    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    command = [sys.executable, "-u", "-c", script]
+    try:
+        process = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S)
+    except subprocess.TimeoutExpired as hang:
+        output = (hang.stdout or b"").decode(errors="replace")
+        return f"it has not finished after {_PROBE_TIMEOUT_S} s", output
     if process.returncode == 0:
         return None, process.stdout
     if process.returncode < 0:

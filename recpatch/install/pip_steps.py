@@ -1,30 +1,14 @@
 """The pip commands that install a matched set."""
 
-import ctypes
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from recpatch.install.builds import CPU_FBGEMM, CUDA_FBGEMM, installed_version
 from recpatch.install.matched_sets import TORCHREC_REQUIREMENTS, MatchedSet, release
 
-CUDA_FBGEMM = "fbgemm-gpu"
-CPU_FBGEMM = "fbgemm-gpu-cpu"
-
-
-def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+# Versions whose CUDA build was withdrawn, and what stands in for it.
+_YANKED_CUDA_FBGEMM = {"1.4.2": "1.4.0"}
 
 
 def pip_steps(target: MatchedSet, cuda: bool, broken: Sequence[str] = ()) -> list[list[str]]:
@@ -44,7 +28,8 @@ def pip_steps(target: MatchedSet, cuda: bool, broken: Sequence[str] = ()) -> lis
         unwanted = [other_fbgemm, fbgemm, *broken]
     to_uninstall = [package for package in dict.fromkeys(unwanted) if installed_version(package)]
 
-    to_install = [f"torch=={target.torch}", f"{fbgemm}=={target.fbgemm}", *TORCHREC_REQUIREMENTS]
+    version = _YANKED_CUDA_FBGEMM.get(target.fbgemm, target.fbgemm) if cuda else target.fbgemm
+    to_install = [f"torch=={target.torch}", f"{fbgemm}=={version}", *TORCHREC_REQUIREMENTS]
     if release(target.torchrec) < (1, 8):
         to_install.append("iopath")
 

@@ -20,7 +20,7 @@ def ranks_as_workers(world: World) -> Workers:
         if world.rank == 0:
             show_progress(status)
 
-    share = slice(world.rank % world.local_size, None, world.local_size)
+    share = slice(world.local_rank, None, world.local_size)
     return Workers(heartbeat, share, world.failures.fail_together)
 
 

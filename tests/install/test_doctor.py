@@ -1,13 +1,12 @@
 """The doctor in real, bare environments, with stand-ins for the large packages and for pip."""
 
-import subprocess
 import sys
 import venv
 
 import pytest
 
-from recpatch.install.pip_steps import has_nvidia_driver
-from tests.support.runs import ROOT, command, write_config
+from recpatch.install.machine import has_nvidia_driver
+from tests.support.runs import command, write_config
 
 pytestmark = pytest.mark.skipif(has_nvidia_driver(), reason="these expect no NVIDIA driver")
 
@@ -24,9 +23,7 @@ def environment(tmp_path):
             folder.mkdir(exist_ok=True)
             (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         python = tmp_path / "env/bin/python"
-        return subprocess.run(
-            [python, "-m", "recpatch", *words], cwd=ROOT, capture_output=True, text=True, timeout=60
-        )
+        return command(python, "-m", "recpatch", *words, timeout=60)
 
     run.packages = packages
     return run
@@ -101,9 +98,11 @@ def test_fix_runs_the_commands_that_were_printed(environment):
     assert ran == [line.partition(" -m pip ")[2] for line in lines if " -m pip " in line][:3] != []
 
 
-def test_a_working_installation_lists_the_patches():
-    done = command("recpatch", "doctor")
-    assert done.returncode == 0
+def test_a_working_installation_lists_the_patches_and_tries_its_ranks():
+    done = command("recpatch", "doctor", "--nproc", 2)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("A lookup and an update are right on cpu") == 1
+    assert done.stdout.count("The collectives of gloo work on 2 ranks") == 1
     assert "mean_pooling_divisor" in done.stdout
     assert "cannot apply" not in done.stdout
 

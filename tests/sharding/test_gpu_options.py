@@ -8,7 +8,7 @@ import torch
 
 import recpatch
 from recpatch.cli import main
-from recpatch.install.pip_steps import has_nvidia_driver
+from recpatch.install.machine import has_nvidia_driver
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, command, train, write_config
 

@@ -1,0 +1,52 @@
+"""The part of `recpatch doctor` that runs on several ranks."""
+
+import socket
+from argparse import Namespace
+from contextlib import ExitStack
+
+from recpatch.cli.launch import is_rank, run_on_ranks
+from recpatch.diagnostics.collectives_probe import giving_up, probe_backends
+from recpatch.distributed.network import gloo_remedy
+from recpatch.distributed.seats import why_gpus_go_unused
+from recpatch.distributed.strings import all_gather_json
+from recpatch.distributed.world import World
+from recpatch.install.diagnosis import diagnose
+from recpatch.install.machine import this_machine
+from recpatch.utils.exit_codes import FAILED
+
+
+def check_ranks(arguments: Namespace, check_machines: bool) -> int:
+    """Join the ranks as training does, and try their collectives. Return the exit code."""
+    joining = ExitStack()
+
+    def work(world: World) -> int:
+        joining.close()
+        for backend in probe_backends(world):
+            if world.rank == 0:
+                print(f"The collectives of {backend} work on {world.size} ranks.", flush=True)
+        problems = _problems_here(check_machines, world) if world.local_rank == 0 else []
+        by_rank = all_gather_json([socket.gethostname(), problems], world.control)
+        lines = [f"Problem on {host}: {problem}." for host, found in by_rank for problem in found]
+        # Wait for rank 0 to print, since torchrun ends all ranks once one has exited with 1.
+        with world.failures.fail_together():
+            if world.rank == 0:
+                works = f"The ranks can train together, on {world.device.type}."
+                print("\n".join(dict.fromkeys(lines)) or works, flush=True)
+        return FAILED if lines else 0
+
+    with joining:
+        if is_rank(arguments):
+            remedy = (
+                "Check that all have started, and can reach the first at MASTER_ADDR and "
+                f"MASTER_PORT. {gloo_remedy()}"
+            )
+            joining.enter_context(giving_up("the ranks have not all connected", remedy))
+        return run_on_ranks(arguments, work)
+
+
+def _problems_here(check_machine: bool, world: World) -> list[str]:
+    if check_machine and (problems := diagnose(this_machine()).problems):
+        return problems
+    if world.device.type == "cpu" and (reason := why_gpus_go_unused()):
+        return [f"the GPUs would go unused: {reason}"]
+    return []

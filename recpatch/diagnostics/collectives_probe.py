@@ -1,0 +1,97 @@
+"""Try the collectives that training uses, and give up with a remedy where one hangs."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from recpatch.distributed.groups import Group
+from recpatch.distributed.network import first_line, gloo_remedy
+from recpatch.distributed.world import World
+from recpatch.errors import UserError
+from recpatch.utils.exit_codes import FAILED, print_error
+
+PATIENCE_S = 120.0
+# Enough for a message of many packets, since a network may lose only the large ones.
+_VALUES = 2**16
+_NCCL_REMEDY = (
+    "Between machines, set NCCL_SOCKET_IFNAME to an interface that the others can reach. In a "
+    "container, enlarge /dev/shm. NCCL_DEBUG=INFO shows what NCCL tries, and NCCL_IB_DISABLE=1 and "
+    "NCCL_P2P_DISABLE=1 each rule out a transport"
+)
+
+
+@contextmanager
+def giving_up(problem: str, remedy: str) -> Iterator[None]:
+    """End the process if the block takes too long. A backend's wait cannot be interrupted."""
+
+    def give_up() -> None:
+        print_error(RuntimeError(f"{problem} after {PATIENCE_S:g} s. {remedy}"))
+        os._exit(FAILED)
+
+    timer = threading.Timer(PATIENCE_S, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def probe_backends(world: World) -> Iterator[str]:
+    """Yield the name of each backend once it has passed. Every rank must iterate to the end."""
+    _probe("gloo", world.control, torch.device("cpu"), gloo_remedy())
+    yield "gloo"
+    if world.device.type == "cuda":
+        _probe("NCCL", None, world.device, _NCCL_REMEDY)
+        yield "NCCL"
+
+
+def _probe(backend: str, group: Group, device: torch.device, remedy: str) -> None:
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    ranks = torch.arange(size, dtype=torch.float32).repeat_interleave(max(1, _VALUES // size))
+    for collective in (_broadcast, _all_reduce, _all_gather, _reduce_scatter, _all_to_all):
+        name = f"{backend}'s {collective.__name__.lstrip('_')} on rank {rank}"
+        try:
+            with giving_up(f"{name} has not finished", remedy):
+                is_right = collective(ranks.to(device, copy=True), rank, size, group)
+        except RuntimeError as error:
+            raise UserError(f"{name} fails ({first_line(error)}). {remedy}") from error
+        if not is_right:
+            raise UserError(f"{name} gives wrong values. {remedy}")
+
+
+# Below, `ranks` holds a block of equal values for each rank: zeros, then ones, and so on.
+
+
+def _broadcast(ranks: torch.Tensor, rank: int, size: int, group: Group) -> bool:
+    values = ranks + rank
+    dist.broadcast(values, 0, group)
+    return torch.equal(values, ranks)
+
+
+def _all_reduce(ranks: torch.Tensor, rank: int, size: int, group: Group) -> bool:
+    values = (ranks == rank) * ranks
+    dist.all_reduce(values, group=group)
+    return torch.equal(values, ranks)
+
+
+def _all_gather(ranks: torch.Tensor, rank: int, size: int, group: Group) -> bool:
+    blocks = [torch.full_like(block, -1) for block in ranks.chunk(size)]
+    dist.all_gather(blocks, ranks.chunk(size)[rank], group)
+    return torch.equal(torch.cat(blocks), ranks)
+
+
+def _reduce_scatter(ranks: torch.Tensor, rank: int, size: int, group: Group) -> bool:
+    block = torch.full_like(ranks.chunk(size)[rank], -1)
+    dist.reduce_scatter(block, list(ranks.chunk(size)), group=group)
+    return bool((block == rank * size).all())
+
+
+def _all_to_all(ranks: torch.Tensor, rank: int, size: int, group: Group) -> bool:
+    received = torch.full_like(ranks, -1)
+    dist.all_to_all_single(received, ranks * size + rank, group=group)
+    return torch.equal(received, ranks + rank * size)
