@@ -16,13 +16,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.workload import BATCH, DIM, EVICT_EVERY, IDS, ROWS, STEPS, TABLE_ROWS
+from benchmarks.speed.workload import BATCH, DIM, EACH_ID, EVICT_EVERY, IDS, ROWS, STEPS, TABLE_ROWS
 from recpatch.datasets.synthetic import write_criteo
 from recpatch.utils.formatting import format_table
 
 Round = dict[str, dict[str, float]]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-EACH_ID = "features.C{1..26}"
 # What nine times the rows add: 16 columns, the linear weight and row-wise Adagrad's sum.
 ADDED_MB = 9 * TABLE_ROWS * len(IDS) * (DIM + 2) * 4 / 2**20
 

@@ -25,7 +25,7 @@ from benchmarks.speed import workload
 from benchmarks.speed.floor import mlp
 from benchmarks.speed.workload import BATCH, DIM, IDS, NUMBERS, STEPS, TABLE_ROWS, WARM_UP
 
-META = torch.device("meta")
+META, CPU = torch.device("meta"), torch.device("cpu")
 
 
 class DeepFM(nn.Module):
@@ -35,7 +35,7 @@ class DeepFM(nn.Module):
 
     def forward(self, ids: Any, numbers: torch.Tensor) -> torch.Tensor:
         found = self.tables(ids)
-        rows = (found[0] if isinstance(found, tuple) else found).values().view(BATCH, len(IDS), -1)
+        rows = (found[0] if isinstance(found, tuple) else found).values().unflatten(1, (len(IDS), -1))
         # One lookup serves the wide part too, and FBGEMM wants a multiple of 4 columns.
         vectors, linear, _ = rows.split([DIM, 1, 3], dim=2)
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1, keepdim=True) / 2
@@ -43,7 +43,15 @@ class DeepFM(nn.Module):
         return linear.sum(1) + self.wide(numbers) + pairs + deep
 
 
-def read_batches(path: str, hashed: bool) -> list[tuple[Any, ...]]:
+def join_alone(device: torch.device) -> torch.device:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return device
+
+
+def read_batches(
+    path: str, hashed: bool, batch_size: int = BATCH, device: torch.device = CPU
+) -> list[tuple[Any, ...]]:
     table = pyarrow.csv.read_csv(
         path,
         pyarrow.csv.ReadOptions(column_names=workload.COLUMNS),
@@ -53,17 +61,18 @@ def read_batches(path: str, hashed: bool) -> list[tuple[Any, ...]]:
     ids = torch.tensor([[int(text or "0", 16) for text in table[n].to_pylist()] for n in IDS])
     numbers = torch.stack([torch.tensor(table[n].fill_null(0).to_numpy()) for n in NUMBERS], dim=1)
     parts = zip(
-        (ids % TABLE_ROWS if hashed else ids).split(BATCH, dim=1),
-        numbers.log1p().split(BATCH),
-        torch.tensor(table["click"].to_numpy()).float()[:, None].split(BATCH),
+        (ids % TABLE_ROWS if hashed else ids).split(batch_size, dim=1),
+        numbers.log1p().split(batch_size),
+        torch.tensor(table["click"].to_numpy()).float()[:, None].split(batch_size),
         strict=True,
     )
-    return [(part.flatten(), *others) for part, *others in parts]
+    return [tuple(t.to(device) for t in (part.flatten(), *others)) for part, *others in parts]
 
 
 def build(
     batches: list[tuple[Any, ...]], zch: bool, wrapper: type = DistributedModelParallel
 ) -> Callable[[int], None]:
+    device = batches[0][0].device
     configs = [torchrec.EmbeddingBagConfig(TABLE_ROWS, DIM + 4, n, feature_names=[n]) for n in IDS]
     tables = torchrec.EmbeddingBagCollection(configs, device=META)
     rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
@@ -80,18 +89,18 @@ def build(
         sharder = ManagedCollisionEmbeddingBagCollectionSharder(sharder)
         placement = sharding_plan.row_wise()
     plan = sharding_plan.construct_module_sharding_plan(
-        tables, dict.fromkeys(IDS, placement), sharder, device_type="cpu"
+        tables, dict.fromkeys(IDS, placement), sharder, device_type=device.type
     )
     for entry in plan.values():
         entry.compute_kernel = "fused"
     model = wrapper(
         DeepFM(tables),
-        device=torch.device("cpu"),
+        device=device,
         plan=ShardingPlan({"tables": plan}),
         sharders=[sharder],
     )
     optimizer = torch.optim.Adam([*model.module.deep.parameters(), *model.module.wide.parameters()])
-    lengths = torch.ones(len(IDS) * BATCH, dtype=torch.int32)
+    lengths = torch.ones_like(batches[0][0], dtype=torch.int32)
 
     def take_step(step: int) -> None:
         ids, numbers, labels = batches[step]
@@ -122,7 +131,7 @@ def patched_over_stock(batches: list[tuple[Any, ...]]) -> float:
 
 if __name__ == "__main__":
     path, kind = sys.argv[1:]
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    join_alone(CPU)
     ready = read_batches(path, hashed="zch" not in kind)
     if kind == "patched":
         workload.report(ratio=patched_over_stock(ready))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 ROWS, BATCH, DIM, HIDDEN, TABLE_ROWS = 409_600, 4096, 16, (256, 128), 200_000
 NUMBERS = [f"I{n}" for n in range(1, 14)]
 IDS = [f"C{n}" for n in range(1, 27)]
+EACH_ID = "features.C{1..26}"
 COLUMNS = ["click", *NUMBERS, *IDS]
 STEPS, WARM_UP, EVICT_EVERY = ROWS // BATCH, 10, 5
 

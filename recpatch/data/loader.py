@@ -1,8 +1,11 @@
 """Make one rank's batches for some steps."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +16,8 @@ from recpatch.data.row_penalty import PenaltyWeights
 from recpatch.data.rows import Rows
 from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.data.step_items import NegativeSampler
+
+_BATCHES_AHEAD = 4
 
 
 class TrainingBatches:
@@ -48,7 +53,7 @@ class TrainingBatches:
 
 @dataclass
 class BatchLoader:
-    """Makes each step's batch when it is asked for, and times that."""
+    """Makes the steps' batches, in order."""
 
     make_batch: Callable[[int], Batch]
     steps: range
@@ -57,14 +62,29 @@ class BatchLoader:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __iter__(self) -> Iterator[Batch]:
-        for step in self.steps:
-            started = time.perf_counter()
-            batch = self.make_batch(step)
-            self._seconds += time.perf_counter() - started
-            yield batch
+    def made_ahead(self, finish: Callable[[Batch], Batch]) -> Generator[Batch, None, None]:
+        """Yield the batches while a thread makes the next ones, and calls `finish` on each.
+
+        A batch depends on its step alone, so those that were made in vain leave no trace.
+        """
+
+        def make(step: int) -> Batch:
+            return finish(self.make_batch(step))
+
+        thread = ThreadPoolExecutor(1, "recpatch-batches")
+        futures = (thread.submit(make, step) for step in self.steps)
+        try:
+            pending = deque(islice(futures, _BATCHES_AHEAD))
+            while pending:
+                started = time.perf_counter()
+                batch = pending.popleft().result()
+                self._seconds += time.perf_counter() - started
+                pending.extend(islice(futures, 1))
+                yield batch
+        finally:
+            thread.shutdown(cancel_futures=True)
 
     def take_seconds(self) -> float:
-        """Return the time spent on making batches since the last call."""
+        """Return the time spent waiting for batches since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds

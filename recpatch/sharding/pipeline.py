@@ -1,6 +1,7 @@
 """Run batches through one of TorchRec's train pipelines."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -23,10 +24,11 @@ class Pipeline:
         self._module = module
         self._optimizers = optimizers
         self._world = world
-        # This one rewrites the model, so there is one for all runs.
-        self._sparse_pipeline = (
-            TrainPipelineSparseDist(module, optimizers, world.device) if has_tables else None
-        )
+        # It overlaps the exchange of ids with the step before, which one rank has no use for.
+        # It rewrites the model, so there is one for all runs.
+        self._sparse_pipeline = None
+        if has_tables and world.size > 1:
+            self._sparse_pipeline = TrainPipelineSparseDist(module, optimizers, world.device)
 
     def run(
         self,
@@ -40,16 +42,33 @@ class Pipeline:
         The pipeline reads ahead, so take every result before starting another run.
         """
         self._module.train(training)
-        inputs: Iterator[PipelinedBatch] = map(PipelinedBatch, map(transform, batches))
+
+        def finish(batch: Batch) -> Batch:
+            return _pinned(transform(batch), self._world.device)
+
+        if isinstance(batches, BatchLoader):
+            finished = batches.made_ahead(finish)
+        else:
+            finished = (finish(batch) for batch in batches)
+        inputs: Iterator[PipelinedBatch] = map(PipelinedBatch, finished)
         pipeline = self._sparse_pipeline
         if pipeline is None:
             pipeline = TrainPipelineBase(self._module, self._optimizers, self._world.device)
             inputs = _with_last_repeated(inputs)
-        for _ in range(len(batches)):
-            with torch.set_grad_enabled(training):
-                result = pipeline.progress(inputs)
-            self._world.watchdog.tick()
-            yield result
+        with closing(finished):
+            for _ in range(len(batches)):
+                with torch.set_grad_enabled(training):
+                    result = pipeline.progress(inputs)
+                self._world.watchdog.tick()
+                yield result
+
+
+def _pinned(batch: Batch, device: torch.device) -> Batch:
+    """Only from pinned memory does a copy to a GPU run beside the computation."""
+    if device.type != "cuda":
+        return batch
+    with torch.cuda.device(device):  # A new thread would open a context on the first GPU.
+        return batch.map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
 
 def _with_last_repeated(batches: Iterator[PipelinedBatch]) -> Iterator[PipelinedBatch]:

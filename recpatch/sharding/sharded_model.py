@@ -23,7 +23,7 @@ from recpatch.data.sampler import GlobalBatchSampler
 from recpatch.data.step_items import catalogue_batch, with_query_items
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.distributed.world import World
-from recpatch.model_parallel.deterministic_ddp import freeze_ddp_buckets
+from recpatch.model_parallel.ddp_setup import WithoutDdp, freeze_ddp_buckets
 from recpatch.model_parallel.table_access import write_table_rows
 from recpatch.model_parallel.wrapper import DistributedModelParallel
 from recpatch.model_parallel.zch.meter import ZchMeter
@@ -86,7 +86,11 @@ class ShardedModel:
         plan = self._plan_on_rank_0(sharders)
         with LargeTables():
             self.module = DistributedModelParallel(
-                self.network, device=world.device, plan=plan, sharders=sharders
+                self.network,
+                device=world.device,
+                plan=plan,
+                sharders=sharders,
+                data_parallel_wrapper=WithoutDdp() if world.size == 1 else None,
             )
         freeze_ddp_buckets(self.module)
         random_state.seed_ranks_apart(self.config.seed, step=0, world=world)

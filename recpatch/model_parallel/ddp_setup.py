@@ -1,10 +1,19 @@
-"""Make DDP round its first step like any other, so that a resumed run is bit-identical."""
+"""How the trainer sets DDP up: not at all on one rank, and on more so that resuming is exact."""
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.model_parallel import DataParallelWrapper
+
+
+class WithoutDdp(DataParallelWrapper):
+    """For one rank, where DDP would only copy each gradient."""
+
+    def wrap(self, dmp: Any, env: Any, device: torch.device) -> None:
+        dmp._dmp_wrapped_module.to(device)
 
 
 def freeze_ddp_buckets(model: nn.Module) -> None:
