@@ -35,7 +35,8 @@ class DeepFM(nn.Module):
 
     def forward(self, ids: Any, numbers: torch.Tensor) -> torch.Tensor:
         found = self.tables(ids)
-        rows = (found[0] if isinstance(found, tuple) else found).values().unflatten(1, (len(IDS), -1))
+        pooled = found[0] if isinstance(found, tuple) else found
+        rows = pooled.values().unflatten(1, (len(IDS), -1))
         # One lookup serves the wide part too, and FBGEMM wants a multiple of 4 columns.
         vectors, linear, _ = rows.split([DIM, 1, 3], dim=2)
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1, keepdim=True) / 2

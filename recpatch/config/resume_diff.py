@@ -14,6 +14,7 @@ _KEYS_WITHOUT_EFFECT = (
     "train.log_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
+    "train.compile",
     "train.profile",
     "train.threads",
     "train.timeout_s",

@@ -45,7 +45,8 @@ class DeepFM(nn.Module):
 
     def forward(self, inputs: ModelInputs) -> dict[str, torch.Tensor]:
         embeddings = self.stacked.with_padding(inputs.embeddings)
-        interact = _Interaction.apply if torch.is_grad_enabled() else _interact
+        fuses_by_hand = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        interact = _Interaction.apply if fuses_by_hand else _interact
         deep_input, shallow, _ = interact(embeddings, inputs.numbers, self.dim)
         if self.shallow_scale is not None:
             shallow = shallow * self.shallow_scale

@@ -41,7 +41,7 @@ class CausalEncoder(nn.Module):
         self, values: torch.Tensor, times: torch.Tensor | None, tokens: Tokens
     ) -> torch.Tensor:
         """Turn the events' vectors and times into [tokens, dim]."""
-        groups = LengthGroups(tokens)
+        groups = LengthGroups(tokens, longest=len(self.positions))
         elapsed = None
         if self._reads_times and times is not None:
             by_group = groups.split(tokens.spread(times, torch.nan))

@@ -89,7 +89,20 @@ class LengthGroups:
     Padding repeats a row's last token and comes after it, so a causal mask hides it.
     """
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, longest: int) -> None:
+        if torch.compiler.is_compiling():
+            self._pad_all_to(tokens, longest)
+        else:
+            self._group_by_length(tokens)
+
+    def _pad_all_to(self, tokens: Tokens, length: int) -> None:
+        """One graph has to serve all batches, whatever their lengths."""
+        steps = torch.arange(length, device=tokens.rows.device)
+        self._shapes = [(len(tokens.lengths), length)]
+        self._sources = (tokens.firsts[:, None] + steps).minimum(tokens.lasts[:, None]).flatten()
+        self._places = tokens.rows * length + tokens.positions
+
+    def _group_by_length(self, tokens: Tokens) -> None:
         lengths, rows = tokens.lengths.sort(stable=True)
         sorted_lengths = lengths.tolist()
         limits = [_SHORTEST_GROUP]
@@ -98,7 +111,7 @@ class LengthGroups:
         stops = torch.searchsorted(lengths, lengths.new_tensor(limits), right=True).tolist()
 
         # Of each group: its number of rows, and their padded length.
-        self._shapes: list[tuple[int, int]] = []
+        self._shapes = []
         sources = []
         first_places = torch.empty_like(rows)
         start = size = 0

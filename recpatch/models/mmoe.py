@@ -12,6 +12,7 @@ from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.layers import MLP, TaskOutputs, concatenate_features
 from recpatch.models.weight_labels import feature_labels, label_linear, output_labels, vector_labels
 from recpatch.parallel import Experts
+from recpatch.parallel.global_rows import RowScope, current_scope, row_scope, sub_key
 
 
 class MMoE(nn.Module):
@@ -38,6 +39,9 @@ class MMoE(nn.Module):
         make_expert = partial(MLP, width, hidden, dropout, linear=nn.Linear, batch_norm=batch_norm)
         expert_group = spec.group if expert_parallel else RankGroup(alone=True)
         self.experts = Experts(make_expert, experts, group=expert_group)
+        # Batch norm depends on the rows that an expert gets.
+        self._may_skip_routing = expert_group.size == 1 and not batch_norm
+        self._experts_drop = bool(dropout and hidden)
         self.gates = nn.Linear(width, len(spec.tasks) * experts)
         expert_width = hidden[-1] if hidden else width
         bodies = [
@@ -59,7 +63,9 @@ class MMoE(nn.Module):
         weights, chosen = probabilities.topk(self.top_k, dim=2)
         if self.top_k > 1:  # A lone weight of 1 would leave the gate without a gradient.
             weights = weights / weights.sum(dim=2, keepdim=True)
-        mix = self._mix_without_routing if torch.onnx.is_in_onnx_export() else self.experts
+        is_compiled = torch.compiler.is_compiling() and self._may_skip_routing
+        is_one_graph = is_compiled or torch.onnx.is_in_onnx_export()
+        mix = self._mix_without_routing if is_one_graph else self.experts
         mixtures = mix(features, chosen, weights).unbind(dim=1)
         scores = [tower(mixture) for tower, mixture in zip(self.towers, mixtures, strict=True)]
         outputs = self.outputs(torch.cat(scores, dim=1))
@@ -77,9 +83,17 @@ class MMoE(nn.Module):
     def _mix_without_routing(
         self, features: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        """Every expert sees every row, since an exported graph cannot route them."""
-        outputs = torch.stack([expert(features) for expert in self.experts.children()], dim=1)
-        is_chosen = chosen[..., None] == torch.arange(outputs.shape[1])
+        """Every expert sees every row, since an exported or compiled graph cannot route them."""
+        scope = current_scope()
+        if scope and self._experts_drop:  # With the masks that `Experts` would give them.
+            key, by_expert = scope.next_key(), []
+            for index, expert in enumerate(self.experts.children()):
+                with row_scope(RowScope(sub_key(key, index), scope.ids, scope.group)):
+                    by_expert.append(expert(features))
+        else:
+            by_expert = [expert(features) for expert in self.experts.children()]
+        outputs = torch.stack(by_expert, dim=1)
+        is_chosen = chosen[..., None] == torch.arange(outputs.shape[1], device=outputs.device)
         return (weights[..., None] * is_chosen).sum(dim=2) @ outputs
 
     def _balance_loss(self, probabilities: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

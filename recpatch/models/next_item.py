@@ -1,5 +1,7 @@
 """SASRec and HSTU: a causal encoder over a user's history, whose states are the queries."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -44,13 +46,22 @@ class _NextItemModel(CausalEncoder):
             vectors = vectors + self.item_features(features)
         return self._scaled(vectors)
 
+    def with_own_lookups(self, inputs: JaggedInputs) -> JaggedInputs:
+        """Replace ids with their vectors. Like every lookup, this stays out of a compiled graph."""
+        events = inputs.events[self.history]
+        if self.items is None or events.values.is_floating_point():
+            return inputs
+        return replace(
+            inputs, events={self.history: replace(events, values=self.items(events.values))}
+        )
+
     def forward(self, inputs: JaggedInputs) -> dict[str, torch.Tensor]:
         """Return a query for each of `Tokens`, and this rank's part of an own item table."""
-        events = inputs.events[self.history]
+        events = self.with_own_lookups(inputs).events[self.history]
         outputs, values = {}, events.values
         if self.items:
             outputs["items"] = self._scaled(self.items.weight)
-            values = self._scaled(self.items(values))
+            values = self._scaled(values)
         states = self.encode(values, events.times, Tokens(events.lengths, len(values)))
         if self.temperature:
             states = self._scaled(states) / self.temperature

@@ -82,7 +82,7 @@ class BatchNorm1d(nn.BatchNorm1d):
         return output.to(input.dtype).contiguous()
 
     def _locate(self, input: torch.Tensor) -> tuple[RowScope | None, ColumnShard | None]:
-        if not self.training:
+        if not self.training or torch.compiler.is_compiling():
             return current_scope(), column_shard_of(input)
         if not is_recomputing():
             self._last_call = current_scope(), column_shard_of(input)

@@ -1,6 +1,8 @@
 """Dropout whose mask does not depend on how the batch or the features are split over the ranks."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,11 +10,14 @@ from torch import nn
 from recpatch.distributed.groups import Group
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel.global_rows import (
+    TracedKey,
     column_shard_of,
+    current_scope,
     derive_key,
     draw_key,
     is_recomputing,
     key_and_row_ids,
+    resolved,
 )
 from recpatch.parallel.splitting import Span
 
@@ -60,10 +65,20 @@ class Dropout(nn.Dropout):
         """Drop values in training mode. Every rank must then call this."""
         if not self.training or self.p in (0, 1) or input.dim() == 0:
             return super().forward(input)
-        key, rows, columns = self._locate(input)
-        mask = _random_bits(key, rows, columns, input.shape).ge_(round((self.p - 0.5) * 2**32))
+        scope = current_scope()
+        if scope and isinstance(scope.key, TracedKey) and not column_shard_of(input):
+            key = scope.next_key()
+            assert isinstance(key, TracedKey)
+            bits = _traced_bits(key.base, key.draws, scope.ids_for(len(input)), input.shape)
+        else:
+            bits = self._untraced_bits(input)
+        mask = bits.ge_(round((self.p - 0.5) * 2**32))
         scale = mask.to(input.dtype).mul_(1 / (1 - self.p))
         return input.mul_(scale) if self.inplace else input * scale
+
+    @torch._disable_dynamo  # noqa: SLF001
+    def _untraced_bits(self, input: torch.Tensor) -> torch.Tensor:
+        return _random_bits(*self._locate(input), input.shape)
 
     def _locate(self, input: torch.Tensor) -> tuple[int, torch.Tensor, _Columns]:
         # Activation checkpointing calls the layer again with the generator as it was, so the same
@@ -73,7 +88,7 @@ class Dropout(nn.Dropout):
             return self._calls[draw]
         shard = column_shard_of(input)
         key, rows = key_and_row_ids(input, self._group, self._per_rank_batch, draw, shard)
-        self._calls[draw] = key, rows, tuple(shard.spans) if shard else None
+        self._calls[draw] = resolved(key), rows, tuple(shard.spans) if shard else None
         if len(self._calls) > _REMEMBERED_CALLS:
             del self._calls[next(iter(self._calls))]
         return self._calls[draw]
@@ -89,6 +104,19 @@ def _random_bits(key: int, rows: torch.Tensor, shard: _Columns, shape: torch.Siz
     mixed = mixed.bitwise_xor_(mixed >> 32).mul_(_MULTIPLIERS[1])
     odd_hashes = mixed.bitwise_right_shift_(32).int().bitwise_or_(1)
     return torch.outer(odd_hashes[: len(rows)], odd_hashes[len(rows) :]).view(shape)
+
+
+@torch.library.custom_op("recpatch::dropout_bits", mutates_args=())
+def _traced_bits(
+    base_key: torch.Tensor, draws: Sequence[int], rows: torch.Tensor, shape: Sequence[int]
+) -> torch.Tensor:
+    """The compiler takes this as one operator, so the masks are those of an uncompiled run."""
+    return _random_bits(resolved(TracedKey(base_key, tuple(draws))), rows, None, torch.Size(shape))
+
+
+@_traced_bits.register_fake
+def _(base_key: torch.Tensor, draws: Any, rows: torch.Tensor, shape: Any) -> torch.Tensor:
+    return rows.new_empty(shape, dtype=torch.int32)
 
 
 @lru_cache(maxsize=64)

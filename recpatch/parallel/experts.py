@@ -18,10 +18,10 @@ from recpatch.parallel.expert_dispatch import Dispatched, dispatch
 from recpatch.parallel.global_rows import (
     RowScope,
     current_scope,
-    derive_key,
     draw_key,
     key_and_row_ids,
     row_scope,
+    sub_key,
 )
 from recpatch.parallel.quantized_comms import Payload
 from recpatch.parallel.splitting import consecutive_spans, split_sizes
@@ -153,7 +153,7 @@ class Experts(ParallelModule):
             gate_weights = choice_weights.unflatten(1, (num_gates, k)).sum(dim=2)
             with ExitStack() as stack:
                 if scope is not None:
-                    key = derive_key(scope.key, int(name))
+                    key = sub_key(scope.key, int(name))
                     stack.enter_context(row_scope(replace(scope, key=key, ids=scope.ids[rows])))
                 weighted = gate_weights[:, :, None] * expert(dispatched.tokens[rows])[:, None]
             rows_and_results.append((rows, weighted.flatten(1)))

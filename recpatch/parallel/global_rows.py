@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,17 @@ class ColumnShard(NamedTuple):
         return has_all_rows and values.shape[-1] == sum(size for _, size in self.spans)
 
 
+class TracedKey(NamedTuple):
+    """A key inside a compiled graph, where a new number at each step would compile it anew."""
+
+    base: torch.Tensor
+    # What `sub_key` was called with, in order.
+    draws: tuple[int, ...] = ()
+
+
+Key = int | TracedKey
+
+
 @dataclass
 class RowScope:
     """The rows of one forward pass.
@@ -48,7 +60,7 @@ class RowScope:
         rows_by_rank: Every rank's rows, where they are consecutive.
     """
 
-    key: int
+    key: Key
     ids: torch.Tensor
     group: RankGroup
     has_filler: bool = False
@@ -63,10 +75,10 @@ class RowScope:
         rows = rows_by_rank[group.rank]
         return cls(key, _ids_or_filler(rows, device), group, not rows, rows_by_rank)
 
-    def next_key(self) -> int:
+    def next_key(self) -> Key:
         """Return a key for one call of a layer. All ranks make their calls in one order."""
         self._keys_drawn += 1
-        return derive_key(self.key, self._keys_drawn)
+        return sub_key(self.key, self._keys_drawn)
 
     def gathered(self, group: RankGroup) -> "RowScope":
         """Return the scope of a tensor that holds the rows of all of the group's ranks."""
@@ -136,7 +148,7 @@ def key_and_row_ids(
     per_rank_batch: bool,
     draw: int,
     shard: ColumnShard | None = None,
-) -> tuple[int, torch.Tensor]:
+) -> tuple[Key, torch.Tensor]:
     """Return a key for one call of a layer, and the global number of each row of `values`.
 
     Outside a scope the key is the first rank's `draw`, and every rank of `group` must call this.
@@ -147,6 +159,18 @@ def key_and_row_ids(
     keys, lengths = group.all_gather_ints(draw, len(values))
     first = sum(lengths[: group.rank]) if per_rank_batch and shard is None else 0
     return keys[0], torch.arange(first, first + len(values), device=values.device)
+
+
+def sub_key(key: Key, number: int) -> Key:
+    if isinstance(key, TracedKey):
+        return TracedKey(key.base, (*key.draws, number))
+    return derive_key(key, number)
+
+
+def resolved(key: Key) -> int:
+    if isinstance(key, int):
+        return key
+    return reduce(derive_key, key.draws, int(key.base))
 
 
 def draw_key() -> int:

@@ -20,6 +20,7 @@ from recpatch.models.interface import ModelInputs, ModelSpec
 from recpatch.models.sequence_readers import SequenceReaders
 from recpatch.parallel.collectives import gather_rows
 from recpatch.parallel.global_rows import RowScope, derive_key, row_scope
+from recpatch.tasks.compiled import Compiled, keep_parallel_layers_eager
 from recpatch.tasks.embedding_l2 import EmbeddingL2
 from recpatch.tasks.head import ModelOutputs, TaskHead, auxiliary_loss_sum
 from recpatch.tasks.metrics import Metric
@@ -61,6 +62,16 @@ class Objective(nn.Module):
         self._seed = config.seed
         self._uses_bf16 = config.train.precision == "bf16"
         self._is_own_model = is_own_type(config.model.type)
+        self._full_batch_rows = 0
+        self._compiled_model: Compiled | None = None
+        self._compiled_item_tower: Compiled | None = None
+
+    def compile_training(self, full_batch_rows: int) -> None:
+        """Compile the model for training. A smaller batch runs as it is, and compiles nothing."""
+        self._full_batch_rows = full_batch_rows
+        keep_parallel_layers_eager(self.model)
+        self._compiled_model = Compiled(self._apply_model)
+        self._compiled_item_tower = Compiled(self._apply_item_tower, rows_vary=True)
 
     @classmethod
     def on_meta_device(cls, encoder: Encoder) -> "Objective":
@@ -98,14 +109,19 @@ class Objective(nn.Module):
     def score(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> ModelOutputs:
         """Return the model's outputs, outside training."""
         items = self._item_vectors(looked_up, batch) if batch.items else None
-        return self._run_model(self._inputs.of_rows(batch, looked_up, items), items)
+        return _with_items(self._apply_model(self._inputs.of_rows(batch, looked_up, items)), items)
 
     def _dense_step(
         self, inputs: ModelInputs, batch: Batch, items: torch.Tensor | None
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         key, device = derive_key(self._seed, batch.step), inputs.numbers.device
         with row_scope(RowScope.of(key, list(batch.rows_by_rank), self.spec.group, device)):
-            return self._training_loss(self._run_model(inputs, items), batch)
+            if self._compiled_model and batch.global_rows == self._full_batch_rows:
+                look_up = getattr(self.model, "with_own_lookups", None)
+                outputs = self._compiled_model(look_up(inputs) if look_up else inputs)
+            else:
+                outputs = self._apply_model(inputs)
+            return self._training_loss(_with_items(outputs, items), batch)
 
     def _shared_item_vectors(
         self, looked_up: dict[str, torch.Tensor], batch: Batch
@@ -121,9 +137,8 @@ class Objective(nn.Module):
     def _item_vectors(self, looked_up: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
         assert self.spec.items is not None
         inputs = self._inputs.of_items(batch, looked_up)
-        model: Any = self.model
-        with self._autocast(inputs):
-            vectors = model.encode_items(inputs)
+        compiled = self._compiled_item_tower if self.training else None
+        vectors = (compiled or self._apply_item_tower)(inputs)
         expected = [len(inputs.numbers), self.spec.items.embedding_dims[self.spec.item]]
         actual = list(vectors.shape) if torch.is_tensor(vectors) else type(vectors).__name__
         if actual != expected:
@@ -131,20 +146,18 @@ class Objective(nn.Module):
             raise UserError(f"encode_items must return {wanted}, not {actual}")
         return (vectors[:0] if inputs.is_filler else vectors).float()
 
-    def _run_model(self, inputs: ModelInputs, items: torch.Tensor | None) -> ModelOutputs:
+    def _apply_item_tower(self, inputs: ModelInputs) -> Any:
+        model: Any = self.model
+        with self._autocast(inputs):
+            return model.encode_items(inputs)
+
+    def _apply_model(self, inputs: ModelInputs) -> ModelOutputs:
         with self._autocast(inputs):
             inputs = self.sequences(inputs)
             if self._is_own_model:
                 # A user's code may take a subclass of dict for one value, as torch's pytrees do.
                 inputs = replace(inputs, embeddings=dict(inputs.embeddings))
-            outputs = self.model(inputs)
-        if items is None:
-            return outputs
-        queries = outputs.get("queries") if isinstance(outputs, dict) else None
-        if not (torch.is_tensor(queries) and queries.shape[-1:] == items.shape[-1:]):
-            wanted = f"a tensor as wide as the items' vectors, {items.shape[1]}"
-            raise UserError(f"the model must return a dict whose 'queries' are {wanted}")
-        return {**outputs, "items": items}
+            return self.model(inputs)
 
     def _autocast(self, inputs: ModelInputs) -> AbstractContextManager[Any]:
         if not self._uses_bf16:
@@ -201,6 +214,16 @@ def _make_heads(encoder: Encoder, spec: ModelSpec) -> list[TaskHead]:
     if config.model.trains_on_windows:
         return [NextItemHead(name, encoder, spec.group)]
     return [InBatchHead(name, encoder, spec.group)]
+
+
+def _with_items(outputs: ModelOutputs, items: torch.Tensor | None) -> ModelOutputs:
+    if items is None:
+        return outputs
+    queries = outputs.get("queries") if isinstance(outputs, dict) else None
+    if not (torch.is_tensor(queries) and queries.shape[-1:] == items.shape[-1:]):
+        wanted = f"a tensor as wide as the items' vectors, {items.shape[1]}"
+        raise UserError(f"the model must return a dict whose 'queries' are {wanted}")
+    return {**outputs, "items": items}
 
 
 def _total_loss(losses: list[torch.Tensor], outputs: ModelOutputs, batch: Batch) -> torch.Tensor:

@@ -68,6 +68,8 @@ class Trainer:
 
         self.model = ShardedModel(dataset.encoder, world, dataset.catalogue)
         self.model.write_pretrained(dataset.pretrained, features=dataset.pretrained)
+        if config.train.compile:
+            self.model.objective.compile_training(min(config.train.batch_size, len(self.rows)))
         self.schedule = LearningRateSchedule(
             config.train.schedule, self.total_steps, self.model.optimizers.param_groups
         )

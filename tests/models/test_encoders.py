@@ -44,5 +44,5 @@ def test_values_and_gradients_are_those_of_each_row_alone(kind, has_times, dim):
 def test_one_long_history_pads_no_other_row_to_its_length():
     lengths = torch.tensor([3] * 99 + [500])
     tokens = Tokens(lengths, int(lengths.sum()))
-    groups = LengthGroups(tokens).split(torch.arange(tokens.count))
+    groups = LengthGroups(tokens, int(tokens.lengths.max())).split(torch.arange(tokens.count))
     assert [list(group.shape) for group in groups] == [[99, 4], [1, 501]]

@@ -175,6 +175,9 @@ class TrainConfig(Section):
     precision: Literal["fp32", "bf16"] = Field(
         default="fp32", description="`bf16` runs the dense model under autocast"
     )
+    compile: bool = Field(
+        default=False, description="train the dense model through `torch.compile`"
+    )
     all_to_all: Literal["fp32", "fp16", "bf16"] = Field(
         default="fp32", description="the precision in which embeddings travel between ranks"
     )
