@@ -1,7 +1,5 @@
 """Estimate the memory of weights, gradients and optimizer state."""
 
-import os
-
 from torch import nn
 from torchrec.distributed.planner import Topology
 
@@ -18,13 +16,14 @@ from recpatch.sharding.size_check import (
     too_large_error,
 )
 from recpatch.tasks.objective import Objective
+from recpatch.utils.machine_limits import usable_memory
 
 # The id, its score, and four slots of the hash index.
 _ZCH_BYTES_PER_ROW = 32
 
 
 def machine_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return usable_memory()
 
 
 def rank_memory(topology: Topology) -> int:
