@@ -11,6 +11,7 @@ from recpatch.checkpoint.fused_optimizer_state import (
     fused_optimizer_states,
     reset_cached_step_counts,
 )
+from recpatch.checkpoint.loaded_in_place import without_joining_shards
 from recpatch.checkpoint.reader import IndexMaps, TensorReader
 from recpatch.checkpoint.serialization import pack, unpack
 from recpatch.checkpoint.shards import ShardedView
@@ -107,7 +108,8 @@ class ModelState:
         for key, match in (schedules | matches).items():
             self._restore_entry(reader, key, match, report)
         # Some modules put copies in their state dict, and kernels must drop their caches.
-        _load_state_dict(self._model, self._state_dict)
+        with without_joining_shards(self._model, self._state_dict) as entries:
+            _load_state_dict(self._model, entries)
         reset_cached_step_counts(self._model)
         return report
 
