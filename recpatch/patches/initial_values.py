@@ -1,12 +1,12 @@
 """Give a table the same initial values on any number of ranks, under any plan."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
+from recpatch.patches._block_drawing import Area, Blocks, areas_by_rank, fill_alone, fill_together
 from recpatch.patches._initializers import derive_seed, record, seeded
 from recpatch.patches._record import BAGS, SEQUENCES, Hook, Original, Patch, warn_once
 from recpatch.patches._tables import (
@@ -44,7 +44,7 @@ def reset_parameters(original: Original, self: Any) -> None:
         for config in table_configs(self):
             table_seed = derive_seed(int(seed), config.name)
             table_shards = shards.get(config.name, [])
-            init_fn = partial(_fill_shards, config, config.init_fn, table_seed, table_shards)
+            init_fn = partial(_fill_shards, self, config, config.init_fn, table_seed, table_shards)
             stack.enter_context(overridden(config, "init_fn", init_fn))
         original(self)
 
@@ -55,37 +55,43 @@ def _draw_seed() -> int:
 
 @torch.no_grad()
 def _fill_shards(
-    config: Any, init_fn: Any, seed: int, shards: list[LocalShard], weight: torch.Tensor
+    sharded: Any,
+    config: Any,
+    init_fn: Any,
+    seed: int,
+    shards: list[LocalShard],
+    weight: torch.Tensor,
 ) -> torch.Tensor:
     """Initialize `weight`, which holds this rank's shards of the table one below the other."""
-    if weight.numel() == 0:
+    all_areas = areas_by_rank(sharded, config.name) if _is_large(config) else None
+    if weight.numel() == 0 and all_areas is None:
         return weight
-    shard_weights = weight.data.split([shard.table.local_rows for shard in shards])
-    first_row = min(shard.rows.start for shard in shards)
-    end_row = max(shard.rows.stop for shard in shards)
-    for block_start, block in _initial_blocks(config, init_fn, seed, first_row, end_row):
-        for shard, values in zip(shards, shard_weights, strict=True):
-            start = max(block_start, shard.rows.start)
-            stop = min(block_start + len(block), shard.rows.stop)
-            if start < stop:
-                in_shard = slice(start - shard.rows.start, stop - shard.rows.start)
-                in_block = slice(start - block_start, stop - block_start)
-                values[in_shard] = block[in_block, shard.columns]
+    row_counts = [shard.table.local_rows for shard in shards]
+    shard_weights = list(weight.data.split(row_counts)) if shards else []
+    blocks = _initial_blocks(config, init_fn, seed)
+    if all_areas:
+        fill_together(blocks, all_areas, shard_weights, sharded)
+    else:
+        areas = [Area(_as_range(shard.rows), _as_range(shard.columns)) for shard in shards]
+        fill_alone(blocks, areas, shard_weights)
     return weight
 
 
-def _initial_blocks(
-    config: Any, init_fn: Any, seed: int, first_row: int, end_row: int
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Yield the first row and the values of each block that overlaps the given range of rows.
+def _is_large(config: Any) -> bool:
+    return config.num_embeddings * config.embedding_dim > WHOLE_TABLE_LIMIT
 
-    The blocks and their seeds depend only on the table, and not on how it is sharded.
-    """
+
+def _as_range(span: slice) -> range:
+    return range(span.start, span.stop)
+
+
+def _initial_blocks(config: Any, init_fn: Any, seed: int) -> Blocks:
+    """The blocks and their seeds depend only on the table, and not on how it is sharded."""
     row_count = config.num_embeddings
     width = config.embedding_dim
     recipe = None
     block_rows = row_count
-    if row_count * width > WHOLE_TABLE_LIMIT:
+    if _is_large(config):
         recipe = record(init_fn, (row_count, width))
         block_rows = max(1, BLOCK_SIZE // width)
         if recipe is None:
@@ -94,8 +100,8 @@ def _initial_blocks(
                 f"blocks of {block_rows} rows; it must not depend on the shape or on row numbers"
             )
 
-    first_block_start = first_row - first_row % block_rows
-    for start in range(first_block_start, end_row, block_rows):
+    @torch.no_grad()
+    def draw(start: int) -> torch.Tensor:
         stop = min(start + block_rows, row_count)
         block = torch.empty(stop - start, width, dtype=torch.float32, device="cpu")
         block_seed = derive_seed(seed, start)
@@ -105,7 +111,9 @@ def _initial_blocks(
             with seeded(block_seed):
                 _prefill(block, config, init_fn)
                 init_fn(block)
-        yield start, block
+        return block
+
+    return Blocks(range(0, row_count, block_rows), draw, is_thread_safe=recipe is not None)
 
 
 def _prefill(block: torch.Tensor, config: Any, init_fn: Any) -> None:
@@ -132,7 +140,8 @@ PATCH = Patch(
         "normal, constant, Xavier, Kaiming, `copy_` from a tensor, zeroing a padding row) are "
         "recorded for the whole shape and replayed on each block. Any other `init_fn` is called on "
         "each block, with a warning: it sees the block's shape, and still gives the same values on "
-        "any number of ranks."
+        "any number of ranks. Ranks that hold columns of the same rows share the drawing of the "
+        "blocks, and recorded operations run on up to 8 of torch's threads."
     ),
     example="distinct rows in a row-wise table of 12 on 2 ranks with one seed",
     stock="6",

@@ -1,4 +1,5 @@
 import resource
+import threading
 from functools import partial
 
 import pytest
@@ -7,6 +8,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from recpatch.patches import PatchWarning, initial_values
+from recpatch.patches._initializers import Recipe, derive_seed
+from recpatch.patches.internal import reporting_progress
 from tests.support.fast_forks import patch_for_this_call
 from tests.support.proofs import proves
 from tests.support.ranks import on_ranks
@@ -130,3 +133,37 @@ def test_a_large_table_is_never_built_whole():
     shard_mb = 128
     table_mb = 384
     assert all(shard_mb * 0.9 < grown < table_mb * 0.6 for grown in on_ranks(3, build))
+
+
+@pytest.mark.new_ranks
+@pytest.mark.parametrize(("sharding", "pooling"), [("column_wise", None), ("row_wise", "sum")])
+def test_ranks_and_threads_share_the_blocks_and_report_progress(sharding, pooling):
+    rows, block_rows = 500, 7
+
+    def build():
+        use_blocks_for_small_tables()
+        torch.set_num_threads(2)
+        threads, ticks, fill = [], [], Recipe.fill
+
+        def counted_fill(*args):
+            threads.append(threading.current_thread())
+            return fill(*args)
+
+        patch_for_this_call(Recipe, "fill", counted_fill)
+        options = {"init_fn": torch.nn.init.normal_}
+        table = Table("t", ["a"], sharding, pooling, rows=rows, options=options)
+        with reporting_progress(lambda: ticks.append(1)):
+            weights = initial_weights(table)
+        assert threading.main_thread() not in threads
+        assert torch.get_num_threads() == 2
+        assert len(ticks) >= 3
+        return weights, len(threads)
+
+    seed = int(torch.randint(2**62, (), generator=torch.Generator().manual_seed(0)))
+    blocks = []
+    for start in range(0, rows, block_rows):
+        generator = torch.Generator().manual_seed(derive_seed(derive_seed(seed, "t"), start))
+        blocks.append(torch.randn(min(block_rows, rows - start), 8, generator=generator))
+    for weights, drawn in on_ranks(3, build):
+        assert torch.equal(weights, torch.cat(blocks))
+        assert drawn <= len(blocks) / 3 + 1
