@@ -10,6 +10,7 @@ from torchrec import KeyedJaggedTensor
 
 from recpatch.patches._features import sample_weights
 from recpatch.patches._row_backups import restore_rows
+from recpatch.patches._step_counts import COUNTED_PASS, add_steps
 from recpatch.patches._tables import LocalShard, overridden
 
 
@@ -94,10 +95,8 @@ class DeferredLookups:
         module = self._kernel.emb_module
         restore_rows(self._kernel)
         features, gradient = self._as_one_batch()
-        # Optimizers such as Adam count a step in each forward pass.
-        for name in ("iter", "iter_cpu"):
-            if hasattr(module, name):
-                getattr(module, name).sub_(len(self._batches)).clamp_(min=0)
+        if COUNTED_PASS not in vars(module):  # It has counted a step in each forward pass.
+            add_steps(module, -len(self._batches))
         self.clear()
         pooling = PoolingMode.SUM if self._is_pooled else PoolingMode.NONE
         with (
