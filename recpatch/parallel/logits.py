@@ -14,7 +14,9 @@ from recpatch.parallel.collectives import copy_to_ranks, gather_rows
 
 # The default for the number of logits that exist at a time.
 CHUNK_SIZE = 2**20
-_MAX_CHUNK_ROWS = 512
+_CHUNK_ROWS = 512
+# A CPU wants chunks that stay in its cache. A GPU wants few, since each costs a dozen launches.
+_GPU_CHUNK_BYTES = 2**28
 
 # Two tensors of equal length, rows and ids, that name single logits.
 RowsAndIds = tuple[torch.Tensor, torch.Tensor]
@@ -99,6 +101,11 @@ class VocabSharding:
         return pairs[in_range(pairs[:, 1], self.shard_sizes[rank])]
 
 
+def chunk_size_on(device: torch.device, bytes_per_logit: int = 4) -> int:
+    """Return the number of logits to compute at a time."""
+    return CHUNK_SIZE if device.type == "cpu" else _GPU_CHUNK_BYTES // bytes_per_logit
+
+
 def logit_chunks(
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -116,7 +123,9 @@ def logit_chunks(
     """
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
-    rows_per_chunk = max(1, min(len(hidden), _MAX_CHUNK_ROWS, chunk_size))
+    # A chunk that spans all the ids is filled up with more rows.
+    rows_wanted = max(_CHUNK_ROWS, chunk_size // max(1, len(weight)))
+    rows_per_chunk = max(1, min(len(hidden), rows_wanted, chunk_size))
     ids_per_chunk = max(1, chunk_size // rows_per_chunk)
     dtype = working_dtype(weight)
     for first_id in range(0, len(weight), ids_per_chunk):

@@ -11,6 +11,7 @@ from recpatch.parallel.logits import (
     CHUNK_SIZE,
     RowsAndIds,
     VocabSharding,
+    chunk_size_on,
     in_range,
     logit_chunks,
     pairs_in_chunk,
@@ -21,6 +22,8 @@ from recpatch.parallel.logits import (
 _MAX_ID = 2**32 - 1
 # Scores this close, relative to the summed magnitude of their terms, differ by rounding alone.
 _TIE_TOLERANCE = 1e-6
+# Each score becomes an int64, a sort key or a term of a count.
+_BYTES_PER_SCORE = 8
 
 
 @torch.no_grad()
@@ -89,7 +92,8 @@ def best_ids(
 
     `allowed` has a flag for each id of the full vocabulary. All ranks pass `candidates`, or none.
     """
-    return _topk(hidden, weight, k, None, exclude, group, allowed, candidates, True, CHUNK_SIZE)
+    chunk_size = chunk_size_on(hidden.device, _BYTES_PER_SCORE)
+    return _topk(hidden, weight, k, None, exclude, group, allowed, candidates, True, chunk_size)
 
 
 def _bias_of(allowed: torch.Tensor, sharding: VocabSharding) -> torch.Tensor:
@@ -207,7 +211,8 @@ def places_of_targets(
         skipped = torch.cat([skipped, excluded])
     ids_ahead = torch.zeros(len(queries), dtype=torch.float64, device=queries.device)
     bias = None if allowed is None else _bias_of(allowed, sharding)
-    for rows, _, scores in logit_chunks(queries, weight, bias, CHUNK_SIZE, skipped):
+    chunk_size = chunk_size_on(queries.device, _BYTES_PER_SCORE)
+    for rows, _, scores in logit_chunks(queries, weight, bias, chunk_size, skipped):
         # With `scores >= thresholds`, a model that outputs NaN would rank every target first.
         is_behind = scores < thresholds[rows, None]
         ids_ahead[rows] += (~is_behind).sum(dim=1)

@@ -17,7 +17,7 @@ from recpatch.data.features.encoder import UNAVAILABLE, Encoder
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
-from recpatch.parallel.logits import RowsAndIds
+from recpatch.parallel.logits import RowsAndIds, chunk_size_on
 from recpatch.parallel.topk import Candidates, best_ids, places_of_targets
 from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
 from recpatch.tasks.metrics import RetrievalMetrics
@@ -132,6 +132,7 @@ class RetrievalHead(TaskHead):
             reduction="sum",
             group=self.group,
             per_rank_batch=True,
+            chunk_size=chunk_size_on(queries.device),
         )
         return self._rescale(loss, targets, batch)
 

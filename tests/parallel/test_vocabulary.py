@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import split_sizes, vocab_parallel_cross_entropy, vocab_parallel_topk
+from recpatch.parallel.logits import chunk_size_on, logit_chunks
 from recpatch.parallel.topk import places_of_targets
 from tests.support.parallel_layers import RANKS, own_rows
 from tests.support.ranks import on_ranks
@@ -151,3 +152,26 @@ def test_no_tensor_grows_with_batch_times_vocabulary():
         return watch.largest
 
     assert all(40_000 < largest < 60_000 for largest in on_ranks(2, check))
+
+
+@pytest.mark.parametrize(("rows", "ids"), [(8192, 125_000), (200_000, 5000)])
+def test_a_gpu_gets_a_billion_logits_in_few_chunks_and_a_cpu_in_small_ones(rows, ids):
+    def chunks(device):
+        size = chunk_size_on(torch.device(device))
+        # Without columns, and with the product left out, a chunk costs nothing.
+        with ShapesOnly():
+            made = logit_chunks(torch.empty(rows, 0), torch.empty(ids, 0), None, size)
+            return [logits.numel() for _, _, logits in made]
+
+    on_gpu, on_cpu = chunks("cuda"), chunks("cpu")
+    assert sum(on_gpu) == sum(on_cpu) == rows * ids
+    assert len(on_gpu) <= 16
+    assert max(on_gpu) <= 2**26
+    assert max(on_cpu) <= 2**20
+
+
+class ShapesOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default:
+            return torch.empty(len(args[0]), args[1].shape[1], device="meta")
+        return func(*args, **kwargs or {})
