@@ -24,12 +24,14 @@ from recpatch.sharding.library_logs import quiet_libraries
 from recpatch.sharding.memory_estimate import (
     GIB,
     check_dense_model_fits,
-    dense_bytes,
+    host_bytes,
     machine_memory,
-    table_bytes,
+    rank_memory,
+    room_beside_tables,
 )
 from recpatch.sharding.network import Network
 from recpatch.sharding.planner import bytes_by_rank, make_plan, make_sharders, placements
+from recpatch.sharding.size_check import DataSizes
 from recpatch.tasks.objective import Objective
 from recpatch.utils.formatting import format_table
 
@@ -91,20 +93,26 @@ def _describe_plan(encoder: Encoder, topology: Topology) -> Iterator[str]:
     check_dense_model_fits(config, objective, topology)
     tables = describe_tables(encoder)
     sharders = make_sharders(config, torch.device(topology.compute_device))
-    plan = make_plan(config, tables, Network(config, tables, objective), sharders, topology)
+    plan = make_plan(objective, tables, Network(config, tables, objective), sharders, topology)
     if tables:
         yield _format_placements(tables, plan, world_size)
 
-    dense = dense_bytes(config, objective, world_size)
+    room = room_beside_tables(objective, tables, topology, DataSizes.of(encoder), trains=True)
+    dense, by_rank = room.dense, bytes_by_rank(config, tables, plan, world_size)
     rows = []
-    for rank, sparse in enumerate(bytes_by_rank(config, tables, plan, world_size)):
+    for rank, sparse in enumerate(by_rank):
         rows.append([rank, *(round(size / 2**20, 1) for size in (sparse, dense, sparse + dense))])
     yield format_table(["rank", "tables (MB)", "dense (MB)", "total (MB)"], rows)
-    cached = [table for table in tables if table.config.host_cache]
-    if cached and topology.compute_device == "cuda":
-        host_bytes = sum(table_bytes(config, t, t.rows, t.padded_width) for t in cached)
-        yield f"The machines also need {host_bytes / GIB:,.1f} GiB of host memory in all."
     yield "That is with gradients and optimizer state, and without activations."
+    if topology.compute_device != "cuda" or not tables:
+        return
+    memory = rank_memory(topology)
+    yield (
+        f"Of each GPU's {memory / GIB:,.2f} GiB, the plan keeps {room.describe()}. The fullest has "
+        f"{(memory - sum(room) - max(by_rank)) / GIB:,.2f} GiB more, for a batch's lookups."
+    )
+    if cached := host_bytes(config, tables):
+        yield f"The machines also need {cached / GIB:,.1f} GiB of host memory in all."
 
 
 def _format_placements(tables: list[TableSpec], plan: ShardingPlan, world_size: int) -> str:

@@ -1,4 +1,7 @@
-"""Estimate the memory of weights, gradients and optimizer state."""
+"""Estimate the memory of weights, gradients and optimizer state, and the room beside them."""
+
+import math
+from typing import NamedTuple
 
 from torch import nn
 from torchrec.distributed.planner import Topology
@@ -13,6 +16,7 @@ from recpatch.sharding.size_check import (
     Memory,
     bytes_per_parameter,
     check_sizes_fit,
+    step_bytes,
     too_large_error,
 )
 from recpatch.tasks.objective import Objective
@@ -20,6 +24,32 @@ from recpatch.utils.machine_limits import usable_memory
 
 # The id, its score, and four slots of the hash index.
 _ZCH_BYTES_PER_ROW = 32
+# FBGEMM's cache notes the table of every row, and the row and the last use of each of its slots.
+_CACHE_BYTES_PER_ROW = 4
+_CACHE_BYTES_PER_SLOT = 16
+_CACHE_SLOTS_PER_SET = 32
+_ID_BYTES = 8
+# What TorchRec's planner allows for a batch's ids, which are read ahead, sorted and exchanged.
+_COPIES_OF_IDS = 20
+
+# Allowances, since only a run could tell what a driver, NCCL and the allocator take.
+_CONTEXT_BYTES = GIB
+_NCCL_BYTES = GIB
+_LEAST_SHARE_FOR_ACTIVATIONS = 0.1
+
+
+class Room(NamedTuple):
+    """The bytes on each rank's device that a plan leaves free of tables."""
+
+    context: int
+    nccl: int
+    activations: int
+    dense: int
+
+    def describe(self) -> str:
+        uses = "the CUDA context", "NCCL", "activations", "the dense model"
+        parts = zip(self, uses, strict=True)
+        return ", ".join(f"{size / GIB:,.2f} GiB for {use}" for size, use in parts if size)
 
 
 def machine_memory() -> int:
@@ -54,8 +84,36 @@ def table_bytes(
     if is_cached and table.config.host_cache:
         # Of all optimizer state, only row-wise Adagrad's stays on the GPU.
         state_on_gpu = state_bytes if optimizer == "rowwise_adagrad" else 0
-        return int(rows * (weight_bytes * table.config.host_cache + state_on_gpu))
+        sets = math.ceil(int(rows * table.config.host_cache) / _CACHE_SLOTS_PER_SET)
+        cache = max(1, sets) * _CACHE_SLOTS_PER_SET * (weight_bytes + _CACHE_BYTES_PER_SLOT)
+        return cache + rows * (_CACHE_BYTES_PER_ROW + state_on_gpu)
     return rows * (weight_bytes + state_bytes)
+
+
+def host_bytes(config: Config, tables: list[TableSpec]) -> int:
+    """Return what the tables that GPUs only cache take in the memory of all machines."""
+    cached = (table for table in tables if table.config.host_cache)
+    return sum(table_bytes(config, table, table.rows, table.padded_width) for table in cached)
+
+
+def lookup_bytes(table: TableSpec, batch_rows: int, columns: int) -> int:
+    """Return the ids that a shard gets for so many rows, at one a row, and their vectors."""
+    return batch_rows * len(table.readers) * (_ID_BYTES + FLOAT_BYTES * columns)
+
+
+def room_beside_tables(
+    unsplit: Objective, tables: list[TableSpec], topology: Topology, data: DataSizes, trains: bool
+) -> Room:
+    config, world_size = unsplit.encoder.config, topology.world_size
+    dense = dense_bytes(config, unsplit, world_size)
+    rows = math.ceil(min(config.train.batch_size, data.rows) / world_size)
+    activations = _COPIES_OF_IDS * _ID_BYTES * rows * sum(len(table.readers) for table in tables)
+    if topology.compute_device != "cuda":
+        return Room(0, 0, activations, dense)
+    if trains:
+        activations += step_bytes(config, world_size, data)
+    activations = max(activations, int(_LEAST_SHARE_FOR_ACTIVATIONS * rank_memory(topology)))
+    return Room(_CONTEXT_BYTES, _NCCL_BYTES if world_size > 1 else 0, activations, dense)
 
 
 def id_map_bytes(tables: list[TableSpec]) -> int:

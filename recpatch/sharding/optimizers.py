@@ -47,6 +47,9 @@ def attach_sparse_optimizer(train: TrainConfig, table: TableSpec, weight: torch.
         params["weight_decay"] = config.weight_decay
         if config.type == "rowwise_adagrad":
             params["weight_decay_mode"] = WeightDecayMode.L2
+    if table.config.host_cache:
+        # Tables in one kernel would share a cache, whose slots are all as wide as the widest.
+        params["use_one_tbe_per_table"] = True
     set_fused_params(weight, params)
 
 

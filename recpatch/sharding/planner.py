@@ -1,5 +1,6 @@
 """Have TorchRec's planner place the tables, within what the config asks for."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     get_qcomm_codecs_registry,
 )
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.planners import to_sharding_plan
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
-from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError, ShardingOption, Storage
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from recpatch.config.root import Config
@@ -22,24 +26,75 @@ from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.models.table_specs import TableSpec
 from recpatch.sharding.memory_estimate import (
+    Room,
+    host_bytes,
     id_map_bytes,
+    lookup_bytes,
     machine_memory,
     rank_memory,
+    room_beside_tables,
     table_bytes,
 )
 from recpatch.sharding.network import Network
+from recpatch.sharding.packing import pack
 from recpatch.sharding.size_check import GIB, DataSizes
+from recpatch.tasks.objective import Objective
 
 # No memory holds this many, and far more would overflow the planner's floats.
 _MAX_PLANNED_ROWS = 2**60
 # No feature's own `dim` is larger. A wider table is blamed for its width, and not for its rows.
 _WIDE_TABLE = 4096
+# FBGEMM's CUDA kernels are compiled for no wider shard.
+_MAX_GPU_COLUMNS = 2048
 
 
 class _BagSharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
         # A CPU runs these correctly; the planner just does not offer them there.
         return sorted({*super().sharding_types(compute_device_type), "row_wise", "table_row_wise"})
+
+
+class _Enumerator(EmbeddingEnumerator):
+    """Lists the ways to shard each table, with recpatch's sizes.
+
+    TorchRec's own sizes leave out the state of an optimizer that `fused_params` name.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        tables: list[TableSpec],
+        topology: Topology,
+        constraints: dict[str, ParameterConstraints],
+        batch_rows: int,
+    ) -> None:
+        rank_rows = math.ceil(min(config.train.batch_size, _MAX_PLANNED_ROWS) / topology.world_size)
+        super().__init__(topology, rank_rows, constraints)
+        self.config = config
+        self.tables = {table.name: table for table in tables}
+        self.on_gpus = topology.compute_device == "cuda"
+        self.batch_rows = batch_rows
+
+    def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
+        super().populate_estimates(sharding_options)
+        for option in sharding_options:
+            for shard in option.shards:
+                shard.storage = self._storage(option, *shard.size)
+
+    def _storage(self, option: ShardingOption, rows: int, columns: int) -> Storage:
+        config, table = self.config, self.tables[option.name]
+        is_replica = option.sharding_type == "data_parallel"
+        is_cached = "uvm" in option.compute_kernel
+        batch_rows = self.batch_rows
+        # A shard of rows returns a sum for every bag, but only its own part of a sequence.
+        if is_replica or (table.has_sequences and option.sharding_type == "row_wise"):
+            batch_rows = math.ceil(batch_rows / option.num_shards)
+        size = lookup_bytes(table, batch_rows, columns) + table_bytes(
+            config, table, rows, columns, is_replica=is_replica, is_cached=is_cached
+        )
+        if not self.on_gpus:
+            return Storage(hbm=0, ddr=size)
+        return Storage(hbm=size, ddr=table_bytes(config, table, rows, columns) if is_cached else 0)
 
 
 def make_sharders(config: Config, device: torch.device) -> list[Any]:
@@ -66,60 +121,82 @@ def topology_of(world: World) -> Topology:
 
 
 def make_plan(
-    config: Config,
+    unsplit: Objective,
     tables: list[TableSpec],
     model: Network,
     sharders: list[Any],
     topology: Topology,
+    trains: bool = True,
 ) -> ShardingPlan:
-    """Place the tables, or raise UserError if they do not fit."""
+    """Place the tables, or raise UserError if they do not fit beside the dense model, `unsplit`."""
     if not tables:
         return ShardingPlan({})
-    world_size, memory = topology.world_size, rank_memory(topology)
+    config, world_size = unsplit.encoder.config, topology.world_size
     on_gpus = topology.compute_device == "cuda"
     sizes = [table_bytes(config, t, t.rows, t.padded_width, is_cached=on_gpus) for t in tables]
-    # On CPUs a smaller table stays whole, since row-wise sharding has every rank send all its sums.
-    small_table_bytes = (memory - sum(sizes) / world_size) / 16
-    constraints = {
-        table.name: _constraints(config, table, topology, is_small=size < small_table_bytes)
-        for table, size in zip(tables, sizes, strict=True)
-    }
-    if sum(sizes) > (memory - id_map_bytes(tables)) * world_size:
-        raise _too_large_error(config, tables, sizes, topology)
+    data = DataSizes.of(unsplit.encoder)
+
+    def room_for(rows: int) -> Room:
+        return room_beside_tables(unsplit, tables, topology, data._replace(rows=rows), trains)
 
     def plan_for(rows: int) -> ShardingPlan | None:
-        planner = EmbeddingShardingPlanner(
-            topology,
-            batch_size=math.ceil(rows / world_size),
-            constraints=constraints,
-            # The default also tries up to 10,000 combinations, which takes longer than small runs.
-            proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
-            stats=NoopEmbeddingStats(),
-        )
-        try:
-            return planner.plan(model, sharders)
-        except PlannerError:
+        free = rank_memory(topology) - sum(room_for(rows)) - id_map_bytes(tables)
+        if sum(sizes) > free * world_size:
             return None
+        # On CPUs a smaller table stays whole, since row-wise has every rank send all its sums.
+        small_table_bytes = (free - sum(sizes) / world_size) / 16
+        constraints = {
+            table.name: _constraints(config, table, topology, is_small=size < small_table_bytes)
+            for table, size in zip(tables, sizes, strict=True)
+        }
+        enumerator = _Enumerator(config, tables, topology, constraints, rows)
+        return _search(model, sharders, _with_memory(topology, free), enumerator)
 
-    # The planner reserves memory for a whole batch, but no batch has more rows than the data.
-    batch_size = config.train.batch_size
-    rows = min(batch_size, DataSizes.of(model.objective.encoder).rows)
-    plan = plan_for(min(batch_size, _MAX_PLANNED_ROWS)) or plan_for(rows)
+    rows = min(config.train.batch_size, data.rows)  # No batch has more rows than the data.
+    plan = plan_for(rows)
     if plan is None and plan_for(1):
         problem = (
-            f"too large: the tables fit, but not with the lookups of {rows:,} rows beside them"
+            f"too large: the tables fit, but not with the lookups and activations of {rows:,} rows "
+            "beside them"
         )
         raise config.error(("train", "batch_size"), problem)
     if plan is None:
-        raise _too_large_error(config, tables, sizes, topology)
-    if max(bytes_by_rank(config, tables, plan, world_size)) > memory:
-        raise _too_large_error(config, tables, sizes, topology)
+        raise _too_large_error(config, tables, sizes, topology, room_for(rows))
     _sort_equal_tables_by_rank(tables, plan)
     return plan
 
 
+def _with_memory(topology: Topology, size: int) -> Topology:
+    smaller = copy.deepcopy(topology)
+    for device in smaller.devices:
+        if topology.compute_device == "cuda":
+            device.storage.hbm = size
+        else:
+            device.storage.ddr = size
+    return smaller
+
+
+def _search(
+    model: Network, sharders: list[Any], topology: Topology, enumerator: _Enumerator
+) -> ShardingPlan | None:
+    """Return the fastest plan that TorchRec finds, or else any that fits."""
+    planner = EmbeddingShardingPlanner(
+        topology,
+        enumerator=enumerator,
+        storage_reservation=FixedPercentageStorageReservation(0),
+        # The default also tries up to 10,000 combinations, which takes longer than small runs.
+        proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+        stats=NoopEmbeddingStats(),
+    )
+    try:
+        return planner.plan(model, sharders)
+    except PlannerError:
+        options = pack(enumerator.enumerate(model, sharders), topology)
+        return to_sharding_plan(options, topology) if options else None
+
+
 def _too_large_error(
-    config: Config, tables: list[TableSpec], sizes: list[int], topology: Topology
+    config: Config, tables: list[TableSpec], sizes: list[int], topology: Topology, room: Room
 ) -> UserError:
     largest = sorted(zip(sizes, tables, strict=True), key=lambda pair: -pair[0])[:5]
     listed = "; ".join(
@@ -133,6 +210,15 @@ def _too_large_error(
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
         + (f", and the ZCH tables' ids {id_maps / GIB:,.2f} GiB on every rank" if id_maps else "")
     )
+    if topology.compute_device == "cuda":
+        problem += f". Each GPU keeps {room.describe()}"
+        cached = host_bytes(config, tables)
+        host_memory = topology.devices[0].storage.ddr
+        if cached > host_memory:
+            problem += (
+                f". Those with host_cache take {cached / GIB:,.2f} GiB of host memory, of which "
+                f"each rank has {host_memory / GIB:,.2f}"
+            )
     _, table = largest[0]
     if config.dim_of(table.feature) > _WIDE_TABLE:
         return config.error(("model", "embedding_dim"), f"too large: {problem}")
@@ -213,7 +299,7 @@ def _constraints(
         sharding_types=_sharding_types(config, table, topology, is_small),
         compute_kernels=["fused_uvm_caching"] if cached_fraction else ["fused", "dense"],
         cache_params=CacheParams(load_factor=cached_fraction) if cached_fraction else None,
-        min_partition=_column_shard_width(table.padded_width, topology.world_size),
+        min_partition=_column_shard_width(table.padded_width, topology),
     )
 
 
@@ -221,6 +307,9 @@ def _sharding_types(
     config: Config, table: TableSpec, topology: Topology, is_small: bool
 ) -> list[str]:
     """Return those that the planner may choose from."""
+    if topology.compute_device == "cuda" and table.padded_width > _MAX_GPU_COLUMNS:
+        _check_columns_may_be_cut(config, table)
+        return ["column_wise"]
     if table.feature in config.sharding:
         return [config.sharding[table.feature]]
     if topology.compute_device != "cuda":
@@ -236,7 +325,24 @@ def _sharding_types(
     return types
 
 
-def _column_shard_width(columns: int, world_size: int) -> int:
+def _check_columns_may_be_cut(config: Config, table: TableSpec) -> None:
+    name = table.feature
+    limit = (
+        f"a GPU looks up at most {_MAX_GPU_COLUMNS:,} columns at once, so the table of {name}, "
+        f"with {table.width:,}, must be sharded column_wise"
+    )
+    if config.sharding.get(name, "column_wise") != "column_wise":
+        raise config.error(("sharding", name), limit)
+    if name not in config.sharding and config.train.sparse_optimizer.type == "rowwise_adagrad":
+        path = ("features", name, "dim") if table.config.dim else ("model", "embedding_dim")
+        problem = "where rowwise_adagrad learns differently; narrow it, or use adagrad"
+        raise config.error(path, f"too large: {limit}, {problem}")
+
+
+def _column_shard_width(columns: int, topology: Topology) -> int:
     """Return the widest multiple of 4 that cuts the columns into equal shards for all ranks."""
-    widths = range(4, columns // world_size + 1, 4)
+    widest = columns // topology.world_size
+    if topology.compute_device == "cuda":
+        widest = min(widest, _MAX_GPU_COLUMNS)
+    widths = range(4, widest + 1, 4)
     return max((width for width in widths if columns % width == 0), default=4)

@@ -28,6 +28,7 @@ from recpatch.model_parallel.table_access import write_table_rows
 from recpatch.model_parallel.wrapper import DistributedModelParallel
 from recpatch.model_parallel.zch.meter import ZchMeter
 from recpatch.models.table_specs import describe_tables
+from recpatch.patches.internal import reporting_progress
 from recpatch.sharding import random_state
 from recpatch.sharding.memory_estimate import check_before_building, check_dense_model_fits
 from recpatch.sharding.network import Network
@@ -83,8 +84,8 @@ class ShardedModel:
             before_sharding(self.network)
             sharders = make_sharders(self.config, world.device)
 
-        plan = self._plan_on_rank_0(sharders)
-        with LargeTables():
+        plan = self._plan_on_rank_0(unsplit, sharders, trains)
+        with LargeTables(), reporting_progress(world.watchdog.tick):
             self.module = DistributedModelParallel(
                 self.network, device=world.device, plan=plan, sharders=sharders
             )
@@ -103,12 +104,14 @@ class ShardedModel:
         features = {table.name: table.feature for table in self.tables}
         self._zch_meter = ZchMeter(self.network, features, world.control)
 
-    def _plan_on_rank_0(self, sharders: list[Any]) -> ShardingPlan:
+    def _plan_on_rank_0(
+        self, unsplit: Objective, sharders: list[Any], trains: bool
+    ) -> ShardingPlan:
         world, plans = self.world, [None]
         with world.failures.fail_together():
             if world.rank == 0:
                 topology = topology_of(world)
-                plans = [make_plan(self.config, self.tables, self.network, sharders, topology)]
+                plans = [make_plan(unsplit, self.tables, self.network, sharders, topology, trains)]
         dist.broadcast_object_list(plans, group=world.control)
         return plans[0]
 

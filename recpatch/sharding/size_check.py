@@ -86,23 +86,29 @@ def too_large_error(
 
 
 def _least_bytes(config: Config, world_size: int, data: DataSizes) -> int:
-    model, train = config.model, config.train
+    model = config.model
+    is_split = model.has_own_table or any(map(dict(model).get, model.placement_options))
+    parameters = _model_sizes(config, data).parameters // (world_size if is_split else 1)
+    step = step_bytes(config, world_size, data)
+    # Gradients and the optimizer's state may come only after the first step's activations are gone.
+    return max(parameters * bytes_per_parameter(config), parameters * FLOAT_BYTES + step)
+
+
+def step_bytes(config: Config, world_size: int, data: DataSizes) -> int:
+    """Count the activations of a training step on one rank."""
+    train = config.train
     batch = min(train.batch_size, data.rows)
     rows = max(1, batch // world_size)
     rows_at_once = max(1, min(batch, train.micro_batch_size or batch) // world_size)
     sizes = _model_sizes(config, data)
-    is_split = model.has_own_table or any(map(dict(model).get, model.placement_options))
-    parameters = sizes.parameters // world_size if is_split else sizes.parameters
     # No rank's part is sure to hold the longest row, and on a CPU the ranks share their memory.
     values = rows_at_once * sizes.row_values + sizes.longest_row_values // world_size
     value_bytes = 2 if train.precision == "bf16" else FLOAT_BYTES
-    step = (
+    return (
         value_bytes * values
         + FLOAT_BYTES * _input_values(config, rows, rows_at_once)
         + FLOAT_BYTES * rows_at_once * _logits_per_row(config, batch, data)
     )
-    # Gradients and the optimizer's state may come only after the first step's activations are gone.
-    return max(parameters * bytes_per_parameter(config), parameters * FLOAT_BYTES + step)
 
 
 def _model_sizes(config: Config, data: DataSizes) -> LeastSizes:

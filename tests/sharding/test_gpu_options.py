@@ -9,6 +9,7 @@ import torch
 import recpatch
 from recpatch.cli import main
 from recpatch.install.pip_steps import has_nvidia_driver
+from recpatch.parallel import cross_entropy, logits, topk
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, command, train, write_config
 
@@ -40,18 +41,19 @@ def test_less_precision_differs_by_its_rounding_only(shop, override):
 def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
     def check(*overrides):
         words = ["check", str(write_config(shop, tmp_path / "c.yaml")), "--device=cuda", *overrides]
-        (code,) = on_ranks(0, main, [*words, "--world-size=16", "--memory-gib=2"])
+        (code,) = on_ranks(0, main, [*words, "--world-size=16", "--memory-gib=4"])
         return code, [line.split() for line in capfd.readouterr().out.splitlines()]
 
     shop["features"]["user"]["hash"] = 2**30
     shop["train"]["sparse_optimizer"] = {"type": "sgd"}
     shop["sharding"] = {"user": "row_wise", "item": "table_row_wise"}
-    # Each rank would hold 2 GiB of it.
+    # Each rank would hold 2 GiB of it, and has 1.6 for tables.
     assert check()[0] == 2
-    for override, megabytes in (("dtype=fp16", "1024"), ("host_cache=0.25", "512")):
+    # A row takes 16 bytes in fp16, and cached 4 and a quarter of 32 + 16.
+    for override in ("dtype=fp16", "host_cache=0.25"):
         code, lines = check(f"features.user.{override}", "train.all_to_all=fp16")
         assert code == 0
-        assert any(line[:2] == ["15", megabytes] for line in lines)
+        assert any(line[:2] == ["15", "1024"] for line in lines)
         (user,) = (line for line in lines if line[:1] == ["user"] and "row_wise" in line)
         assert (user[-1] == "memory") == ("host_cache" in override)
         assert any("32.0" in line and "host" in line for line in lines) == (
@@ -59,6 +61,40 @@ def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
         )
         (item,) = (line for line in lines if line[:1] == ["item"] and "table_row_wise" in line)
         assert len(item[4:]) == 8
+        room = "1.00 GiB for the CUDA context, 1.00 GiB for NCCL, 0.40 GiB for activations"
+        assert any(room in " ".join(line) and "0.60" in line for line in lines)
+
+
+def test_the_trainer_takes_the_chunks_of_logits_that_suit_its_device(shop, monkeypatch):
+    sizes = set()
+
+    def chunks(hidden, weight, bias, size, *more):
+        sizes.add(size)
+        return logits.logit_chunks(hidden, weight, bias, size, *more)
+
+    monkeypatch.setattr(logits, "CHUNK_SIZE", 54321)
+    monkeypatch.setattr(cross_entropy, "logit_chunks", chunks)
+    monkeypatch.setattr(topk, "logit_chunks", chunks)
+    shop["data"] |= {"history": {"user": "user", "time": "timestamp"}, "split": {"by": "last"}}
+    shop["features"] = {"item": {"type": "id"}, "past": {"type": "history", "of": "item"}}
+    shop["tasks"] = {"next": {"type": "retrieval", "item": "item"}}
+    shop["model"] = {"type": "sasrec", "embedding_dim": 4, "layers": 1}
+    shop["train"] |= {"max_steps": 1, "batch_size": 8}
+
+    def train_and_list():
+        recpatch.train(shop)
+        return sizes
+
+    assert on_ranks(1, train_and_list) == [{54321}]
+
+
+def train_on_gpus(shop, tmp_path, *overrides, name="run"):
+    visible = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    config = write_config(shop | {"output_dir": str(tmp_path / name)}, tmp_path / "c.yaml")
+    words = "train", config, "--nproc", min(2, count_gpus()), *overrides
+    done = command("recpatch", *words, env=visible)
+    assert (done.returncode, "(cuda)" in done.stdout) == (0, True), done.stderr
+    return Run(str(tmp_path / name))
 
 
 @pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
@@ -74,15 +110,27 @@ def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
     ],
 )
 def test_on_gpus_the_losses_are_those_of_a_cpu(shop, tmp_path, override, tolerance):
-    visible = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    words = (
-        "train",
-        write_config(shop, tmp_path / "c.yaml"),
-        "--nproc",
-        min(2, count_gpus()),
-        override,
-    )
-    done = command("recpatch", *words, env=visible)
-    assert (done.returncode, "(cuda)" in done.stdout) == (0, True), done.stderr
     expected = train(shop, name="cpu").losses
-    assert Run(shop["output_dir"]).losses == pytest.approx(expected, abs=tolerance)
+    assert train_on_gpus(shop, tmp_path, override).losses == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.type=dcnv2", "features.user.dim=2052"],
+        ["features.user.hash=3000000", "sharding.user=column_wise"],
+    ],
+    ids=["wider-than-a-kernel", "drawn-by-all-ranks"],
+)
+def test_on_gpus_a_table_cut_into_columns_gives_a_cpus_losses(shop, tmp_path, overrides):
+    expected = train(shop, *overrides, name="cpu").losses
+    assert train_on_gpus(shop, tmp_path, *overrides).losses == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
+def test_on_gpus_sparse_adam_depends_on_neither_the_plan_nor_evaluation(shop, tmp_path):
+    shop["train"]["sparse_optimizer"] = {"type": "adam"}
+    copied = train_on_gpus(shop, tmp_path, "sharding.user=data_parallel", name="copied")
+    evaluated = train_on_gpus(shop, tmp_path, "sharding.user=table_wise", "train.eval_every=1")
+    assert evaluated.losses == pytest.approx(copied.losses, abs=1e-4)
