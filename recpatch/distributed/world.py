@@ -28,6 +28,7 @@ from recpatch.distributed.rendezvous import fresh_store
 from recpatch.distributed.seats import exchanging_seats, usable_gpus
 from recpatch.distributed.strings import broadcast_string
 from recpatch.distributed.watchdog import Watchdog
+from recpatch.utils.machine_limits import usable_cores
 
 # The value of TORCHELASTIC_RUN_ID in ranks that recpatch's own launcher has started.
 OWN_LAUNCHER = "recpatch"
@@ -161,7 +162,7 @@ def batch_scheduling() -> Iterator[None]:
 
 def share_of_cores(local_ranks: int) -> int:
     """Return the number of cores for each of `local_ranks` ranks on this machine."""
-    return max(1, len(os.sched_getaffinity(0)) // local_ranks)
+    return max(1, usable_cores() // local_ranks)
 
 
 def device_type_for(local_ranks: int) -> str:
