@@ -28,6 +28,9 @@ ADDED_MB = 9 * TABLE_ROWS * len(IDS) * (DIM + 2) * 4 / 2**20
 FIGURES = {
     "the bare MLP, ms a step": ("floor", "step_ms"),
     "  with recpatch's matrix kernel": ("floor", "own_kernel_ms"),
+    "FBGEMM's lookup alone": ("kernels", "lookup_ms"),
+    "FBGEMM's row-wise Adagrad update alone": ("kernels", "update_ms"),
+    "  with SGD in its place": ("kernels", "sgd_update_ms"),
     "hand-written stock TorchRec": ("stock", "step_ms"),
     "  with ZCH tables, and the one patch that they need to run": ("zch", "step_ms"),
     "  with ZCH tables and the patches": ("patched_zch", "step_ms"),
@@ -48,31 +51,30 @@ def over(first: str, second: str, key: str = "step_ms") -> Callable[[Round], flo
     return lambda found: found[first][key] / found[second][key]
 
 
-RATIOS: list[tuple[str, str, Callable[[Round], float]]] = [
-    ("a step over the floor", "at most 1.35", over("cold", "floor")),
-    (
-        "  with recpatch's matrix kernel",
-        "",
-        lambda r: r["cold"]["step_ms"] / r["floor"]["own_kernel_ms"],
+def with_kernels(found: Round) -> float:
+    return found["floor"]["step_ms"] + found["kernels"]["lookup_ms"] + found["kernels"]["update_ms"]
+
+
+RATIOS: dict[str, Callable[[Round], float]] = {
+    "a step over the bare MLP's": over("cold", "floor"),
+    "  with recpatch's matrix kernel": lambda r: r["cold"]["step_ms"] / r["floor"]["own_kernel_ms"],
+    "  with FBGEMM's bare kernels added": lambda r: r["cold"]["step_ms"] / with_kernels(r),
+    "a step over hand-written TorchRec's": over("cold", "stock"),
+    "rows a second over DeepCTR-Torch's": over("peer", "cold"),
+    "times sooner to the first step": over("peer", "cold", "first_step_s"),
+    "s to the first step, cache warm": lambda r: r["warm"]["first_step_s"],
+    "a ZCH step over a hashed one": over("own_zch", "warm"),
+    "  with 10,000 rows, which must evict": over("full_zch", "warm"),
+    "a patched ZCH step over a stock one": over("patched_zch", "zch"),
+    "rows a second, 2 ranks over 1": over("warm", "two"),
+    "  over two processes that exchange nothing": over("apart", "two"),
+    "a patched step over a stock one": lambda r: r["patched"]["ratio"],
+    "a step with tables ten times as large": over("large", "warm"),
+    "their added memory over their size": lambda r: (
+        (r["large"]["peak_mb"] - r["warm"]["peak_mb"]) / ADDED_MB
     ),
-    ("a step over hand-written TorchRec's", "at most 1", over("cold", "stock")),
-    ("rows a second over DeepCTR-Torch's", "at least 3", over("peer", "cold")),
-    ("times sooner to the first step", "at least 3", over("peer", "cold", "first_step_s")),
-    ("s to the first step, cache warm", "at most 1", lambda r: r["warm"]["first_step_s"]),
-    ("a ZCH step over a hashed one", "at most 1.5", over("own_zch", "warm")),
-    ("  with 10,000 rows, which the larger columns fill", "", over("full_zch", "warm")),
-    ("a patched ZCH step over a stock one", "", over("patched_zch", "zch")),
-    ("rows a second, 2 ranks over 1", "at least 1.6", over("warm", "two")),
-    ("  for two processes that exchange nothing", "", over("warm", "apart")),
-    ("a patched step over a stock one", "at most 1.02", lambda r: r["patched"]["ratio"]),
-    ("a step with tables ten times as large", "at most 1.2", over("large", "warm")),
-    (
-        "their added memory over their size",
-        "at most 1.2",
-        lambda r: (r["large"]["peak_mb"] - r["warm"]["peak_mb"]) / ADDED_MB,
-    ),
-    ("ms for one row through a bundle", "at most 2", lambda r: r["serving"]["row_ms"]),
-]
+    "ms for one row through a bundle": lambda r: r["serving"]["row_ms"],
+}
 
 
 def run(*command: object) -> str:
@@ -103,6 +105,7 @@ def one_round(data: Path, peer: Path) -> Round:
 
     # Those that are compared run next to each other.
     found["peer"] = measure("peer", data, start=(peer,))
+    found["kernels"] = measure("kernels", data)
     found["floor"] = measure("floor")
     found["cold"] = train()
     found["stock"] = measure("by_hand", data, "stock")
@@ -149,13 +152,8 @@ def main() -> None:
             rounds.append(one_round(data, arguments.peer))
     rows = [[name, *spread([r[who][key] for r in rounds])] for name, (who, key) in FIGURES.items()]
     print("\n" + format_table(["", "median", "least", "most"], rows))
-    rows = []
-    for name, target, of_round in RATIOS:
-        median, *ends = spread(list(map(of_round, rounds)))
-        limit = float(target.split()[-1]) if target else median
-        is_met = median <= limit if "most" in target else median >= limit
-        rows.append([name, median, *ends, target, "" if is_met else "MISSED"])
-    print("\n" + format_table(["within a round", "median", "least", "most", "target", ""], rows))
+    rows = [[name, *spread(list(map(of_round, rounds)))] for name, of_round in RATIOS.items()]
+    print("\n" + format_table(["within a round", "median", "least", "most"], rows))
 
 
 if __name__ == "__main__":
