@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from recpatch.cli.launch import is_rank, run_on_ranks
+from recpatch.cli.launch import is_rank, limit_threads, run_on_ranks
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.exit_codes import FAILED
@@ -51,6 +51,7 @@ def check(arguments: Namespace) -> int:
     from recpatch.sharding.memory_estimate import check_before_building
     from recpatch.sharding.size_check import DataSizes
 
+    limit_threads()
     topology = assumed_topology(arguments.world_size, arguments.device, arguments.memory_gib)
     check_before_building(source.config, topology, DataSizes())
     for paragraph in dry_run(source, topology, slow_progress()):
@@ -67,6 +68,7 @@ def serve(arguments: Namespace) -> int:
     require("torch")
     from recpatch.serving.server import serve
 
+    limit_threads()
     serve(arguments.bundle, arguments.host, arguments.port, arguments.allow_code)
     return 0
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recpatch.cli.launch import run_on_ranks, use_loopback
+from recpatch.cli.launch import limit_threads, run_on_ranks, use_loopback
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.atomic_io import atomic_write_text, writing_to
@@ -123,6 +123,7 @@ def _single_process() -> Iterator["World"]:
     from recpatch.distributed.world import join_world
 
     use_loopback()
+    limit_threads()
     with join_world() as world:
         if world.size > 1:
             raise UserError("this command takes one process, whatever the run was trained on")

@@ -15,6 +15,7 @@ from recpatch.distributed.launchers import has_rank_variables, leave_slurm_step,
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.exit_codes import exit_code
+from recpatch.utils.machine_limits import usable_cores
 
 if TYPE_CHECKING:
     from recpatch.distributed.world import World
@@ -59,12 +60,27 @@ def use_loopback() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
+def limit_threads() -> None:
+    """Keep to a container's quota. torch and Arrow start a thread for each of the host's cores."""
+    import pyarrow as pa
+    import torch
+
+    if os.environ.get("OMP_NUM_THREADS"):  # Both follow it.
+        return
+    cores = usable_cores()
+    if torch.get_num_threads() > cores:
+        torch.set_num_threads(cores)
+    if pa.cpu_count() > cores:
+        pa.set_cpu_count(cores)
+
+
 def _run_as_rank(work: Work) -> int:
     from recpatch.cpu_tuning.allocator import keep_freed_memory
     from recpatch.distributed.world import join_world
 
     # Only here, where the process is ours: it cannot be undone for a caller of `recpatch.train`.
     keep_freed_memory()
+    limit_threads()
     with join_world() as world:
         try:
             return work(world)

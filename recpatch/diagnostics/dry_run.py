@@ -25,7 +25,7 @@ from recpatch.sharding.memory_estimate import (
     GIB,
     check_dense_model_fits,
     host_bytes,
-    machine_memory,
+    host_memory_per_rank,
     rank_memory,
     room_beside_tables,
 )
@@ -66,7 +66,7 @@ def dry_run(source: DataSource, topology: Topology, heartbeat: Heartbeat) -> Ite
 def assumed_topology(world_size: int, device_type: str, memory_gib: float | None) -> Topology:
     """Describe a cluster that need not be at hand."""
     if device_type == "cpu":
-        memory = int(memory_gib * GIB) if memory_gib else machine_memory() // world_size
+        memory = int(memory_gib * GIB) if memory_gib else host_memory_per_rank(world_size)
         return Topology(world_size, "cpu", ddr_cap=memory)
     machine_sizes = range(1, _MAX_GPUS_PER_MACHINE + 1)
     return Topology(

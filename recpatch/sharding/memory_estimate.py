@@ -36,6 +36,8 @@ _COPIES_OF_IDS = 20
 _CONTEXT_BYTES = GIB
 _NCCL_BYTES = GIB
 _LEAST_SHARE_FOR_ACTIVATIONS = 0.1
+# A process takes a little more than this once it has imported torch and TorchRec.
+_PROCESS_BYTES = GIB // 4
 
 
 class Room(NamedTuple):
@@ -54,6 +56,12 @@ class Room(NamedTuple):
 
 def machine_memory() -> int:
     return usable_memory()
+
+
+def host_memory_per_rank(local_ranks: int) -> int:
+    """Return a rank's equal part of the machine's memory, less what its process takes anyway."""
+    # TorchRec reads 0 as "not given", and would assume its own default.
+    return max(1, machine_memory() // local_ranks - _PROCESS_BYTES)
 
 
 def rank_memory(topology: Topology) -> int:
@@ -108,10 +116,10 @@ def room_beside_tables(
     dense = dense_bytes(config, unsplit, world_size)
     rows = math.ceil(min(config.train.batch_size, data.rows) / world_size)
     activations = _COPIES_OF_IDS * _ID_BYTES * rows * sum(len(table.readers) for table in tables)
-    if topology.compute_device != "cuda":
-        return Room(0, 0, activations, dense)
     if trains:
         activations += step_bytes(config, world_size, data)
+    if topology.compute_device != "cuda":
+        return Room(0, 0, activations, dense)
     activations = max(activations, int(_LEAST_SHARE_FOR_ACTIVATIONS * rank_memory(topology)))
     return Room(_CONTEXT_BYTES, _NCCL_BYTES if world_size > 1 else 0, activations, dense)
 

@@ -28,9 +28,9 @@ from recpatch.models.table_specs import TableSpec
 from recpatch.sharding.memory_estimate import (
     Room,
     host_bytes,
+    host_memory_per_rank,
     id_map_bytes,
     lookup_bytes,
-    machine_memory,
     rank_memory,
     room_beside_tables,
     table_bytes,
@@ -116,7 +116,7 @@ def topology_of(world: World) -> Topology:
         local_world_size=world.local_size,
         compute_device=world.device.type,
         hbm_cap=torch.cuda.get_device_properties(world.device).total_memory if on_gpu else None,
-        ddr_cap=machine_memory() // world.local_size,
+        ddr_cap=host_memory_per_rank(world.local_size),
     )
 
 
@@ -139,7 +139,7 @@ def make_plan(
     def room_for(rows: int) -> Room:
         return room_beside_tables(unsplit, tables, topology, data._replace(rows=rows), trains)
 
-    def plan_for(rows: int) -> ShardingPlan | None:
+    def plan_for(rows: int, config: Config = config) -> ShardingPlan | None:
         free = rank_memory(topology) - sum(room_for(rows)) - id_map_bytes(tables)
         if sum(sizes) > free * world_size:
             return None
@@ -161,9 +161,19 @@ def make_plan(
         )
         raise config.error(("train", "batch_size"), problem)
     if plan is None:
-        raise _too_large_error(config, tables, sizes, topology, room_for(rows))
+        error = _too_large_error(config, tables, sizes, topology, room_for(rows))
+        if config.sharding and plan_for(rows, _with_free_choice(config, tables)):
+            raise config.error(("sharding",), f"{error}. They fit if the planner may choose")
+        raise error
     _sort_equal_tables_by_rank(tables, plan)
     return plan
+
+
+def _with_free_choice(config: Config, tables: list[TableSpec]) -> Config:
+    """Return the config without `sharding`, except where a GPU leaves no choice."""
+    wide = {table.feature for table in tables if table.padded_width > _MAX_GPU_COLUMNS}
+    kept = {name: kind for name, kind in config.sharding.items() if name in wide}
+    return config.model_copy(update={"sharding": kept})
 
 
 def _with_memory(topology: Topology, size: int) -> Topology:
@@ -204,8 +214,9 @@ def _too_large_error(
         for size, table in largest
     )
     id_maps = id_map_bytes(tables)
+    ranks = "1 rank" if topology.world_size == 1 else f"{topology.world_size} ranks"
     problem = (
-        f"the tables do not fit on {topology.world_size} ranks with "
+        f"the tables do not fit on {ranks} with "
         f"{rank_memory(topology) / GIB:.2f} GiB each. With their optimizer state they take "
         f"{sum(sizes) / GIB:,.2f} GiB ({listed})"
         + (f", and the ZCH tables' ids {id_maps / GIB:,.2f} GiB on every rank" if id_maps else "")

@@ -17,7 +17,7 @@ from recpatch.data.features.encoder import TRAINING_SIZES, Encoder
 from recpatch.diagnostics.dry_run import assumed_topology
 from recpatch.models.table_specs import describe_tables
 from recpatch.patches.internal.tables import local_shards
-from recpatch.sharding import planner
+from recpatch.sharding import memory_estimate, planner
 from recpatch.sharding.library_logs import quiet_libraries
 from recpatch.sharding.memory_estimate import table_bytes
 from recpatch.sharding.network import Network
@@ -51,7 +51,7 @@ def plan(encoder, topology):
     """Return each table's sharding type and shards."""
     tables, objective = describe_tables(encoder), Objective.on_meta_device(encoder)
     network = Network(encoder.config, tables, objective)
-    sharders = planner.make_sharders(encoder.config, torch.device("cuda"))
+    sharders = planner.make_sharders(encoder.config, torch.device(topology.compute_device))
     with quiet_libraries(rank=0):
         made = planner.make_plan(objective, tables, network, sharders, topology)
     pairs = zip(tables, planner.placements(made, tables))
@@ -124,6 +124,32 @@ def test_whole_tables_fit_if_any_assignment_to_ranks_does(seed):
     assert fullest_gib(plan(encoder, gpus(count, (least + 2.1) / 0.9))) == pytest.approx(least)
     with pytest.raises(recpatch.UserError, match="do not fit"):
         plan(encoder, gpus(count, (least + 1.9) / 0.9))
+
+
+def test_sharding_is_blamed_only_if_the_tables_fit_without_it():
+    encoder = encoder_of(CRITEO, "sharding.f0=table_wise")
+    with pytest.raises(recpatch.UserError, match=r"sharding: .*fit if the planner may choose"):
+        plan(encoder, gpus(8, 40))
+    with pytest.raises(recpatch.UserError, match=r"^the tables do not fit.*dense model$"):
+        plan(encoder, gpus(4, 40))
+
+
+def test_a_container_keeps_room_for_each_process(shop, monkeypatch):
+    monkeypatch.setattr(memory_estimate, "usable_memory", lambda: 4 * GIB)
+    plan(encoder_of([rows_of(3.4)]), assumed_topology(2, "cpu", None))
+    with pytest.raises(recpatch.UserError, match=r"do not fit on 2 ranks with 1\.75 GiB"):
+        plan(encoder_of([rows_of(3.6)]), assumed_topology(2, "cpu", None))
+
+    monkeypatch.setattr(memory_estimate, "usable_memory", lambda: GIB // 2)
+    with pytest.raises(recpatch.UserError, match=r"do not fit on 1 rank with 0\.25 GiB"):
+        recpatch.train(shop, ["features.user.hash=5e6", "train.sparse_optimizer.type=adagrad"])
+
+
+def test_a_cpu_holds_a_step_beside_the_tables():
+    cpu = assumed_topology(1, "cpu", 8)
+    plan(encoder_of([rows_of(7)], "model.hidden=[5000]", batch=1024), cpu)
+    with pytest.raises(recpatch.UserError, match=r"train\.batch_size: too large"):
+        plan(encoder_of([rows_of(7)], "model.hidden=[5000]", batch=65536), cpu)
 
 
 def test_other_tables_keep_off_a_rank_that_a_whole_table_fills():

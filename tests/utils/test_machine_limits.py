@@ -2,10 +2,14 @@
 
 import os
 
+import pyarrow as pa
 import pytest
+import torch
 
+from recpatch.cli import launch, main
 from recpatch.sharding.memory_estimate import machine_memory
 from recpatch.utils import machine_limits
+from tests.support.ranks import on_new_ranks
 
 MACHINE = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 V2 = "30 25 0:26 / {}/v2 rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -62,3 +66,18 @@ def test_the_lowest_limit_holds(machine, tmp_path, monkeypatch):
     monkeypatch.setattr(machine_limits, "_PROCESS", root)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
     assert (machine_memory(), machine_limits.usable_cores()) == expected
+
+
+@pytest.mark.parametrize("command", ["serve", "evaluate", "export"])
+@pytest.mark.parametrize(("variable", "threads"), [("", 2), ("5", 5)])
+def test_commands_start_no_more_threads_than_the_quota(command, variable, threads, tmp_path):
+    def run():
+        os.environ["OMP_NUM_THREADS"] = variable
+        torch.set_num_threads(5)
+        pa.set_cpu_count(5)
+        launch.usable_cores = lambda: 2
+        more = {"serve": ["--port=0"], "export": [str(tmp_path / "bundle")]}.get(command, [])
+        assert main([command, str(tmp_path / "absent"), *more]) == 2
+        return torch.get_num_threads(), pa.cpu_count()
+
+    assert on_new_ranks(0, run) == [(threads, threads)]

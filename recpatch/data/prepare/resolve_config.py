@@ -46,7 +46,7 @@ def open_source(config: Config) -> DataSource:
 def _times_are_counts(source: DataSource) -> bool:
     """Decided once, since a request's single row could not show it."""
     data, file = source.config.data, source.first_files[0]
-    columns = (data.history and data.history.time, data.split.column)
+    columns = (data.history.time if data.history else None, data.split.column)
     names = [name for name in dict.fromkeys(columns) if name and file.matches(name)]
     block = next(file.read(names), None) if names else None
     return block is not None and all(are_small_counts(block.columns[name]) for name in names)
