@@ -32,8 +32,8 @@ def verify(
 
     Args:
         module: The unsharded model, which is left unchanged.
-        batches: A few of this rank's batches. Each is passed to `module` as its only argument.
-            The ranks may have different numbers of them.
+        batches: A few of this rank's batches. Each is passed to `module` as its only argument,
+            on a GPU after its `to`, if it has one. The ranks may have different numbers of them.
         tolerance: The difference allowed, relative to the largest value compared. A table whose
             weights or outputs are not fp32 is allowed at least 0.02.
         quantized: Whether also to quantize the rows that were looked up, to int8 with TorchRec's
@@ -57,6 +57,8 @@ def verify(
         # Gradients go straight to the tables, so DDP would wait for the dense part's forever.
         options = {"device": collective_device(group), **sharding, "init_data_parallel": False}
         model = DistributedModelParallel(module, **options).train()
+        # TorchRec moves the dense part only when it wraps it in DDP.
+        model.module.to(model.device)
         checker.watch(model.module)
         generator = torch.Generator().manual_seed(dist.get_rank())
         try:
@@ -76,7 +78,7 @@ def verify(
 
 
 def _take_step(model: Any, batch: Any, checker: TableChecker, generator: torch.Generator) -> None:
-    if hasattr(batch, "to") and model.device.type != "cpu":
+    if hasattr(batch, "to") and model.device != torch.device("cpu"):
         batch = batch.to(model.device, non_blocking=False)
     model(batch)  # The checker's hooks compare the tables' outputs.
     outputs = [sharded for sharded, _ in checker.outputs]
