@@ -14,7 +14,9 @@ TIME_BUCKETS = 65
 def time_buckets(seconds: torch.Tensor) -> torch.Tensor:
     """A difference below a second, or one that is not known, is in bucket 0."""
     # Comparing is exact, where a logarithm might round differently in another batch.
-    limits = seconds.new_tensor([2 ** (index / 2) for index in range(TIME_BUCKETS - 1)])
+    values = [2 ** (index / 2) for index in range(TIME_BUCKETS - 1)]
+    # A blocking copy to a GPU would wait for all that the GPU has yet to do.
+    limits = torch.tensor(values, dtype=seconds.dtype).to(seconds.device, non_blocking=True)
     return torch.bucketize(seconds.nan_to_num().abs(), limits, right=True)
 
 

@@ -1,5 +1,6 @@
 """Sequences without padding: all rows' events, one after another."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -95,7 +96,7 @@ class LengthGroups:
         limits = [_SHORTEST_GROUP]
         while limits[-1] < sorted_lengths[-1]:
             limits.append(2 * limits[-1])
-        stops = torch.searchsorted(lengths, lengths.new_tensor(limits), right=True).tolist()
+        stops = [bisect_right(sorted_lengths, limit) for limit in limits]
 
         # Of each group: its number of rows, and their padded length.
         self._shapes: list[tuple[int, int]] = []

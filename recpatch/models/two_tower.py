@@ -61,5 +61,7 @@ class _Tower(nn.Module):
         label_linear(self.head, self.body.label_inputs(feature_labels(spec, features)))
 
     def forward(self, inputs: ModelInputs) -> torch.Tensor:
-        parts = [*(inputs.embeddings[name] for name in self.ids), inputs.numbers[:, self.numbers]]
+        # A list as an index would be copied to a GPU, which waits for the GPU.
+        numbers = (inputs.numbers[:, index : index + 1] for index in self.numbers)
+        parts = [*(inputs.embeddings[name] for name in self.ids), *numbers]
         return nn.functional.normalize(self.head(self.body(torch.cat(parts, dim=1))).float(), dim=1)

@@ -43,7 +43,8 @@ def consecutive_spans(sizes: list[int], start: int = 0) -> list[Span]:
 
 def owner_ranks(indices: torch.Tensor, shard_sizes: list[int]) -> torch.Tensor:
     """Return the rank whose shard holds each index, if the ranks hold consecutive slices."""
-    shard_ends = torch.tensor(list(accumulate(shard_sizes)), device=indices.device)
+    # A blocking copy to a GPU would wait for all that the GPU has yet to do.
+    shard_ends = torch.tensor(list(accumulate(shard_sizes))).to(indices.device, non_blocking=True)
     return torch.bucketize(indices.contiguous(), shard_ends, right=True)
 
 
