@@ -27,6 +27,7 @@ _ADJUSTABLE_KEYS = (
     "train.clip_grad_norm",
     "train.precision",
     "train.all_to_all",
+    "train.deterministic",
     "train.eval_every",
     "train.early_stopping.patience",
     *(

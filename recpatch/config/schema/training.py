@@ -203,6 +203,10 @@ class TrainConfig(Section):
         default=None,
         description="CPU threads for each rank; by default an equal share of the cores",
     )
+    deterministic: bool = Field(
+        default=False,
+        description="on a GPU, use slower kernels that give the same bits in every run",
+    )
     profile: bool = Field(default=False, description="write a PyTorch profiler trace of ten steps")
 
     @property
