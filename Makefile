@@ -8,7 +8,7 @@ ROUNDS ?= 3
 TESTS ?= --numprocesses 3 --dist worksteal
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test test-fast soak test-matrix test-lowest test-install bench bench-sequences lint docs
+.PHONY: setup demo test test-fast test-gpu soak test-matrix test-lowest test-install bench bench-sequences lint docs
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,10 @@ test: setup
 
 test-fast: setup
 	$(PYTEST) --fast
+
+test-gpu: setup
+	RECPATCH_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu tests/sharding/test_gpu_options.py
+	$(BIN)/python -m benchmarks.host_work
 
 soak: setup
 	$(BIN)/python scripts/soak.py

@@ -1,8 +1,11 @@
 import os
 
+# The tests in tests/gpu give the user's choice of GPUs back to the ranks that they spawn.
+if "CUDA_VISIBLE_DEVICES" in os.environ:
+    os.environ.setdefault("RECPATCH_TEST_GPUS", os.environ["CUDA_VISIBLE_DEVICES"])
 # Before torch loads: ranks are forked, and neither OpenMP's threads nor CUDA survive a fork.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 import gc
 import random

@@ -20,6 +20,7 @@ from tests.support.tables import (
     Lookup,
     Table,
     collection,
+    device,
     jagged,
     shard,
     skip_without_sequence_kernel,
@@ -124,7 +125,7 @@ def test_row_wise_is_offered_only_when_asked_for_and_supported():
 def shard_single_bag(**options):
     model = nn.Linear(8, 1)
     model.net = nn.ModuleDict({"bag": nn.EmbeddingBag(10000, 8, mode="sum", **options)})
-    return DistributedModelParallel(model, sharders=[EmbeddingBagSharder()])
+    return DistributedModelParallel(model, device=device(), sharders=[EmbeddingBagSharder()])
 
 
 @example_of("single_bag", ranks=2, stock_crashes_with=REFUSED)

@@ -16,6 +16,7 @@ from tests.support.tables import (
     Lookup,
     Table,
     collection,
+    device,
     jagged,
     overwrite,
     plan_for,
@@ -57,7 +58,7 @@ def shard_with_dedup(build):
     planned = plan_for(module, tables)
     (sharder,) = planned["sharders"]
     getattr(sharder, "_e_sharder", sharder)._use_index_dedup = True
-    return DistributedModelParallel(Lookup(module), device=CPU, **planned), tables
+    return DistributedModelParallel(Lookup(module), device=device(), **planned), tables
 
 
 @example_of("index_dedup", stock_crashes_with=NO_OPERATOR)
@@ -81,7 +82,7 @@ def step_in_backward(optimizer, options, gradient, *, pooling="sum", fused=None)
         planned = plan_for(module, [table])
         planned["sharders"][0].fused_params.clear()
         planned["sharders"][0].fused_params.update(fused)
-        model = DistributedModelParallel(model, device=CPU, **planned)
+        model = DistributedModelParallel(model, device=device(), **planned)
     (model(jagged({"a": [[1]]}))["a"].sum() * gradient).backward()
     return whole(model, "t.weight")[1]
 

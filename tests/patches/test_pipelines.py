@@ -29,6 +29,7 @@ from tests.support.tables import (
     DistributedModelParallel,
     Table,
     collection,
+    device,
     overwrite,
     plan_for,
     row_numbers,
@@ -94,7 +95,7 @@ class Run:
 
     def __init__(self, kind, **options):
         net = Net()
-        self.model = DistributedModelParallel(net, device=CPU, **plan_for(net.tables, TABLES))
+        self.model = DistributedModelParallel(net, device=device(), **plan_for(net.tables, TABLES))
         self.weights = {table.name: row_numbers(table).requires_grad_() for table in TABLES}
         for table in TABLES:
             overwrite(self.model, table, row_numbers(table))
@@ -105,7 +106,9 @@ class Run:
             self.pipeline = train_pipelines.StagedTrainPipeline(stages, compute_stream=stream)
         else:
             optimizer = self.model.fused_optimizer
-            self.pipeline = getattr(train_pipelines, kind)(self.model, optimizer, CPU, **options)
+            self.pipeline = getattr(train_pipelines, kind)(
+                self.model, optimizer, device(), **options
+            )
 
     def step(self, iterator, training):
         self.model.train(training)

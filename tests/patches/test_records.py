@@ -27,6 +27,7 @@ from tests.support.tables import (
     Lookup,
     Table,
     collection,
+    device,
     jagged,
     overwrite,
     row_numbers,
@@ -90,7 +91,9 @@ def initial_values():
 
 def output_dtype():
     model = numbered_model(Table("t", ["a"], "table_wise"), output_dtype=SparseType.FP16)
-    correct_ranks = torch.tensor([first_output(model, "a", {"a": [[2, 10]]}) == 12]).int()
+    correct_ranks = (
+        torch.tensor([first_output(model, "a", {"a": [[2, 10]]}) == 12]).int().to(device())
+    )
     dist.all_reduce(correct_ranks)
     return 12 if correct_ranks == 2 else "garbage"
 
@@ -219,7 +222,9 @@ EXAMPLES |= {
     "zch_input_dist": (2, lambda: zch_ones([MEAN, TABLE], "a@m")),
     "zch_planning": (
         2,
-        lambda: no_error(lambda: DistributedModelParallel(Lookup(zch_collection([TABLE])))),
+        lambda: no_error(
+            lambda: DistributedModelParallel(Lookup(zch_collection([TABLE])), device=device())
+        ),
     ),
     "zch_pretrained_ids": (2, zch_pretrained_ids),
     "zch_sorting": (1, longest_sort),

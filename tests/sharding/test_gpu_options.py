@@ -9,6 +9,7 @@ import torch
 import recpatch
 from recpatch.cli import main
 from recpatch.install.pip_steps import has_nvidia_driver
+from tests.support.devices import skip_without_tables
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, command, train, write_config
 
@@ -74,6 +75,7 @@ def test_a_plan_for_gpus_that_are_not_here(shop, tmp_path, capfd):
     ],
 )
 def test_on_gpus_the_losses_are_those_of_a_cpu(shop, tmp_path, override, tolerance):
+    skip_without_tables()
     visible = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     words = (
         "train",

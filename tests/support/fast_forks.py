@@ -25,6 +25,7 @@ from recpatch.patches import _record, _registry, _sites
 # torch imports these on first use, which would be once in every fork. Not every release has all.
 _LAZY_TORCH_MODULES = [
     "torch._dynamo",
+    "torch._inductor.config",
     "torch._subclasses.schema_check_mode",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization",

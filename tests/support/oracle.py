@@ -71,7 +71,10 @@ def probe_loss(outputs, rank):
     total = 0
     for key, output in outputs.items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{rank}{key}".encode()))
-        total = total + (output * torch.randn(output.shape, generator=generator)).sum()
+        total = (
+            total
+            + (output * torch.randn(output.shape, generator=generator).to(output.device)).sum()
+        )
     return total
 
 

@@ -21,9 +21,11 @@ from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import pytest
+import torch
 import torch.distributed as dist
 
 from recpatch.distributed.world import batch_scheduling
@@ -32,7 +34,7 @@ from tests.support import fast_forks
 # What gloo raises on a healthy rank when another one dies.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 _SECONDS_TO_FIND_THE_LOST_PEER = 5
-# The idle ranks, by their number and the number on one machine. None while no ranks are shared.
+# The idle ranks, by their number and how they were started. None while no ranks are shared.
 _shared = None
 
 
@@ -65,14 +67,31 @@ def on_ranks(count, function, *args, deadline_s=60, local_size=None):
     call = None if _shared is None else _pickled(partial(function, *args))
     if call is None:
         return on_new_ranks(count, function, *args, deadline_s=deadline_s, local_size=local_size)
-    size = count, local_size or count
-    ranks = _shared.pop(size, None) or _Ranks(*size, _call_pickled)
+    return _on_shared_ranks(call, deadline_s, count, local_size or count)
+
+
+def on_spawned_ranks(count, function, *args, backend="gloo", deadline_s=60):
+    """Like `on_ranks`, on new Pythons that see the GPUs. CUDA does not survive a fork."""
+    with mock.patch.dict(os.environ):
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        if "RECPATCH_TEST_GPUS" in os.environ:
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RECPATCH_TEST_GPUS"]
+        call = cloudpickle.dumps(partial(function, *args))
+        return _on_shared_ranks(call, deadline_s, count, count, "spawn", backend)
+
+
+def _on_shared_ranks(call, deadline_s, count, local_size, *how):
+    key = count, local_size, *how
+    ranks = (_shared or {}).pop(key, None) or _Ranks(count, local_size, _call_pickled, *how)
     try:
         results = ranks.call([call], deadline_s)
     except BaseException:
         ranks.close()
         raise
-    _shared[size] = ranks
+    if _shared is None:
+        ranks.close()
+    else:
+        _shared[key] = ranks
     return results
 
 
@@ -108,13 +127,16 @@ def _call_pickled(function):
 
 
 class _Ranks:
-    """Forks that wait to call `function`."""
+    """Processes that wait to call `function`."""
 
-    def __init__(self, count, local_size, function):
+    def __init__(self, count, local_size, function, start="fork", backend="gloo"):
         fast_forks.prepare_parent()
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
-        self._ranks = [_Rank(n, count, local_size, folder, function) for n in range(max(1, count))]
+        self._ranks = [
+            _Rank(n, count, local_size, folder, function, start, backend)
+            for n in range(max(1, count))
+        ]
 
     def call(self, args, deadline_s):
         for rank in self._ranks:
@@ -131,14 +153,15 @@ class _Ranks:
 
 
 class _Rank:
-    def __init__(self, number, world_size, local_size, folder, function):
+    def __init__(self, number, world_size, local_size, folder, function, start, backend):
+        self.backend = backend
         self.number = number
         self.world_size = world_size
         self.local_size = local_size
         self.store_path = folder / "store"
         self.stack_path = folder / f"stack-{number}"
         self.stack_path.touch()
-        context = multiprocessing.get_context("fork")
+        context = multiprocessing.get_context(start)
         self.pipe, other_end = context.Pipe()
         self.process = context.Process(target=self._serve, args=(function, other_end))
         self.process.start()
@@ -202,10 +225,12 @@ class _Rank:
     def _join_process_group(self):
         os.environ["LOCAL_WORLD_SIZE"] = str(self.local_size)
         os.environ["LOCAL_RANK"] = str(self.number % self.local_size)
+        if self.backend == "nccl":
+            torch.cuda.set_device(self.number)
         with batch_scheduling():
             store = dist.FileStore(str(self.store_path), self.world_size)
             dist.init_process_group(
-                "gloo", store=store, rank=self.number, world_size=self.world_size
+                self.backend, store=store, rank=self.number, world_size=self.world_size
             )
 
 

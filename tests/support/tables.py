@@ -1,5 +1,6 @@
 """Small TorchRec collections under hand-built plans."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pytest
@@ -22,6 +23,21 @@ CPU = torch.device("cpu")
 META = torch.device("meta")
 RATE = 0.1  # The learning rate of every table.
 FREE = 2**63 - 1  # The id that a ZCH table stores for a free row.
+_devices = [CPU]
+
+
+def device():
+    """Return the device that this rank shards onto: the CPU, except in tests/gpu."""
+    return _devices[-1]
+
+
+@contextmanager
+def computing_on(device):
+    _devices.append(device)
+    try:
+        yield
+    finally:
+        _devices.pop()
 
 
 @dataclass
@@ -132,7 +148,7 @@ def plan_for(module, tables, kernel="fused", **fused_params):
             sharder = ManagedCollisionEmbeddingBagCollectionSharder(sharder)
     placements = {table.name: table.placement(index) for index, table in enumerate(tables)}
     plan = sharding_plan.construct_module_sharding_plan(
-        module, placements, sharder, device_type="cpu"
+        module, placements, sharder, device_type=device().type
     )
     for table in tables:
         if kernel and table.sharding != "data_parallel":
@@ -142,7 +158,7 @@ def plan_for(module, tables, kernel="fused", **fused_params):
 
 def shard(module, tables, **fused_params):
     planned = plan_for(module, tables, **fused_params)
-    return DistributedModelParallel(Lookup(module), device=CPU, **planned)
+    return DistributedModelParallel(Lookup(module), device=device(), **planned)
 
 
 def jagged(bags, weights=None, inverse=None):
@@ -153,17 +169,20 @@ def jagged(bags, weights=None, inverse=None):
     variable = {}
     if inverse:
         variable["stride_per_key_per_rank"] = [[len(rows)] for rows in bags.values()]
-        indices = torch.tensor(list(inverse.values()), dtype=torch.int64)
+        indices = torch.tensor(list(inverse.values()), dtype=torch.int64, device=device())
         variable["inverse_indices"] = list(inverse), indices
 
     def flat(lists, dtype):
-        return torch.tensor([x for key in bags for row in lists[key] for x in row], dtype=dtype)
+        values = [x for key in bags for row in lists[key] for x in row]
+        return torch.tensor(values, dtype=dtype, device=device())
 
     return torchrec.KeyedJaggedTensor(
         keys=list(bags),
         values=flat(bags, torch.int64),
         weights=flat(weights, torch.float32) if weights else None,
-        lengths=torch.tensor([len(row) for rows in bags.values() for row in rows]).int(),
+        lengths=torch.tensor(
+            [len(row) for rows in bags.values() for row in rows], device=device()
+        ).int(),
         **variable,
     )
 
@@ -186,12 +205,12 @@ def _local_shards(entry):
 def whole(model, suffix):
     """Gather the state-dict entry whose key ends in `suffix`. Every rank must call this."""
     entry = _state_entry(model, suffix)
-    full = torch.zeros(entry.size(), dtype=entry.dtype)
+    full = torch.zeros(entry.size(), dtype=entry.dtype, device=device())
     for tensor, slices in _local_shards(entry):
         full[slices] = tensor.detach()
     if isinstance(entry, ShardedTensor):
         dist.all_reduce(full)
-    return full
+    return full.cpu()
 
 
 def overwrite(model, table, values):

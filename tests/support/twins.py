@@ -14,11 +14,11 @@ from recpatch import patches
 from recpatch.patches.internal.tables import table_modules
 from tests.support.oracle import assert_matches, plain_lookup, probe_loss
 from tests.support.tables import (
-    CPU,
     RATE,
     DistributedModelParallel,
     Lookup,
     collection,
+    device,
     jagged,
     overwrite,
     plan_for,
@@ -95,7 +95,7 @@ class Twins:
         module = self.unsharded()
         for name in self.freezable:
             _weight_of(module, name).requires_grad_(False)
-        model = DistributedModelParallel(Model(module), device=CPU, **self.planned(module))
+        model = DistributedModelParallel(Model(module), device=device(), **self.planned(module))
         for name in self.freezable:
             _weight_of(model.module.tables, name).requires_grad_(name not in self.frozen)
         return model
@@ -112,7 +112,7 @@ class Twins:
     @property
     def pipeline(self):
         if self._pipeline is None:
-            self._pipeline = TrainPipelineSparseDist(self.model, self.optimizer, CPU)
+            self._pipeline = TrainPipelineSparseDist(self.model, self.optimizer, device())
         return self._pipeline
 
     def _admit_ids(self):

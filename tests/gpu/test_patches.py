@@ -1,0 +1,39 @@
+"""Each patch's example gives on the device the value in its record, which is that of a CPU."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import tests.patches
+from recpatch import patches
+from recpatch.patches._registry import catalogue
+from tests.support.devices import on_device, skip_without_tables
+from tests.support.proofs import EXAMPLES
+
+# These examples serve a quantized model on a CPU, or shard nothing.
+ON_A_CPU_ONLY = {
+    *("quantized_variable_batches", "quantized_weights", "quantized_zch_routing"),
+    *("warn_quantized_positions", "warn_zch_shared_features"),
+    *("row_wise_planning", "warn_zch_module_order", "zch_sorting"),
+}
+
+
+@pytest.fixture(scope="module")
+def examples():
+    for file in Path(tests.patches.__file__).parent.glob("test_*.py"):
+        import_module(f"tests.patches.{file.stem}")
+    return EXAMPLES
+
+
+@pytest.mark.parametrize("name", [name for name in catalogue() if name not in ON_A_CPU_ONLY])
+def test_the_example_gives_the_recorded_value(name, examples):
+    ranks, example = examples[name]
+
+    def run():
+        patches.apply(enable=[name])
+        value = example()
+        return value if isinstance(value, str) else f"{value:.3g}"
+
+    skip_without_tables()
+    assert on_device(run, ranks=ranks).results[0] == catalogue()[name].right
