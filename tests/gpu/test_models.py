@@ -14,7 +14,7 @@ UNSPLIT = ["model.tensor_parallel=false"]
 
 # The functions in which the host waits for the GPU, by cause. docs/limits.md has the same causes.
 SIZES = {"distributed/rank_group.py:RankGroup.all_gather_ints"}
-LENGTHS = {"models/jagged.py:LengthGroups.__init__"}
+LENGTHS = {"models/jagged.py:LengthGroups._group_by_length"}
 IN_BATCH = {*SIZES, "tasks/retrieval.py:InBatchHead.training_loss"}
 MICRO_BATCHES = {"data/batch.py:Batch.micro_batch"}
 ROUTING = {

@@ -260,7 +260,7 @@ def _index_waits(index, fills):
 
 
 def _make_it_the_ranks_device(patch):
-    patch.setattr(world, "_select_device", lambda: GPU)
+    patch.setattr(world, "_select_device", lambda local_rank: GPU)
     describe = ShardMetadata.__init__
 
     def describe_on_host(self, shard_offsets, shard_sizes, placement=None):
