@@ -30,7 +30,8 @@ test-fast: setup
 	$(PYTEST) --fast
 
 test-gpu: setup
-	RECPATCH_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu tests/sharding/test_gpu_options.py
+	RECPATCH_TEST_DEVICE=cuda $(BIN)/python -m pytest -ra tests/gpu \
+		tests/sharding/test_gpu_options.py tests/distributed/test_on_gpus.py
 	$(BIN)/python -m benchmarks.host_work
 
 soak: setup

@@ -8,33 +8,24 @@ import torch
 import torch.distributed as dist
 
 import recpatch
-from recpatch.install.machine import has_nvidia_driver
+from tests.support.devices import need_real_gpus
+from tests.support.ranks import environment_with_gpus
 from tests.support.runs import command
-
-# The tests hide the GPUs from their own process, which forks.
-VISIBLE = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-pytestmark = pytest.mark.skipif(not has_nvidia_driver(), reason="it takes a GPU")
-
-
-def need_gpus(count):
-    script = "import torch; print(torch.cuda.device_count())"
-    if int(command("python", "-c", script, env=VISIBLE).stdout) < count:
-        pytest.skip(f"it takes {count} GPUs")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_doctor_runs_the_kernels_and_nccl(ranks):
-    need_gpus(ranks)
-    done = command("recpatch", "doctor", "--nproc", ranks, env=VISIBLE)
+    need_real_gpus(ranks)
+    done = command("recpatch", "doctor", "--nproc", ranks, env=environment_with_gpus())
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"are right on cuda:{ranks - 1}" in done.stdout
     assert "The collectives of NCCL work" in done.stdout
 
 
 def test_the_library_under_nccl_beside_a_group_of_one_rank(tmp_path):
-    need_gpus(2)
+    need_real_gpus(2)
     torchrun = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    done = command(*torchrun, __file__, tmp_path / "saved", env=VISIBLE)
+    done = command(*torchrun, __file__, tmp_path / "saved", env=environment_with_gpus())
     assert done.returncode == 0, done.stderr
 
 

@@ -4,8 +4,10 @@ import pytest
 
 import recpatch
 from recpatch.config.loader import load_config
+from recpatch.data.batch import Batch
 from recpatch.models import configs
 from tests.support.devices import KIND, on_device, skip_without_tables
+from tests.support.fast_forks import patch_for_this_call
 from tests.support.overrides import MODELS, SEQUENCE_MODELS
 from tests.support.runs import Run, train
 
@@ -44,6 +46,7 @@ CASES = {
             "model={type: dcnv2, embedding_dim: 8, hidden: [8], dropout: 0.2, batch_norm: true}",
             "features.user={type: id, weights: timestamp, pooling: mean}",
             "sharding={user: row_wise, item: column_wise, tags: data_parallel}",
+            "train.sparse_optimizer={type: adagrad}",
             *("train.embedding_l2=0.001", "train.average_weights=0.5", "train.clip_grad_norm=1"),
         ],
         set(),
@@ -54,6 +57,7 @@ CASES = {
     "ple": (MODELS["ple"], set()),
     "tensor-parallel": ([*MODELS["deepfm"], "model.dropout=0.2", "model.batch_norm=true"], SIZES),
     "expert-parallel": (MODELS["mmoe"], ROUTING | SIZES),
+    "compiled": (["train.compile=true", "model.dropout=0.2", "model.batch_norm=true"], set()),
     "micro-batches": (["train.micro_batch_size=11"], MICRO_BATCHES),
     "din-encoder": (SEQUENCE_MODELS["din-encoder"], LENGTHS),
     "two_tower": (MODELS["two_tower"], IN_BATCH),
@@ -76,7 +80,7 @@ def test_the_losses_are_a_cpus_and_a_step_waits_only_where_listed(shop, case):
     overrides, listed = CASES[case]
     overrides = [*overrides, *SHORT]
     waits = on_device(recpatch.train, shop, overrides).waits
-    expected = train(shop, *overrides, ranks=2, name="cpu")
+    expected = train(shop, *overrides, "train.compile=false", name="cpu")
     assert Run(shop["output_dir"]).losses == pytest.approx(expected.losses, abs=1e-4)
 
     waits = {name.removeprefix("recpatch/") for name in waits} - ONCE
@@ -85,3 +89,20 @@ def test_the_losses_are_a_cpus_and_a_step_waits_only_where_listed(shop, case):
     # One real GPU exchanges nothing, and torch's sync debug mode does not see every wait.
     if KIND == "pretend":
         assert listed - waits == set()
+
+
+@pytest.mark.skipif(KIND == "cpu", reason="a CPU pins nothing")
+def test_batches_come_to_the_device_from_pinned_memory(shop):
+    def run():
+        are_pinned, move = set(), Batch.to
+
+        def recording_move(batch, device, non_blocking):
+            # An empty tensor has no memory to pin.
+            batch.map_tensors(lambda each: are_pinned.add(each.is_pinned() or not each.numel()))
+            return move(batch, device, non_blocking)
+
+        patch_for_this_call(Batch, "to", recording_move)
+        recpatch.train(shop, [*MODELS["sasrec"], *SHORT])
+        return are_pinned
+
+    assert on_device(run, ranks=1).results == [{True}]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import recpatch
+from recpatch.data.loader import BatchLoader
 from recpatch.distributed import groups
 from recpatch.tasks.objective import Objective
 from tests.support.devices import KIND, on_device, recording_waits
@@ -34,6 +35,10 @@ def wrong_hook(gpu, host):
     (gpu * 2).sum().backward()
 
 
+def wrong_batch(gpu, host):
+    list(BatchLoader(lambda step: gpu.numpy(), range(1)).made_ahead(lambda batch: batch))
+
+
 FAULTS = {
     "sum": (lambda gpu, host: gpu[1:] * 2 + host[1:], "add mixes devices"),
     "list": (lambda gpu, host: torch.cat([gpu, host]), "cat mixes devices"),
@@ -42,6 +47,8 @@ FAULTS = {
     "index": (lambda gpu, host: host[gpu.long()], "an index on the GPU into a tensor on the host"),
     "numpy": (lambda gpu, host: gpu.numpy(), "NumPy cannot read"),
     "array": (lambda gpu, host: np.asarray(gpu), "NumPy cannot read"),
+    "pinning": (lambda gpu, host: gpu.pin_memory(), "only a tensor on the host can be pinned"),
+    "thread": (wrong_batch, "NumPy cannot read"),
     "nccl": (lambda gpu, host: dist.all_reduce(host), "over NCCL gets a tensor on the host"),
     "gloo": (
         lambda gpu, host: dist.broadcast(gpu, 0, groups.on_cpu(None)),

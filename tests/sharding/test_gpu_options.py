@@ -1,8 +1,5 @@
 """What is meant for GPUs, as far as a CPU can run it or plan it, and in full on GPUs."""
 
-import os
-import subprocess
-
 import pytest
 import torch
 
@@ -10,14 +7,9 @@ import recpatch
 from recpatch.cli import main
 from recpatch.install.machine import has_nvidia_driver
 from recpatch.parallel import cross_entropy, logits, topk
-from tests.support.devices import skip_without_tables
-from tests.support.ranks import on_ranks
+from tests.support.devices import need_real_gpus
+from tests.support.ranks import environment_with_gpus, on_ranks
 from tests.support.runs import Run, command, train, write_config
-
-
-def count_gpus():
-    listed = subprocess.getoutput("nvidia-smi --list-gpus") if has_nvidia_driver() else ""
-    return listed.count("GPU ")
 
 
 def test_table_row_wise_on_two_machines_gives_one_ranks_losses(shop):
@@ -90,16 +82,14 @@ def test_the_trainer_takes_the_chunks_of_logits_that_suit_its_device(shop, monke
 
 
 def train_on_gpus(shop, tmp_path, *overrides, name="run"):
-    skip_without_tables()
-    visible = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     config = write_config(shop | {"output_dir": str(tmp_path / name)}, tmp_path / "c.yaml")
-    words = "train", config, "--nproc", min(2, count_gpus()), *overrides
-    done = command("recpatch", *words, env=visible)
+    words = "train", config, "--nproc", min(2, need_real_gpus()), *overrides
+    done = command("recpatch", *words, env=environment_with_gpus())
     assert (done.returncode, "(cuda)" in done.stdout) == (0, True), done.stderr
     return Run(str(tmp_path / name))
 
 
-@pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
+@pytest.mark.skipif(not has_nvidia_driver(), reason="it takes a GPU")
 @pytest.mark.parametrize(
     ("override", "tolerance"),
     [
@@ -116,7 +106,7 @@ def test_on_gpus_the_losses_are_those_of_a_cpu(shop, tmp_path, override, toleran
     assert train_on_gpus(shop, tmp_path, override).losses == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
+@pytest.mark.skipif(not has_nvidia_driver(), reason="it takes a GPU")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -130,7 +120,7 @@ def test_on_gpus_a_table_cut_into_columns_gives_a_cpus_losses(shop, tmp_path, ov
     assert train_on_gpus(shop, tmp_path, *overrides).losses == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.skipif(not count_gpus(), reason="it takes a GPU")
+@pytest.mark.skipif(not has_nvidia_driver(), reason="it takes a GPU")
 def test_on_gpus_sparse_adam_depends_on_neither_the_plan_nor_evaluation(shop, tmp_path):
     shop["train"]["sparse_optimizer"] = {"type": "adam"}
     copied = train_on_gpus(shop, tmp_path, "sharding.user=data_parallel", name="copied")

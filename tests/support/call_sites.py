@@ -19,6 +19,7 @@ _PASSING_ON = (
 _LIBRARIES = {
     "/fbgemm_gpu/": "fbgemm",
     "/torchrec/": "torchrec",
+    "/torch/_inductor/": "compiler",
     "/torch/distributed/": "distributed",
     "/torch/nn/parallel/": "distributed",
 }

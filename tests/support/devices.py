@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from recpatch.install.machine import has_nvidia_driver
 from tests.support import tables
 from tests.support.call_sites import caller, function_of, is_in_training_step
 from tests.support.pretend_gpu import GPU, pretend_gpu
@@ -20,6 +21,7 @@ from tests.support.ranks import on_ranks, on_spawned_ranks
 
 KIND = os.environ.get("RECPATCH_TEST_DEVICE", "pretend")
 _DEADLINE_S = 300
+_NO_CUDA_FBGEMM = "TorchRec's tables need the CUDA build of FBGEMM; run `recpatch doctor`"
 
 
 class Machine(NamedTuple):
@@ -53,7 +55,16 @@ def most_ranks():
 
 def skip_without_tables():
     if KIND == "cuda" and not machine().has_cuda_fbgemm:
-        pytest.skip("TorchRec's tables need the CUDA build of FBGEMM; run `recpatch doctor`")
+        pytest.skip(_NO_CUDA_FBGEMM)
+
+
+def need_real_gpus(count=1):
+    """Skip unless TorchRec can train on that many GPUs, and return how many there are."""
+    if not has_nvidia_driver() or machine().gpus < count:
+        pytest.skip("it takes a GPU" if count == 1 else f"it takes {count} GPUs")
+    if not machine().has_cuda_fbgemm:
+        pytest.skip(_NO_CUDA_FBGEMM)
+    return machine().gpus
 
 
 def on_device(function, *args, ranks=None, uses_it=True):

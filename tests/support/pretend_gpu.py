@@ -3,15 +3,17 @@
 The device `cpu:0` stands for the GPU, and plain `cpu` for the host. A tensor is on the GPU if its
 storage is marked, so views follow. The values, gloo and FBGEMM's CPU kernels are real.
 
-Only the calls of this repository's code are judged, on the thread that entered `pretend_gpu`. It
-sees no stream, no CUDA kernel and no branch on `device.type == "cuda"`. Of a backward pass it sees
-our own autograd functions and gradient hooks.
+Only the calls of this repository's code are judged, on the thread that entered `pretend_gpu` and on
+the one that makes batches. It sees no stream and no CUDA kernel, and takes no branch on
+`device.type == "cuda"` but the one that pins a batch. Of a backward pass it sees our own autograd
+functions and gradient hooks. What would be compiled runs as Python.
 """
 
 import inspect
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +22,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.distributed._shard.metadata import ShardMetadata
 from torch.overrides import TorchFunctionMode
 
+from recpatch.data.loader import BatchLoader
 from recpatch.distributed import groups, world
+from recpatch.sharding import pipeline
 from recpatch.sharding.network import PipelinedBatch
 from tests.support.call_sites import caller, file_of, function_of, is_in_training_step
 
@@ -59,6 +63,8 @@ def pretend_gpu():
         _make_it_the_ranks_device(patch)
         _pretend_nccl(patch, gpu)
         _follow_backward_passes(patch, gpu)
+        _follow_batches(patch, gpu)
+        patch.setattr(torch, "compile", _left_to_python)
         with gpu:
             yield gpu
     if gpu.faults:
@@ -88,6 +94,10 @@ class PretendGpu(TorchFunctionMode):
         is_collective = getattr(function, "__module__", "") == dist.distributed_c10d.__name__
         if name == "__set__" or is_collective:
             return function(*args, **kwargs)
+        if name == "is_pinned":
+            return getattr(args[0].untyped_storage(), "is_pretend_pinned", False)
+        if name == "pin_memory":
+            return self._pin(args[0])
         if name in ("to", "cpu", "type_as") and _is_plain(args[0]):
             return self._move(name, function, args, kwargs)
 
@@ -130,6 +140,14 @@ class PretendGpu(TorchFunctionMode):
     def _record_wait(self, frame):
         if is_in_training_step(frame):
             self.waits.add(function_of(frame))
+
+    def _pin(self, tensor):
+        if is_on_gpu(tensor):
+            self.report("only a tensor on the host can be pinned", caller()[1])
+        # torch keeps the strides too, and so refuses an expanded tensor.
+        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        pinned.untyped_storage().is_pretend_pinned = True
+        return pinned.copy_(tensor)
 
     def _move(self, name, function, args, kwargs):
         source, *options = args
@@ -184,11 +202,15 @@ def _is_plain(value):
 
 
 def _tensors(value):
+    if isinstance(value, torch.Tensor):
+        return [value] if _is_plain(value) else []
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if _is_plain(value) else []
+    found = []
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            found += _tensors(item)
+    return found
 
 
 def _read_attribute(getter, tensor):
@@ -276,6 +298,36 @@ def _make_it_the_ranks_device(patch):
         "to",
         lambda self, device, non_blocking: PipelinedBatch(self.batch.to(device, non_blocking)),
     )
+
+
+def _follow_batches(patch, gpu):
+    """Watch the thread that makes batches, and have them pinned as for a GPU."""
+    made_ahead, pinned = BatchLoader.made_ahead, pipeline._pinned
+
+    def watched(function, argument):
+        with gpu:  # A mode holds only on the thread that enters it.
+            return function(argument)
+
+    def watched_made_ahead(self, finish):
+        self.make_batch = partial(watched, self.make_batch)
+        return made_ahead(self, partial(watched, finish))
+
+    def pinned_as_for_cuda(batch, device):
+        return pinned(batch, torch.device("cuda") if device == GPU else device)
+
+    patch.setattr(BatchLoader, "made_ahead", watched_made_ahead)
+    patch.setattr(torch.cuda, "device", nullcontext)
+    patch.setattr(pipeline, "_pinned", pinned_as_for_cuda)
+
+
+def _left_to_python(function, **options):
+    """Dynamo would trace this mode. Take the branches that it takes, without a compiler."""
+
+    def call(*args):
+        with mock.patch("torch.compiler.is_compiling", return_value=True):
+            return function(*args)
+
+    return call
 
 
 def _pretend_nccl(patch, gpu):

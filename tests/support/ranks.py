@@ -72,12 +72,18 @@ def on_ranks(count, function, *args, deadline_s=60, local_size=None):
 
 def on_spawned_ranks(count, function, *args, backend="gloo", deadline_s=60):
     """Like `on_ranks`, on new Pythons that see the GPUs. CUDA does not survive a fork."""
-    with mock.patch.dict(os.environ):
-        del os.environ["CUDA_VISIBLE_DEVICES"]
-        if "RECPATCH_TEST_GPUS" in os.environ:
-            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RECPATCH_TEST_GPUS"]
+    with mock.patch.dict(os.environ, environment_with_gpus(), clear=True):
         call = cloudpickle.dumps(partial(function, *args))
         return _on_shared_ranks(call, deadline_s, count, count, "spawn", backend)
+
+
+def environment_with_gpus():
+    """Return the variables for a new process that sees the GPUs that the user has chosen."""
+    variables = dict(os.environ)
+    del variables["CUDA_VISIBLE_DEVICES"]
+    if "RECPATCH_TEST_GPUS" in variables:
+        variables["CUDA_VISIBLE_DEVICES"] = variables["RECPATCH_TEST_GPUS"]
+    return variables
 
 
 def _on_shared_ranks(call, deadline_s, count, local_size, *how):
