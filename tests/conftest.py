@@ -60,6 +60,19 @@ def _no_charts(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _tiny_tables_are_sharded(request):
+    """The tables here stand for large ones, so the planner must not simply copy them to each rank.
+
+    Commands in a process of their own keep the default.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if _uses_ranks() and not os.environ.get("RECPATCH_TEST_REPLICAS"):
+            if not request.module.__name__.endswith("test_small_tables"):
+                patch.setattr("recpatch.sharding.planner.MAX_REPLICATED_VALUES", 0)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _ranks_of_the_file(request):
     with _sharing_ranks(not request.node.get_closest_marker("new_ranks")):
         yield

@@ -46,6 +46,8 @@ _MAX_PLANNED_ROWS = 2**60
 _WIDE_TABLE = 4096
 # FBGEMM's CUDA kernels are compiled for no wider shard.
 _MAX_GPU_COLUMNS = 2048
+# A step updates all of a replica, so only tiny tables gain from being one.
+MAX_REPLICATED_VALUES = 2**18
 
 
 class _BagSharder(EmbeddingBagCollectionSharder):
@@ -149,6 +151,9 @@ def make_plan(
             table.name: _constraints(config, table, topology, is_small=size < small_table_bytes)
             for table, size in zip(tables, sizes, strict=True)
         }
+        if _replicas_are_quicker(config, tables, topology):
+            for of_table in constraints.values():
+                of_table.sharding_types = ["data_parallel"]
         enumerator = _Enumerator(config, tables, topology, constraints, rows)
         return _search(model, sharders, _with_memory(topology, free), enumerator)
 
@@ -167,6 +172,16 @@ def make_plan(
         raise error
     _sort_equal_tables_by_rank(tables, plan)
     return plan
+
+
+def _replicas_are_quicker(config: Config, tables: list[TableSpec], topology: Topology) -> bool:
+    """On CPUs, an all-reduce of tiny tables costs less than the many all-to-alls of sharding."""
+    if topology.compute_device == "cuda" or topology.world_size == 1 or config.sharding:
+        return False
+    features = [table.config for table in tables]
+    if any(f.zch_options or f.host_cache or f.dtype == "fp16" for f in features):
+        return False
+    return sum(table.rows * table.padded_width for table in tables) <= MAX_REPLICATED_VALUES
 
 
 def _with_free_choice(config: Config, tables: list[TableSpec]) -> Config:
