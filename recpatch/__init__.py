@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recpatch.distributed.gather_metrics import gather_metrics
     from recpatch.distributed.strings import broadcast_string, gather_strings
     from recpatch.errors import UserError
+    from recpatch.inference.functions import compare, evaluate, export, predict
     from recpatch.model_parallel.accumulation import no_sync
     from recpatch.model_parallel.even_batches import even_batches
     from recpatch.model_parallel.wrapper import DistributedModelParallel
@@ -31,7 +32,10 @@ __all__ = [
     "UserError",
     "ZchCollection",
     "broadcast_string",
+    "compare",
+    "evaluate",
     "even_batches",
+    "export",
     "gather_metrics",
     "gather_strings",
     "load",
@@ -39,6 +43,7 @@ __all__ = [
     "no_sync",
     "parallel",
     "patches",
+    "predict",
     "save_checkpoint",
     "train",
     "verify",
@@ -52,12 +57,16 @@ _MODULE_OF = {
     "UserError": "errors",
     "ZchCollection": "model_parallel.zch.collection",
     "broadcast_string": "distributed.strings",
+    "compare": "inference.functions",
+    "evaluate": "inference.functions",
     "even_batches": "model_parallel.even_batches",
+    "export": "inference.functions",
     "gather_metrics": "distributed.gather_metrics",
     "gather_strings": "distributed.strings",
     "load": "bundle.api",
     "load_checkpoint": "checkpoint.api",
     "no_sync": "model_parallel.accumulation",
+    "predict": "inference.functions",
     "save_checkpoint": "checkpoint.api",
     "train": "training.api",
     "verify": "verification.api",

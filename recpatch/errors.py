@@ -18,15 +18,17 @@ class BrokenInstallation(UserError, ImportError):
     """torch or TorchRec cannot be imported."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], in_use: Iterable[str] = ()) -> str:
     """Return a hint to end a message about an unknown `name`.
 
-    The hint is the closest of the `known` names, or a list of them if none is close.
+    The hint is the closest of the `known` names, or a list of them if none is close. A name
+    that is `in_use` stands for something else already, so it is never the closest.
     """
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     if not by_lowercase:
         return "there are none to choose from"
-    closest = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
+    free = by_lowercase.keys() - {taken.lower() for taken in in_use}
+    closest = get_close_matches(name.lower(), free, n=1, cutoff=0.5)
     if closest:
         return f"did you mean {by_lowercase[closest[0]]!r}?"
 

@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 import recpatch
 from recpatch.datasets.synthetic import write_demo
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_new_ranks, on_ranks
 from tests.support.runs import ROOT, Run, command
 
 
@@ -58,3 +59,41 @@ def test_two_stages_retrieve_and_rank(tmp_path):
     tested = Run(tmp_path / "out/retriever/run").result["test"]["next"]["hr@10"]
     assert alone == pytest.approx(tested, abs=1e-4)
     assert both > 2 * 10 / 150  # Twice what ten random ones of the 150 items would hit.
+
+
+def test_optuna_prunes_a_trial_and_finds_the_best_run(shop_data, tmp_path):
+    def tune():
+        from examples.tune_with_optuna import tune
+
+        settings = [f"data.root={shop_data}", "train.max_steps=12", "train.eval_every=4"]
+        study = tune(ROOT / "configs/demo.yaml", tmp_path, 6, settings)
+        return [trial.state.name for trial in study.trials], study.best_trial.number
+
+    ((states, best),) = on_ranks(0, tune, deadline_s=300)
+    assert set(states) == {"COMPLETE", "PRUNED"}
+    losses = {}
+    for number, state in enumerate(states):
+        folder = tmp_path / f"trial-{number}"
+        assert (folder / "result.json").exists() == (state == "COMPLETE")
+        if state == "COMPLETE":
+            losses[number] = min(r["loss"] for r in Run(folder).records("eval"))
+    assert best == min(losses, key=losses.get)
+
+
+def test_mlflow_gets_the_metrics_and_the_report(shop_data, tmp_path):
+    def log():
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path}/mlflow.db"
+        os.chdir(tmp_path)
+        import mlflow
+
+        from examples.log_to_mlflow import train_and_log
+
+        settings = [f"data.root={shop_data}", "train.max_steps=4"]
+        run_id = train_and_log(ROOT / "configs/demo.yaml", tmp_path / "run", settings)
+        client = mlflow.MlflowClient()
+        return client.get_run(run_id).data.metrics, [a.path for a in client.list_artifacts(run_id)]
+
+    ((metrics, artifacts),) = on_new_ranks(0, log, deadline_s=300)
+    assert metrics["test/clicked/auc"] == Run(tmp_path / "run").result["test"]["clicked"]["auc"]
+    assert "report.html" in artifacts

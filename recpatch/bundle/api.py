@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from recpatch.bundle.input_conversion import InputConverter, as_ids
+from recpatch.bundle.input_conversion import InputConverter
 from recpatch.bundle.loading import read_bundle
 from recpatch.bundle.onnx_graph import onnx_feeds
 from recpatch.bundle.scorer import Scorer
@@ -19,6 +19,7 @@ from recpatch.bundle.user_events import UserEvents
 from recpatch.data.collate import collate
 from recpatch.data.features.item_options import ItemOptions, read_ids
 from recpatch.data.rows import Rows
+from recpatch.data.io.python_values import as_ids, as_item_lists
 from recpatch.errors import UserError
 from recpatch.tasks.predictions import PredictionColumns
 
@@ -172,11 +173,7 @@ class Bundle:
         return onnx_feeds(self._scorer, collate(config, rows, len(rows), len(rows), training=False))
 
     def _options(self, **lists: Any) -> ItemOptions | None:
-        given = {
-            name: value if isinstance(value, str) else as_ids(name, value)
-            for name, value in lists.items()
-            if value is not None
-        }
+        given = as_item_lists(**lists)
         return ItemOptions(self._scorer.encoder, **given) if given else None
 
     def _encode(self, table: Any, options: ItemOptions | None = None) -> Rows:

@@ -1,30 +1,26 @@
 """Convert the table that a caller passes to `predict` into Arrow columns."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
 from recpatch.config.root import Config
 from recpatch.data.columns.decimal_marks import normalize_numbers
-from recpatch.data.columns.missing import MISSING_OBJECT_NAMES
 from recpatch.data.columns.validation import is_text
 from recpatch.data.features.inference_encoder import InferenceEncoder, nulled
 from recpatch.data.features.item_options import ItemOptions
-from recpatch.data.io.base import folded, plain
+from recpatch.data.io.base import folded
 from recpatch.data.io.chunk import Chunk
+from recpatch.data.io.python_values import as_array, check_is_column, holds_objects
 from recpatch.data.io.source import wanted_columns
 from recpatch.errors import UserError, suggest
 
 # What messages call the input.
 _INPUT_NAME = "the table"
-_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 # From `as_chunk` up to the code that called the bundle's public method.
 _CALLER_STACK_LEVEL = 4
 
@@ -80,7 +76,8 @@ class InputConverter:
         present, absent = encoder.columns(lambda column: find_name(column) is not None, options)
         for column in absent:
             if not are_row_keys or (options and column in options.columns):
-                hint = suggest(column, map(str, input_names))
+                in_use = (str(find_name(known)) for known in present)
+                hint = suggest(column, map(str, input_names), in_use)
                 raise UserError(f"{_INPUT_NAME} has no column {column!r}; {hint}")
         known_keys = set(map(find_name, (*encoder.known_columns, *present)))
         unknown_keys = [str(key) for key in input_names if key not in known_keys]
@@ -95,35 +92,14 @@ class InputConverter:
         return {column: find_name(column) for column in present}, absent, spelling_warnings
 
     def _as_array(self, column: str, values: Any) -> pa.Array:
-        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
-            raise UserError(f"column {column!r} is no list of values; for one row, pass [{{...}}]")
+        check_is_column(column, values)
         missing_words = self._missing_words.get(column) or self._encoder.missing_words(column)
-        if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-            array = _from_objects(column, values, missing_words)
-        else:
-            array = nulled(plain(_from_typed_array(values)), missing_words)
+        array = as_array(column, values, missing_words)
+        if not holds_objects(values):
+            array = nulled(array, missing_words)
         if self._decimal_mark and column in self._numeric_columns and is_text(array):
             return normalize_numbers(array, self._decimal_mark)
         return array
-
-
-def as_ids(name: str, ids: Any) -> pa.Array:
-    """Convert an argument that lists raw ids."""
-    if hasattr(ids, "columns"):
-        raise UserError(f"{name} takes a list of ids, not a table; pass one of its columns")
-    is_flat = getattr(ids, "ndim", 1) == 1
-    if isinstance(ids, str | bytes | Mapping) or not (is_flat and hasattr(ids, "__len__")):
-        raise UserError(f"{name} takes a list of ids, not {ids!r:.60}")
-    try:
-        if isinstance(ids, list | tuple | Set) or str(getattr(ids, "dtype", "")) == "object":
-            array = _from_objects(name, ids, missing_words=frozenset())
-        else:
-            array = plain(_from_typed_array(ids))
-    except (pa.ArrowException, UnicodeError) as error:
-        raise UserError(f"{name} holds an id that cannot be read: {error}") from None
-    if pa.types.is_nested(array.type):
-        raise UserError(f"{name} takes one list for all rows; for a list a row, name a column")
-    return array
 
 
 def _column_names(table: Any) -> tuple[Any, ...]:
@@ -177,55 +153,3 @@ def _raise_if_misspelt(absent: list[str], unknown_keys: list[str], has_known_key
             raise UserError(f"no row has the key {column!r}; is {close[0]!r} a misspelling of it?")
         if not has_known_key:
             raise UserError(f"no row has the key {column!r}; {suggest(column, unknown_keys)}")
-
-
-def _from_typed_array(values: Any) -> pa.Array:
-    """Convert an array of Arrow, NumPy, pandas or torch."""
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        if hasattr(values, "numpy"):
-            values = values.numpy()
-        values = pa.array(values, from_pandas=True)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-
-
-def _from_objects(column: str, objects: Any, missing_words: frozenset[str]) -> pa.Array:
-    """Convert Python objects. Mixed types become text, which holds each of them without loss.
-
-    Arrow's own inference would coerce every value to the first one's type or time zone.
-    """
-    values = [_builtin_value(value, missing_words) for value in objects]
-    types = set(map(type, values)) - {type(None)}
-    if not types:
-        return pa.nulls(len(values))
-    if types == {list}:
-        return _from_lists(column, values)
-    if list in types:
-        raise UserError(f"column {column!r} has lists in some rows, and single values in others")
-    if len(types) == 1:
-        (value_type,) = types
-        with suppress(OverflowError, pa.ArrowInvalid):
-            return pa.array(values, _ARROW_TYPES.get(value_type), from_pandas=False)
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
-
-
-def _from_lists(column: str, rows: list[list[Any] | None]) -> pa.Array:
-    items = [item for row in rows if row is not None for item in row]
-    offsets = [0, *accumulate(0 if row is None else len(row) for row in rows)]
-    is_null = pa.array([row is None for row in rows])
-    values = _from_objects(column, items, missing_words=frozenset())
-    return pa.ListArray.from_arrays(offsets, values, mask=is_null)
-
-
-def _builtin_value(value: Any, missing_words: frozenset[str]) -> Any:
-    """Return None for a missing value, text for a time, and Python's own type for the rest."""
-    if isinstance(value, str):
-        return None if value.strip() in missing_words else str(value)
-    if value is None or type(value) is int:
-        return value
-    if str(value) in MISSING_OBJECT_NAMES:
-        return None
-    if isinstance(value, datetime) or type(value).__name__ == "datetime64":
-        return str(value)
-    if hasattr(value, "tolist"):  # A scalar or an array of NumPy or torch.
-        value = value.tolist()
-    return list(value) if isinstance(value, tuple) else value

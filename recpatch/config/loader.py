@@ -29,12 +29,20 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     Raises:
         UserError: It names the file, the line and the key.
     """
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    document, name = _read(source)
-    config = _override_and_check(document, overrides, default_output_dir=f"runs/{name}")
+    config = parse_config(source, overrides)
     _check_references(config)
     return _with_absolute_paths(config)
+
+
+def parse_config(source: ConfigSource, overrides: Iterable[str]) -> Config:
+    """Read and check a config, without looking for the files that it names."""
+    document, name = _read(source)
+    return _override_and_check(document, as_list(overrides), default_output_dir=f"runs/{name}")
+
+
+def as_list(texts: Iterable[str]) -> list[str]:
+    """A caller may give one text where a list of them is expected."""
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def with_overrides(config: Config, overrides: Iterable[str], source: str) -> Config:

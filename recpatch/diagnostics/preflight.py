@@ -24,4 +24,5 @@ def _reject_gpu_options(config: Config) -> None:
     if config.train.all_to_all == "bf16":
         raise config.error(("train", "all_to_all"), "TorchRec has bf16 for GPUs only; use fp16")
     if optimizer.weight_decay:
-        raise config.error((*key, "weight_decay"), "FBGEMM would ignore it on a CPU; remove it")
+        problem = "FBGEMM would ignore it on a CPU; use train.embedding_l2"
+        raise config.error((*key, "weight_decay"), problem)

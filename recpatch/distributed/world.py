@@ -1,6 +1,7 @@
 """Set up this process as a rank: its process groups, its device and its share of the cores."""
 
 import atexit
+import gc
 import os
 import sys
 import time
@@ -109,6 +110,8 @@ def join_world() -> Iterator[World]:
         UserError: If the ranks cannot connect, or cannot all use the same kind of device.
     """
     owns_process_group = not dist.is_initialized()
+    # Each new process group wraps it in one more that puts "[rank0]:" before every line.
+    excepthook = sys.excepthook
     with batch_scheduling():
         by_rank = _init_process_group() if owns_process_group else _places_in_callers_group()
         with explaining_gloo_errors():
@@ -135,6 +138,19 @@ def join_world() -> Iterator[World]:
             dist.destroy_process_group(None if owns_process_group else control)
         if owns_process_group:
             _forget_torchrecs_groups()
+            sys.excepthook = excepthook
+
+
+@contextmanager
+def library_call() -> Iterator[World]:
+    """Like `join_world`, in a process that goes on afterwards. Frees the block's models."""
+    # A sharded model is a reference cycle, and Python rarely looks for those among old objects.
+    gc.collect()  # An earlier call's exception may have held on to its model.
+    try:
+        with join_world() as world:
+            yield world
+    finally:
+        gc.collect()
 
 
 def _pause_for_gloo_threads() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recpatch import patches
-from recpatch.config.loader import ConfigSource, config_from_json, config_to_json, load_config
+from recpatch.config.loader import ConfigSource, config_from_json, config_to_json
 from recpatch.config.run_defaults import with_defaults
 from recpatch.data.cache.keys import CacheKeys
 from recpatch.data.features.encoder import EncoderWarmStart
@@ -20,11 +20,12 @@ from recpatch.data.prepare.dataset import Dataset, prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.diagnostics.preflight import check_setup
 from recpatch.distributed.strings import all_gather_json, broadcast_string
-from recpatch.distributed.world import World, join_world
+from recpatch.distributed.world import World, library_call
 from recpatch.reporting.console import summarize
 from recpatch.reporting.reporter import OnLog
 from recpatch.runs.checkpoint_manager import CheckpointManager
 from recpatch.runs.data_workers import ranks_as_workers, shared_cache_keys
+from recpatch.runs.input_tables import load_with_tables
 from recpatch.runs.run_folder import locked, read_result_if_unchanged
 from recpatch.runs.trainer_state import TrainerCheckpoint
 from recpatch.sharding.torchrec_setup import torchrec_session
@@ -49,6 +50,7 @@ def train(
 
     Args:
         config: The path of a YAML file, or the same keys as a dict. The first rank's is used.
+            In a dict, a DataFrame or an Arrow table may stand for any data file.
         overrides: Settings such as "train.epochs=3", which replace the config's.
         on_log: Is called on rank 0 with each record of `metrics.jsonl`.
 
@@ -58,7 +60,7 @@ def train(
     Raises:
         UserError: On every rank, for a mistake in the config or the data.
     """
-    with join_world() as world:
+    with library_call() as world:
         return train_in(world, open_source_on_all_ranks(world, config, overrides), on_log)
 
 
@@ -73,7 +75,7 @@ def open_source_on_all_ranks(
     opened, text = None, None
     with world.failures.fail_together():
         if world.rank == reader:
-            opened = open_source(load_config(config_source, overrides))
+            opened = open_source(load_with_tables(config_source, overrides))
             text = config_to_json(opened.config)
     text = broadcast_string(text, reader, world.control)
     with world.failures.fail_together():

@@ -4,6 +4,7 @@ import pytest
 
 from recpatch import UserError
 from recpatch.config.loader import dump_config, load_config
+from recpatch.diagnostics.preflight import check_setup
 
 BASE = """\
 data:
@@ -138,6 +139,27 @@ def test_a_mistake_names_the_file_the_line_and_the_remedy(text, message):
 def test_an_option_that_the_kernel_would_ignore_is_refused_by_name(optimizer, option):
     with pytest.raises(UserError, match=f"{optimizer} would ignore {option.split(':')[0]}"):
         load(BASE + f"train: {{sparse_optimizer: {{type: {optimizer}, {option}}}}}")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
+@pytest.mark.parametrize("option", ["eps: 0.1", "weight_decay: 0.1", "betas: [0.9, 0.9]"])
+def test_the_remedy_for_a_refused_option_works_on_a_cpu(optimizer, option):
+    def problem(train):
+        try:
+            check_setup(load(BASE + f"train: {{{train}}}"), "cpu")
+        except UserError as error:
+            return str(error)
+        return None
+
+    remedy = (problem(f"sparse_optimizer: {{type: {optimizer}, {option}}}") or "").split("; ")[-1]
+    if remedy.startswith("it works with"):
+        for other in remedy.removeprefix("it works with ").split(" or "):
+            assert problem(f"sparse_optimizer: {{type: {other}, {option}}}") is None
+    if option.startswith("weight_decay"):
+        assert "train.embedding_l2" in remedy
+        assert problem(f"sparse_optimizer: {{type: {optimizer}}}, embedding_l2: 0.1") is None
+    if option.startswith("betas"):
+        assert "needs a GPU" in remedy
 
 
 def test_a_child_merges_into_its_parent_and_null_takes_a_key_away(folder):

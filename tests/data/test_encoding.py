@@ -134,6 +134,10 @@ def test_an_id_is_the_same_as_an_integer_as_text_and_as_a_float():
             ROWS.replace("user", "users"),
             "features.user.column: .*has no column 'user'; did you mean 'users'",
         ),
+        (
+            ROWS.replace("tags", "z"),  # "age" is the most like it, but is another feature's.
+            "features.tags.column: .*has no column 'tags'; choose from user, z, age, y",
+        ),
         (ROWS + '\n"c\nd",x,old,1\n', "rows.csv, line 6, column 'age': 'old' is not a number"),
         (ROWS + "c,x,inf,1\n", "rows.csv, line 5, column 'age': 'inf' is infinite"),
         (ROWS + "c,x,1,4.5\n", "line 5, column 'y': '4.5' is not a binary label.*at_least"),

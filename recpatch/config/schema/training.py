@@ -26,6 +26,8 @@ class _Optimizer(Section):
     DEFAULTS: ClassVar[dict[str, dict[str, Any]]]
     # The library that implements these optimizers.
     LIBRARY: ClassVar[str]
+    # What to advise for an option, where naming the types that take it would mislead.
+    REMEDIES: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -39,6 +41,7 @@ class _Optimizer(Section):
             if option != "type" and option in cls.model_fields and option not in cls.DEFAULTS[kind]:
                 others = [name for name, options in cls.DEFAULTS.items() if option in options]
                 remedy = f"it works with {' or '.join(others)}" if others else "remove it"
+                remedy = cls.REMEDIES.get(option, remedy)
                 problem = f"{cls.LIBRARY}'s {kind} would ignore {option}; {remedy}"
                 raise ConfigKeyError((option,), problem)
         return {**cls.DEFAULTS[kind], **values}
@@ -76,6 +79,11 @@ class SparseOptimizer(_Optimizer):
         "rowwise_adagrad": {"lr": 0.05, "eps": None, "weight_decay": 0.0},
         "adam": {"lr": 0.01, "eps": 1e-8, "betas": [0.9, 0.999], "weight_decay": 0.0},
         "sgd": {"lr": 1.0},
+    }
+    REMEDIES: ClassVar = {
+        "weight_decay": "use train.embedding_l2, which works with every optimizer and device",
+        "betas": "remove it, since only adam takes it, and adam needs a GPU",
+        "eps": "it works with adagrad or rowwise_adagrad",
     }
 
     type: Literal["adagrad", "rowwise_adagrad", "adam", "sgd"] = Field(

@@ -42,9 +42,20 @@ def require_columns(
         matches = file.matches(name)
         if not matches:
             other_columns = [column for column in elsewhere if column != name]
-            hint = suggest(name, [*file.column_names(), *other_columns])
+            hint = suggest(name, [*file.column_names(), *other_columns], _in_use(config, key))
             if isinstance(file, CsvFile) and not any(map(file.matches, required)):
                 hint += ". If it has no header, name its columns with the key columns"
             raise config.error(key, f"{file.name} has no column {name!r}; {hint}")
         if len(matches) > 1:
             raise UserError(f"{file.name} has more than one column {name!r}")
+
+
+def _in_use(config: Config, key: KeyPath) -> list[str]:
+    """Return the columns that `key` hardly means, since features and tasks read them already.
+
+    Any other key, such as `group_by` or a join's, often names a feature's column.
+    """
+    if key[0] not in ("features", "tasks") or key[-1] != "column":
+        return []
+    readers = (*config.features.values(), *config.tasks.values())
+    return [use.name for reader in readers for use in reader.used_columns() if use.key == "column"]

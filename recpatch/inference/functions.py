@@ -1,0 +1,217 @@
+"""`evaluate`, `compare`, `predict` and `export`: the commands of those names, for Python.
+
+Under torchrun, every rank must call them, with the same arguments.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+import torch.distributed as dist
+from xxhash import xxh3_64_hexdigest
+
+from recpatch.config.loader import as_list
+from recpatch.data.features.item_options import ItemOptions
+from recpatch.data.io.python_values import as_item_lists, as_parquet
+from recpatch.distributed.strings import all_gather_json
+from recpatch.distributed.world import World, library_call
+from recpatch.errors import UserError
+from recpatch.inference.api import compare_in, evaluate_in, predict_in, use_current_items
+from recpatch.reporting.comparison_tables import comparison_json, format_comparison
+from recpatch.reporting.evaluation_tables import format_evaluation, format_export
+from recpatch.runs.trained_run import TrainedRun
+
+Folder = str | os.PathLike[str]
+
+
+def evaluate(
+    run: Folder,
+    data: Any = None,
+    *,
+    by: Iterable[str] = (),
+    importance: bool = False,
+    details: bool = False,
+    overrides: Iterable[str] = (),
+) -> dict[str, Any]:
+    """Evaluate a trained run, and print what `recpatch eval` prints.
+
+    Args:
+        run: The run's folder.
+        data: Rows with labels: a path, a DataFrame, an Arrow table, a list of dicts or a dict of
+            lists. By default the run's test set, or else its eval set.
+        by: Columns whose values each get metrics of their own.
+        importance: Whether to measure what each feature is worth, by permuting it.
+        details: Whether to return all that `recpatch eval --output` writes, with the baselines,
+            the segments, the importance and the drift.
+        overrides: Settings such as "data.on_bad_row=skip", as for the command's `--set`.
+
+    Returns:
+        `rows` and each task's metrics, as `result.json` has them under "test".
+
+    Raises:
+        UserError: For a mistake in the arguments or the data.
+    """
+    with library_call() as world, _as_path(data, world) as path:
+        trained = _open(run, overrides, world)
+        result = evaluate_in(world, trained, path, None, by=as_list(by), importance=importance)
+        if world.rank == 0:
+            print(format_evaluation(result), flush=True)
+    if details:
+        return result
+    metrics = next(result[name] for name in ("data", "test", "eval") if name in result)
+    return {key: metrics[key] for key in ("rows", *trained.config.tasks)}
+
+
+def compare(
+    run_a: Folder,
+    run_b: Folder,
+    data: Any = None,
+    *,
+    by: Iterable[str] = (),
+    overrides: Iterable[str] = (),
+) -> dict[str, Any]:
+    """Score two runs on the same rows, and print what `recpatch compare` prints.
+
+    Args:
+        run_a: The folder of the run to compare with.
+        run_b: The folder of the other run.
+        data: Rows with labels, in any form that `evaluate` takes. By default the runs' test set.
+        by: Columns whose values each get a comparison of their own.
+        overrides: Settings for both runs, as for the command's `--set`.
+
+    Returns:
+        By task and metric: `a`, `b`, their `difference` (B less A), and its 95% interval from
+        `low` to `high`. With `by`, each also has its `segments`.
+
+    Raises:
+        UserError: For a mistake in the arguments or the data, or if the runs share no task.
+    """
+    by = as_list(by)
+    overrides = as_list(overrides)
+    with library_call() as world, _as_path(data, world) as path:
+        runs = _open(run_a, overrides, world), _open(run_b, overrides, world)
+        result = compare_in(world, *runs, path, by=by)
+        if world.rank == 0:
+            print(format_comparison(result), flush=True)
+    return comparison_json(result, by)
+
+
+def predict(
+    run: Folder,
+    data: Any,
+    *,
+    k: int | None = None,
+    keep: Iterable[str] = (),
+    exclude: Any = None,
+    candidates: Any = None,
+    recent: Any = None,
+    items: Any = None,
+    overrides: Iterable[str] = (),
+) -> pa.Table:
+    """Predict with a trained run. It is loaded anew at each call; a bundle stays loaded.
+
+    Args:
+        run: The run's folder.
+        data: Rows in any form that `evaluate` takes. They need no labels.
+        k: For retrieval, the number of items for each row. By default the task's largest.
+        keep: Columns of `data` to put in front of the predictions.
+        exclude: Items not to recommend: a list of raw ids for all rows, or the name of a column
+            with a list for each row.
+        candidates: The only items to recommend, in the same forms.
+        recent: The user's events since training, oldest first, in the same forms.
+        items: For retrieval, the items as they are now, as a path or a table.
+        overrides: Settings such as "data.root=moved", as for the command's `--set`.
+
+    Returns:
+        A row for each row of `data`, in order, with a column named after each task.
+
+    Raises:
+        UserError: For a mistake in the arguments or the data.
+    """
+    with library_call() as world, tempfile.TemporaryDirectory() as scratch:
+        trained = _open_with_items(run, items, overrides, world)
+        with world.failures.fail_together():
+            if data is None:
+                raise UserError("predict needs data")
+            lists = as_item_lists(exclude=exclude, candidates=candidates, recent=recent)
+            options = ItemOptions(trained.encoder, **lists)
+        output = Path(scratch, "predictions.parquet")
+        with _as_path(data, world) as path:
+            assert path is not None
+            predict_in(world, trained, path, output, list(dict.fromkeys(as_list(keep))), k, options)
+        contents = [output.read_bytes() if world.rank == 0 else b""]
+        dist.broadcast_object_list(contents, group=world.control)
+    return pyarrow.parquet.read_table(pa.BufferReader(contents[0]))
+
+
+def export(
+    run: Folder,
+    folder: Folder,
+    *,
+    int8: bool = False,
+    onnx: bool = False,
+    items: Any = None,
+    overrides: Iterable[str] = (),
+) -> None:
+    """Write a trained run's model as a bundle, for `recpatch.load` and `recpatch serve`.
+
+    Args:
+        run: The run's folder.
+        folder: The bundle's folder. An older bundle there is replaced.
+        int8: Whether to quantize the tables, and print what that costs. It takes a single rank.
+        onnx: Whether to add the dense model as `model.onnx`.
+        items: For retrieval, the items as they are now, as a path or a table.
+        overrides: Settings such as "data.root=moved", as for the command's `--set`.
+
+    Raises:
+        UserError: For a mistake in the arguments, or if `folder` holds something else.
+    """
+    from recpatch.inference import bundle_writer
+
+    target = Path(folder).expanduser()
+    with library_call() as world:
+        if int8 and world.size > 1:
+            raise UserError("int8 takes one process, whatever the run was trained on")
+        trained = _open_with_items(run, items, overrides, world)
+        with world.failures.fail_together():
+            if world.rank == 0:
+                measurements = bundle_writer.export(trained, target, world, int8, onnx)
+                print(format_export(target, trained.step, measurements, int8), flush=True)
+
+
+def _open(run: Folder, overrides: Iterable[str], world: World) -> TrainedRun:
+    if not isinstance(run, str | os.PathLike):
+        raise UserError(f"a run is given by its folder, the output_dir, not a {type(run).__name__}")
+    return TrainedRun(Path(run).expanduser(), as_list(overrides), world)
+
+
+def _open_with_items(run: Folder, items: Any, overrides: Iterable[str], world: World) -> TrainedRun:
+    trained = _open(run, overrides, world)
+    with _as_path(items, world, "the table of items") as path:
+        use_current_items(world, trained, path)
+    return trained
+
+
+@contextmanager
+def _as_path(data: Any, world: World, name: str = "the table") -> Iterator[str | None]:
+    """Yield the path of the data. A table becomes a temporary file, which errors call `name`."""
+    if data is None or isinstance(data, str | os.PathLike):
+        yield None if data is None else os.fspath(data)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "table.parquet")
+        with world.failures.fail_together():
+            contents = as_parquet(data)
+            path.write_bytes(contents)
+        if len(set(all_gather_json(xxh3_64_hexdigest(contents), world.control))) > 1:
+            raise UserError(f"{name} differs between the ranks; give each rank all of the rows")
+        try:
+            yield str(path)
+        except UserError as error:
+            error.args = (str(error).replace(str(path), name),)
+            raise

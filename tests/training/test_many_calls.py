@@ -1,0 +1,53 @@
+"""A process that calls the functions again and again keeps nothing of them."""
+
+import gc
+import os
+import sys
+
+import pytest
+import torch
+
+import recpatch
+from tests.support.ranks import on_new_ranks
+from tests.support.recommenders import ITEMS, make_log, recommender
+
+
+class Stop(Exception):
+    pass
+
+
+def stop(record):
+    raise Stop
+
+
+def leftovers():
+    tensors = sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
+    threads, files = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))
+    return {"tensors": tensors, "threads": threads, "files": files, "hook": id(sys.excepthook)}
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("kind", ["ranking", "retrieval"])
+def test_nothing_piles_up(shop, shop_data, tmp_path, ranks, kind):
+    config, rows = shop, shop_data / "events.csv"
+    settings = ["train.max_steps=2", "features.user.zch=500", "sharding.tags=data_parallel"]
+    if kind == "retrieval":
+        config, rows = recommender(tmp_path, make_log(200, range(20), ITEMS)), tmp_path / "log.csv"
+        settings = ["tasks.next.negatives=8"]
+
+    def session():
+        gc.disable()  # Python's own collections come too seldom to count on.
+        hook, found = id(sys.excepthook), []
+        for number in range(3):
+            run = tmp_path / f"run-{number}"
+            with pytest.raises(Stop if not ranks else Exception):
+                recpatch.train(config, [*settings, f"output_dir={run}"], on_log=stop)
+            recpatch.train(config, [*settings, f"output_dir={run}"])
+            found.append(leftovers())
+            recpatch.predict(run, rows)
+        return hook, found, leftovers()
+
+    for hook, (_, second, third), after_predict in on_new_ranks(ranks, session, deadline_s=200):
+        assert second == third == after_predict
+        assert third["tensors"] < 10  # A model has dozens.
+        assert third["hook"] == hook
