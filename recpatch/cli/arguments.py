@@ -12,6 +12,7 @@ _COMMANDS = {
     "train": commands.train,
     "verify": commands.verify,
     "eval": inference_commands.evaluate,
+    "compare": inference_commands.compare,
     "predict": inference_commands.predict,
     "export": inference_commands.export,
     "vectors": inference_commands.vectors,
@@ -97,9 +98,21 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
     evaluate = command("eval", "show a run's metrics, on its own sets or on new data", "runs/demo")
     _add_run(evaluate)
-    evaluate.add_argument("data", metavar="DATA", nargs="?", help=_DATA)
-    evaluate.add_argument("--output", type=Path, metavar="FILE", help="also write them as JSON")
-    _add_nproc(evaluate)
+    _add_evaluation(evaluate)
+    evaluate.add_argument(
+        "--importance", action="store_true", help="measure each feature's worth by shuffling it"
+    )
+
+    compare = command(
+        "compare", "say whether run B is better than run A, on the same rows", "runs/old runs/new"
+    )
+    compare.add_argument("folder_a", type=Path, metavar="RUN_A", help="a run's folder")
+    compare.add_argument("folder_b", type=Path, metavar="RUN_B", help="the run to hold against it")
+    _add_settings(compare)
+    _add_evaluation(compare)
+    compare.add_argument(
+        "--fail-if-worse", action="store_true", help="exit with 1 if B is surely worse in a metric"
+    )
 
     predict = command(
         "predict",
@@ -187,6 +200,10 @@ def _add_config(parser: argparse.ArgumentParser) -> None:
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         action="append",
@@ -194,6 +211,19 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="such as data.root, if the data has moved",
     )
+
+
+def _add_evaluation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", nargs="?", help=_DATA)
+    parser.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also show the metrics for each value of this column; may be repeated",
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="also write them as JSON")
+    _add_nproc(parser)
 
 
 def _add_items(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from recpatch.cli.launch import limit_threads, run_on_ranks, use_loopback
 from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.atomic_io import atomic_write_text, writing_to
+from recpatch.utils.exit_codes import FAILED
 from recpatch.utils.formatting import format_table, printable
 
 if TYPE_CHECKING:
@@ -21,29 +22,50 @@ if TYPE_CHECKING:
 def evaluate(arguments: Namespace) -> int:
     def work(world: "World") -> int:
         from recpatch.inference.api import evaluate_in
+        from recpatch.reporting.evaluation_tables import format_evaluation
 
-        result = evaluate_in(world, _open_run(arguments, world), arguments.data, arguments.output)
-        if world.rank == 0:
-            _report_evaluation(result, arguments.output)
+        run = _open_run(arguments, world)
+        options = {"by": arguments.by, "importance": arguments.importance}
+        result = evaluate_in(world, run, arguments.data, arguments.output, **options)
+        _show_and_write(world, format_evaluation(result), result, arguments.output)
         return 0
 
-    if arguments.output and arguments.output.suffix != ".json":
-        raise UserError(f"{arguments.output} must end in .json")
+    _check_is_json(arguments.output)
     return run_on_ranks(arguments, work)
 
 
-def _report_evaluation(result: dict[str, Any], output: Path | None) -> None:
-    from recpatch.reporting.console import metrics_table
-    from recpatch.runs.run_folder import replace_non_finite
+def compare(arguments: Namespace) -> int:
+    def work(world: "World") -> int:
+        from recpatch.inference.api import check_output, compare_in
+        from recpatch.reporting.comparison_tables import comparison_json, format_comparison
+        from recpatch.runs.trained_run import TrainedRun
 
-    sets = {name: values for name, values in result.items() if isinstance(values, dict)}
-    print(format_table(*metrics_table(sets)))
-    if result["skipped_rows"]:
-        print(f"Skipped {result['skipped_rows']:,} bad rows")
-    if output:
-        with writing_to(output):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            atomic_write_text(output, json.dumps(replace_non_finite(result), indent=2) + "\n")
+        a = TrainedRun(arguments.folder_a, arguments.set, world)
+        b = TrainedRun(arguments.folder_b, arguments.set, world)
+        check_output(world, [a, b], arguments.data, arguments.output)
+        result = compare_in(world, a, b, arguments.data, by=arguments.by)
+        values = comparison_json(result, arguments.by)
+        _show_and_write(world, format_comparison(result), values, arguments.output)
+        return FAILED if arguments.fail_if_worse and result["worse"] else 0
+
+    _check_is_json(arguments.output)
+    return run_on_ranks(arguments, work)
+
+
+def _check_is_json(output: Path | None) -> None:
+    if output and output.suffix != ".json":
+        raise UserError(f"{output} must end in .json")
+
+
+def _show_and_write(world: "World", text: str, values: dict[str, Any], output: Path | None) -> None:
+    """The other ranks wait, since torchrun ends all of them once one has exited with an error."""
+    with world.failures.fail_together():
+        if world.rank == 0:
+            print(text, flush=True)
+            if output:
+                with writing_to(output):
+                    output.parent.mkdir(parents=True, exist_ok=True)
+                    atomic_write_text(output, json.dumps(values, indent=2) + "\n")
 
 
 def predict(arguments: Namespace) -> int:
@@ -89,7 +111,7 @@ def export(arguments: Namespace) -> int:
 
 
 def _format_int8_cost(measured: dict[str, Any]) -> str:
-    from recpatch.reporting.console import metrics_table
+    from recpatch.reporting.evaluation_tables import metrics_table
 
     _, rows = metrics_table({"fp32": measured["fp32"], "int8": measured["int8"]})
     with_changes = [

@@ -1,5 +1,6 @@
 """The rules that span several sections of a config. They follow what each type declares."""
 
+from recpatch.config.entities import check_entities
 from recpatch.config.feature_checks import reject_cross, require_catalogue, require_sparse_feature
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.root import Config
@@ -87,6 +88,9 @@ def _check_negatives(config: Config) -> None:
 
 
 def _check_evaluation(config: Config) -> None:
+    check_entities(config)
+    if config.evaluation and config.evaluation.weighted and not config.data.sample_weight:
+        raise config.error(("evaluation", "weighted"), "needs data.sample_weight")
     train = config.train
     if not (config.data.eval or config.data.split.makes("eval")):
         problem = "needs an eval set, from data.eval or a split such as data.split.eval=0.1"

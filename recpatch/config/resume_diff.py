@@ -1,4 +1,4 @@
-"""Compare two configs, to tell whether a run may resume under the new one."""
+"""Compare two configs, to tell whether a run may resume, or how two runs differ."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -37,15 +37,29 @@ _ADJUSTABLE_KEYS = (
         for option in ("lr", "eps", "betas", "momentum", "weight_decay")
     ),
 )
+_SECTIONS_BY_NAME = ("features", "tasks", "sharding")
 _MAX_LISTED = 10
 
 
 def effective_changes(old: Config, new: Config) -> dict[str, str]:
     """Return each changed key that affects the result, and how it differs."""
-    changes = dict(_differences(old.model_dump(), new.model_dump(), ""))
-    host_caches = (f"features.{name}.host_cache" for name in new.sparse_features)
-    placement = (f"model.{option}" for option in new.model.placement_options)
-    return _without(changes, (*_KEYS_WITHOUT_EFFECT, *host_caches, *placement))
+    differences = _differences(old.model_dump(), new.model_dump(), "")
+    changes = {key: _describe(key, before, after) for key, before, after in differences}
+    return _without(changes, _keys_without_effect(new))
+
+
+def differing_values(a: Config, b: Config) -> dict[str, dict[str, Any]]:
+    """Return both values of each key that may explain why two runs' results differ."""
+    dumps = a.model_dump(exclude_none=True), b.model_dump(exclude_none=True)
+    values = {key: {"a": of_a, "b": of_b} for key, of_a, of_b in _differences(*dumps, "")}
+    # Another root may hold other data.
+    return _without(values, tuple(key for key in _keys_without_effect(b) if key != "data.root"))
+
+
+def _keys_without_effect(config: Config) -> tuple[str, ...]:
+    host_caches = (f"features.{name}.host_cache" for name in config.sparse_features)
+    placement = (f"model.{option}" for option in config.model.placement_options)
+    return *_KEYS_WITHOUT_EFFECT, *host_caches, *placement
 
 
 def forbidden_changes(old: Config, new: Config) -> dict[str, str]:
@@ -60,32 +74,34 @@ def describe_changes(changes: dict[str, str]) -> str:
     return "; ".join(parts)
 
 
-def _without(changes: dict[str, str], keys: tuple[str, ...]) -> dict[str, str]:
+def _without(changes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     """Drop the changes at or below any of `keys`."""
     prefixes = tuple(f"{key}." for key in keys)
     return {key: change for key, change in changes.items() if not f"{key}.".startswith(prefixes)}
 
 
-def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, str]]:
+def _describe(path: str, old: Any, new: Any) -> str:
+    if path in _SECTIONS_BY_NAME:
+        return "are in another order"
+    if old is None:
+        return "is new"
+    return "is gone" if new is None else f"was {old!r:.60}, is {new!r:.60}"
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         yield from _differences_of_sections(old, new, path)
-    elif old == new:
-        return
-    elif old is None:
-        yield path, "is new"
-    elif new is None:
-        yield path, "is gone"
-    else:
-        yield path, f"was {old!r:.60}, is {new!r:.60}"
+    elif old != new:
+        yield path, old, new
 
 
 def _differences_of_sections(
     old: dict[str, Any], new: dict[str, Any], path: str
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[str, Any, Any]]:
     keys = list({**old, **new})
-    if path in ("features", "tasks", "sharding"):
+    if path in _SECTIONS_BY_NAME:
         if set(old) == set(new) and list(old) != list(new):
-            yield path, "are in another order"
+            yield path, list(old), list(new)
     elif old.get("type") != new.get("type"):
         keys = ["type"]  # Under another type, the other keys are bound to differ.
     for key in keys:

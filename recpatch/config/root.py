@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny
 from recpatch.config.registry import FEATURE_TYPES, MODEL_TYPES, TASK_TYPES
 from recpatch.config.schema.base import ConfigKeyError, KeyPath, NonNegativeInt, Section, Text
 from recpatch.config.schema.data import DataConfig
+from recpatch.config.schema.evaluation import EvaluationConfig
 from recpatch.config.schema.features import (
     DenseFeature,
     Feature,
@@ -52,6 +53,9 @@ class Config(Section):
     )
     train: TrainConfig = Field(
         default=TrainConfig(), description="optimizers, the schedule and the loop"
+    )
+    evaluation: EvaluationConfig | None = Field(
+        default=None, description="how the metrics count rows, and the users' and items' columns"
     )
 
     _locations: SourceLocations = PrivateAttr(default_factory=SourceLocations)
@@ -253,6 +257,10 @@ class Config(Section):
                 if metric.group_by:
                     columns["tasks", name, "metrics", metric_name, "group_by"] = metric.group_by
         return columns
+
+    @property
+    def weighs_metrics(self) -> bool:
+        return bool(self.evaluation and self.evaluation.weighted and self.data.sample_weight)
 
     def stopping_metrics(self) -> dict[str, tuple[tuple[str, ...], Direction]]:
         """For each name that early stopping takes, its keys in a record and its direction."""

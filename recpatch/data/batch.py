@@ -109,6 +109,21 @@ class Batch:
     # By history, what its events carry.
     events: dict[str, FeatureGroup] = field(default_factory=dict)
     items: StepItems | None = None
+    # For evaluation: each row's number in its set, the codes of its user and its item, and how many
+    # events its user had before it.
+    row_numbers: torch.Tensor | None = None
+    entities: torch.Tensor | None = None
+    earlier_events: torch.Tensor | None = None
+
+    def numbers_in_set(self) -> torch.Tensor:
+        """Return the real rows' numbers. Rows that have none come in order, and get zeros."""
+        return self.ids.new_zeros(self.real_rows) if self.row_numbers is None else self.row_numbers
+
+    def users_and_items(self) -> torch.Tensor:
+        """Return [real rows, 2] codes, with NO_ID for none."""
+        if self.entities is None:
+            return self.ids.new_full((self.real_rows, 2), NO_ID)
+        return self.entities[: self.real_rows]
 
     def feature(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a feature's ids, and each row's number of them."""

@@ -9,6 +9,7 @@ from recpatch.config.feature_roles import FeatureRoles, event_key
 from recpatch.config.root import Config
 from recpatch.data.batch import Batch, FeatureGroup, ItemLists, split_rows
 from recpatch.data.columns.ids import MISSING
+from recpatch.data.features.profile import ENTITIES
 from recpatch.data.rows import Bags, Rows
 from recpatch.data.timelines import TIMES
 
@@ -31,7 +32,8 @@ def rank_batch(
     local_batch = global_batch[rows_by_rank[rank].start : rows_by_rank[rank].stop]
     local_rows = rows.take(local_batch if len(local_batch) else global_batch[:1])
     batch = collate(config, local_rows, len(local_batch), len(global_batch), training)
-    return replace(batch, rank=rank, rows_by_rank=rows_by_rank)
+    row_numbers = None if training else torch.tensor(local_batch)
+    return replace(batch, rank=rank, rows_by_rank=rows_by_rank, row_numbers=row_numbers)
 
 
 def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, training: bool) -> Batch:
@@ -75,6 +77,11 @@ def collate(config: Config, rows: Rows, real_rows: int, global_rows: int, traini
         raw=torch.from_numpy(rows.matrices["raw"]) if "raw" in rows.matrices else None,
         events=events,
     )
+    if ENTITIES in rows.matrices and not training:
+        spans = rows.matrices.get("spans")
+        earlier = None if spans is None else torch.from_numpy(spans[:, 1] - spans[:, 0])
+        entities = torch.from_numpy(rows.matrices[ENTITIES])
+        batch = replace(batch, entities=entities, earlier_events=earlier)
     if config.retrieval and not training:
         batch = _with_item_lists(config, rows, batch)
     present = {

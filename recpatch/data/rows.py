@@ -95,9 +95,9 @@ class Rows:
     """Parsed or encoded rows.
 
     `matrices` has "ids", "numbers", "labels" and "groups", and where they are needed
-    "sample_weights", "spans", "raw", "is_event" and, until they are encoded, "class_codes". These
-    names are a stored format. Each matrix is row-major, so that a shuffled row costs one read, and
-    not one for each column.
+    "sample_weights", "spans", "raw", "is_event" and, until they are encoded, "class_codes".
+    Held-out rows also have "entities" and "source_rows". These names are a stored format. Each
+    matrix is row-major, so that a shuffled row costs one read, and not one for each column.
     """
 
     matrices: dict[str, np.ndarray]

@@ -1,17 +1,29 @@
-"""The entry points of `eval` and `predict`. They run on every rank.
+"""The entry points of `eval`, `compare` and `predict`. They run on every rank.
 
 What needs TorchRec is imported late, so that a mistake in the input does not wait for it.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from recpatch.distributed.world import World
+from recpatch.inference.compare import compare_runs, shared_tasks
+from recpatch.inference.evaluation_data import EvaluationData, HeldOutSets, NewData
 from recpatch.inference.input_stream import InputStream
 from recpatch.inference.item_lists import parse_item_lists
+from recpatch.inference.segment_columns import SegmentColumns
+from recpatch.runs.run_folder import replace_non_finite
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.torchrec_setup import torchrec_session
+from recpatch.utils.filesystem import find_files
 from recpatch.utils.formatting import printable
+
+_OLD_RUN_NOTE = (
+    "the run is from an earlier release, which kept no summary of the training rows. So drift "
+    "lacks their missing values, the means of buckets, and unseen ids where there is no "
+    "vocabulary, and the baseline ignores any sample weights"
+)
 
 
 def use_current_items(world: World, run: TrainedRun, items_path: str | None = None) -> None:
@@ -28,26 +40,89 @@ def _print_notes(world: World, notes: list[str]) -> None:
 
 
 def evaluate_in(
-    world: World, run: TrainedRun, data_path: str | None, output: Path | None
+    world: World,
+    run: TrainedRun,
+    data_path: str | None,
+    output: Path | None,
+    *,
+    by: Sequence[str] = (),
+    importance: bool = False,
 ) -> dict[str, Any]:
-    """Return the metrics by set. Without `data_path`, those are the run's eval and test sets."""
-    stream = None
-    if data_path:
-        use_current_items(world, run)
-        stream = InputStream(run, data_path, world, labelled=True, keep=[])
+    """Return the metrics by set. Without `data_path`, those are the run's eval and test sets.
+
+    `output` is only checked here, so that a bad one is refused before the work.
+    """
+    check_output(world, [run], data_path, output)
+    data = _open_data(world, run, data_path, by)
+    with torchrec_session(world, run.config):
+        from recpatch.inference.evaluate import evaluate_run
+
+        result = {"step": run.step, **evaluate_run(data, world, importance), "skipped_rows": 0}
+    notes = data.notes()
+    if isinstance(data, NewData):
+        _print_reading_remarks(world, [data.stream])
+        result["skipped_rows"] = data.stream.rows_skipped
+        result["drift"] = data.stream.drift.result(world.control)
+        if run.profile.is_empty:
+            notes.append(_OLD_RUN_NOTE)
+    return replace_non_finite({**result, "notes": notes})
+
+
+def compare_in(
+    world: World,
+    run_a: TrainedRun,
+    run_b: TrainedRun,
+    data_path: str | None,
+    *,
+    by: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Score both runs on the data, or else on their own test set, and return how B differs."""
+    with world.failures.fail_together():
+        tasks = shared_tasks(run_a, run_b)
+        # One run reads the columns for both: the one whose side tables have more of them.
+        reader = max(run_a, run_b, key=lambda run: _count_joined(run, by))
+    data_a = _open_data(world, run_a, data_path, by if reader is run_a else ())
+    data_b = _open_data(world, run_b, data_path, () if reader is run_a else by)
+    result = compare_runs(data_a, data_b, tasks, world)
+    streams = [data.stream for data in (data_a, data_b) if isinstance(data, NewData)]
+    _print_reading_remarks(world, streams)
+    if streams and streams[0].rows_skipped:
+        result["notes"].append(f"{streams[0].rows_skipped:,} bad rows were skipped")
+    return replace_non_finite(result)
+
+
+def check_output(
+    world: World, runs: list[TrainedRun], data_path: str | None, output: Path | None
+) -> None:
+    """Refuse an output that would replace the data, or a file of one of the runs."""
     with world.failures.fail_together():
         if output:
-            run.check_output(output, stream.files if stream else ())
-    with torchrec_session(world, run.config):
-        from recpatch.inference.predict import evaluate_run
+            inputs = find_files(".", data_path) if data_path else []
+            for run in runs:
+                run.check_output(output, inputs)
 
-        metrics = evaluate_run(run, stream, world)
-    _print_notes(world, stream.reading_notes() if stream else [])
-    warnings = stream.label_warnings() if stream else []
+
+def _count_joined(run: TrainedRun, names: Sequence[str]) -> int:
+    with run.reading_data():
+        return len(SegmentColumns(run.config, names).joined_names)
+
+
+def _open_data(
+    world: World, run: TrainedRun, data_path: str | None, by: Sequence[str]
+) -> EvaluationData:
+    if not data_path:
+        return HeldOutSets(run, world, by)
+    use_current_items(world, run)
+    return NewData(run, world, by, data_path)
+
+
+def _print_reading_remarks(world: World, streams: list[InputStream]) -> None:
+    notes = [note for stream in streams for note in stream.reading_notes()]
+    warnings = [warning for stream in streams for warning in stream.label_warnings()]
+    _print_notes(world, list(dict.fromkeys(notes)))
     if world.rank == 0:
-        for warning in warnings:
+        for warning in dict.fromkeys(warnings):
             print(printable(f"Warning: {warning}."), flush=True)
-    return {"step": run.step, **metrics, "skipped_rows": stream.rows_skipped if stream else 0}
 
 
 def predict_in(

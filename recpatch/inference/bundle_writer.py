@@ -40,7 +40,7 @@ from recpatch.models.table_specs import describe_tables
 from recpatch.models.weight_labels import own_tables
 from recpatch.patches.internal.tables import FREE
 from recpatch.runs.trained_run import TrainedRun
-from recpatch.tasks.evaluation import evaluate
+from recpatch.tasks.evaluation import score_set
 from recpatch.tasks.objective import Objective
 from recpatch.utils.atomic_io import flush, sole_writer, writing_to
 
@@ -230,5 +230,5 @@ def _write_item_vectors(folder: Path, manifest: Manifest) -> None:
 
 
 def _metrics(scorer: Scorer, rows: Rows, world: World) -> dict[str, Any]:
-    metrics = evaluate(scorer.objective, scorer.score(rows), world.control)
+    metrics = score_set(scorer.objective, scorer.score(rows), world.control).values()
     return {key: metrics[key] for key in ("rows", *scorer.config.tasks)}

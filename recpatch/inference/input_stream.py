@@ -23,6 +23,7 @@ from recpatch.data.io.chunk import Chunk
 from recpatch.data.io.csv_file import CsvFile
 from recpatch.data.io.detect_format import open_file
 from recpatch.data.io.parquet_file import ParquetFile
+from recpatch.data.io.side_table import concatenated
 from recpatch.data.io.source import wanted_columns
 from recpatch.data.io.writers import as_json_text
 from recpatch.data.prepare.empty_columns import EmptyColumns
@@ -34,6 +35,8 @@ from recpatch.distributed.failures import sync_errors
 from recpatch.distributed.strings import all_gather_json
 from recpatch.distributed.world import World
 from recpatch.errors import UserError, suggest
+from recpatch.inference.drift import DriftMeter
+from recpatch.inference.segment_columns import SegmentColumns
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.utils.filesystem import FileInfo, find_files
 
@@ -54,7 +57,8 @@ class InputChunk:
 class InputStream:
     """Every rank must construct it and iterate over all of it.
 
-    `labelled` rows are for evaluation. `keep` names input columns to copy to the output.
+    `labelled` rows are for evaluation. `keep` names input columns to copy to the output, and `by`
+    those to group labelled rows by.
     """
 
     def __init__(
@@ -65,10 +69,15 @@ class InputStream:
         labelled: bool,
         keep: list[str],
         options: ItemOptions | None = None,
+        by: SegmentColumns | None = None,
     ) -> None:
         self.keep = keep
         self.rows_read = 0
         self.rows_skipped = 0
+        self.files_without_weights: list[str] = []
+        # The values of `by` for the rows of this rank's batches.
+        self.segment_values: list[pa.Table] = []
+        self._by = by or SegmentColumns(run.config, ())
         self._run = run
         self._config = run.config
         self._world = world
@@ -87,19 +96,46 @@ class InputStream:
             self.files = find_files(".", path)
             self._filler_row = self._encoder.filler_row()
             self._kept_types = self._find_kept_types()
+            unread = self._encoder.unused_features.union(run.config.history_features)
+            features = [name for name in run.config.features if name not in unread]
+            self.drift = DriftMeter(run.encoder, run.profile, features)
 
     def __iter__(self) -> Iterator[InputChunk]:
         for file in map(self._open, self.files):
             if not file.column_names():
                 continue
-            for block in file.read(self._columns_to_read(file)):
+            columns = self._columns_to_read(file)
+            if self._encoder.lacks_weights(columns):
+                self.files_without_weights.append(file.name)
+            for block in file.read(list(dict.fromkeys(columns + self._by.columns_to_read(file)))):
                 self._handle_malformed_rows(file, block)
                 self._reading_notes.update(block.notes)
                 self.rows_read += len(block)
                 if len(block):
+                    # The columns that only `by` names must not change what the model gets.
+                    own = replace(block, columns={name: block.columns[name] for name in columns})
                     if self._labelled:
-                        self._empty_columns.add(block, [(file.name, len(block))])
-                    yield self._encode_and_batch(Chunk.of(block), isinstance(file, CsvFile))
+                        self._empty_columns.add(own, [(file.name, len(block))])
+                    yield self._encode_and_batch(Chunk.of(own), block, isinstance(file, CsvFile))
+
+    def all_rows(self) -> Rows:
+        """After the stream has been read, read its good rows again, all on every rank."""
+        config = self._config
+        with sync_errors(self._world.control):
+            chunks = [
+                self._encoder.cleaned(Chunk.of(block), isinstance(file, CsvFile))
+                for file in map(self._open, self.files)
+                if file.column_names()
+                for block in file.read(self._columns_to_read(file))
+                if len(block)
+            ]
+            _, rows = _concatenate_chunks(chunks).convert_good_rows(self._encoder.encode_clean)
+        assert rows is not None
+        if "is_event" in rows.matrices:
+            rows = rows.take(np.flatnonzero(rows.matrices["is_event"]))
+        if config.data.negatives and (catalogue := self._run.context.catalogue):
+            rows = with_negatives(config, rows, catalogue, _NEGATIVES_SALT, 0)
+        return rows
 
     def kept_columns(self, chunk: Chunk) -> dict[str, pa.Array]:
         return {
@@ -146,6 +182,7 @@ class InputStream:
                     *self._encoder.known_columns,
                     *self._encoder.option_columns(self._options),
                     *self.keep,
+                    *self._by.names,
                 ]
             )
         )
@@ -175,7 +212,9 @@ class InputStream:
         return {name: found.pop() if len(found) == 1 else None for name, found in types.items()}
 
     def _columns_to_read(self, file: DataFile) -> list[str]:
-        not_kept = [name for name in file.column_names() if name not in self.keep]
+        not_kept = [
+            name for name in file.column_names() if name not in (*self.keep, *self._by.names)
+        ]
         self._reading_notes.update(self._encoder.check_spelling(file.name, not_kept, self._options))
         present, lacking = self._encoder.columns(partial(_has_column, file), self._options)
         lacking += [name for name in self.keep if not _has_column(file, name)]
@@ -208,7 +247,7 @@ class InputStream:
 
     # Encoding.
 
-    def _encode_and_batch(self, chunk: Chunk, is_csv: bool) -> InputChunk:
+    def _encode_and_batch(self, chunk: Chunk, block: Block, is_csv: bool) -> InputChunk:
         world, batch_size = self._world, self._config.train.eval_batch_size
         bounds = [*range(0, len(chunk), batch_size), len(chunk)]
         global_batches = [np.arange(start, stop) for start, stop in pairwise(bounds)]
@@ -216,20 +255,28 @@ class InputStream:
             [np.array_split(rows, world.size)[world.rank] for rows in global_batches]
         )
         with sync_errors(world.control):
-            good_rows, encoded = chunk.take(local_rows).convert_good_rows(
-                partial(self._encoder.encode, is_csv=is_csv, options=self._options),
+            cleaned = self._encoder.cleaned(chunk.take(local_rows), is_csv)
+            good_rows, converted = cleaned.convert_good_rows(
+                partial(self._encoder.parse_and_encode, options=self._options),
                 on_bad_rows=lambda bad: self._raise_unless_skipping(bad.describe),
             )
         local_rows = local_rows[good_rows]
-        if encoded is None:
-            encoded = self._filler_row.take(good_rows)
+        parsed, encoded = converted or (None, self._filler_row.take(good_rows))
         not_events = 0
-        if "is_event" in encoded.matrices:
+        if parsed and "is_event" in encoded.matrices:
             events = np.flatnonzero(encoded.matrices["is_event"])
             not_events = len(encoded) - len(events)
-            encoded, local_rows = encoded.take(events), local_rows[events]
+            parsed, encoded, local_rows = (
+                parsed.take(events),
+                encoded.take(events),
+                local_rows[events],
+            )
         if self._labelled:
             self._survey_labels(chunk.take(local_rows), encoded)
+            if parsed:
+                self.drift.add(parsed)
+        if self._by.names:
+            self._read_segment_values(Chunk.of(block), local_rows, is_csv)
         self._unknown_id_counts += (encoded.matrices["ids"] == MISSING).sum(axis=0)
 
         # Bad rows are gone, so the ranks must tell each other how many rows each batch has left.
@@ -243,6 +290,13 @@ class InputStream:
             if sizes_by_rank.any()
         ]
         return InputChunk(chunk, local_rows, batches)
+
+    def _read_segment_values(self, chunk: Chunk, local_rows: np.ndarray, is_csv: bool) -> None:
+        negatives = self._config.data.negatives
+        rows = local_rows.repeat(negatives.count + 1 if negatives else 1)
+        with sync_errors(self._world.control):
+            cleaned = self._encoder.cleaned(chunk.take(rows), is_csv)
+            self.segment_values.append(self._by.read_unjoined(cleaned))
 
     def _survey_labels(self, chunk: Chunk, encoded: Rows) -> None:
         self._label_ranges.add(encoded.matrices["labels"])
@@ -261,9 +315,21 @@ class InputStream:
         if self._labelled and config.data.negatives and (catalogue := self._run.context.catalogue):
             rows = with_negatives(config, rows, catalogue, _NEGATIVES_SALT, first_row)
             global_rows *= config.data.negatives.count + 1
+            first_row *= config.data.negatives.count + 1
         rows_or_filler = rows if len(rows) else self._filler_row
         batch = collate(config, rows_or_filler, len(rows), global_rows, training=False)
+        batch = replace(batch, row_numbers=first_row + torch.arange(len(rows)))
         return self._options.add_to_batch(batch) if self._options else batch
+
+
+def _concatenate_chunks(chunks: list[Chunk]) -> Chunk:
+    """A column that only some of them have is missing in the others."""
+    names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
+    columns = {
+        name: concatenated([chunk.columns.get(name, pa.nulls(len(chunk))) for chunk in chunks])
+        for name in names
+    }
+    return Chunk.in_memory("the data", pa.table(columns))
 
 
 def _has_column(file: DataFile, column: str) -> bool:

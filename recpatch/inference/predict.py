@@ -1,7 +1,6 @@
-"""Run a trained model, sharded, for `recpatch eval` and `recpatch predict`."""
+"""Load a trained model, sharded, and run it for `recpatch predict`."""
 
 import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,39 +11,15 @@ import torch
 
 from recpatch.checkpoint.api import CheckpointWarning, load_checkpoint
 from recpatch.config.schema.training import FULL_PRECISION, SparseOptimizer
-from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
 from recpatch.data.io.writers import table_writer
 from recpatch.distributed.collectives import send_rows
 from recpatch.distributed.world import World
-from recpatch.errors import UserError
 from recpatch.inference.input_stream import InputChunk, InputStream
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.sharded_model import ShardedModel
-from recpatch.tasks.evaluation import CURVES, evaluate
-from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.predictions import PredictionColumns
 from recpatch.utils.formatting import slow_progress
-
-
-def evaluate_run(run: TrainedRun, stream: InputStream | None, world: World) -> dict[str, Any]:
-    """Return the metrics of the stream as "data", or else those of "eval" and "test"."""
-    scored_sets: dict[str, Iterator[tuple[Batch, ModelOutputs]]]
-    if stream:
-        model = _load_model(run, world, full_precision=False)
-        scored_sets = {"data": (scored for part in stream for scored in model.score(part.batches))}
-    else:
-        sets = run.dataset().sets
-        if list(sets) == ["train"]:
-            raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
-        model = _load_model(run, world, full_precision=False)
-        scored_sets = {name: model.score_rows(sets[name]) for name in sets if name != "train"}
-    metrics = {}
-    with world.timeout(run.config.train.timeout_s, "train.timeout_s"):
-        for name, scored in scored_sets.items():
-            metrics[name] = evaluate(model.objective, scored, world.control)
-            del metrics[name][CURVES]
-    return metrics
 
 
 def write_predictions(
@@ -58,7 +33,7 @@ def write_predictions(
             k = columns.resolve_k(k)
             run.check_output(output, stream.files)
             write = stack.enter_context(table_writer(output)) if world.rank == 0 else None
-        model = _load_model(run, world, full_precision=True)
+        model = load_model(run, world, full_precision=True)
         stack.enter_context(world.timeout(run.config.train.timeout_s, "train.timeout_s"))
         no_predictions = torch.empty(0, columns.width(k), dtype=torch.float64)
         for part in stream:
@@ -80,7 +55,7 @@ def write_predictions(
             stack.close()
 
 
-def _load_model(run: TrainedRun, world: World, full_precision: bool) -> ShardedModel:
+def load_model(run: TrainedRun, world: World, full_precision: bool) -> ShardedModel:
     # SGD has no state, so the tables take no more memory than their weights.
     changes: dict[str, Any] = {"sparse_optimizer": SparseOptimizer.model_validate({"type": "sgd"})}
     if full_precision:

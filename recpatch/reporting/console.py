@@ -3,11 +3,18 @@
 import math
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
-from recpatch.runs.metrics_log import Record, flatten_scalars, metric_values
+from recpatch.reporting.evaluation_tables import (
+    Table,
+    format_captioned,
+    format_notes,
+    results_table,
+    segment_tables,
+)
+from recpatch.runs.metrics_log import Record, metric_values
 from recpatch.utils.formatting import format_table, format_value, printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 5
@@ -70,25 +77,6 @@ class Console:
         self.print(printable(f"step {record['step']} {record['split']}: {', '.join(metrics)}"))
 
 
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[Any]]
-
-
-def metrics_table(sets: dict[str, dict[str, Any]]) -> Table:
-    """Return a table with a row for each metric and a column for each named set of metrics."""
-    columns = [dict(flatten_scalars(metrics)) for metrics in sets.values()]
-    names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[name, *(column.get(name) for column in columns)] for name in names]
-    return Table(["metric", *sets], rows)
-
-
-def results_table(result: dict[str, Any]) -> Table | None:
-    """Return a run's eval and test metrics, or None if it has neither set."""
-    sets = {name: result[name] for name in ("eval", "test") if result.get(name)}
-    return metrics_table(sets) if sets else None
-
-
 def ranks_table(result: dict[str, Any]) -> Table:
     """Return each rank's throughput, wait for data and peak memory."""
     rows = [[rank[key] for key in _RANK_COLUMNS] for rank in result["ranks"]]
@@ -100,6 +88,8 @@ def summarize(result: dict[str, Any], folder: str) -> str:
     paragraphs = []
     if results := results_table(result):
         paragraphs.append(format_table(*results))
+    paragraphs += format_captioned(segment_tables(result))
     paragraphs.append(format_table(*ranks_table(result)))
+    paragraphs += format_notes(result.get("notes", []))
     paragraphs.append(f"Results are in {printable(folder)}")
     return "\n" + "\n\n".join(paragraphs)

@@ -6,7 +6,9 @@ from typing import Any
 
 import jinja2
 
-from recpatch.reporting.console import ranks_table, results_table
+from recpatch.reporting.console import ranks_table
+from recpatch.reporting.evaluation_tables import results_table, segment_tables
+from recpatch.reporting.example_users import ExampleUser
 from recpatch.runs.metrics_log import read_records
 from recpatch.runs.run_folder import CONFIG_FILE, REPORT_FILE
 from recpatch.utils.atomic_io import atomic_write_text
@@ -24,7 +26,7 @@ class _TablePlacement:
     shards_by_rank: list[list[dict[str, Any]]]
 
 
-def write_report(folder: Path, result: dict[str, Any]) -> None:
+def write_report(folder: Path, result: dict[str, Any], examples: list[ExampleUser]) -> None:
     """Write `report.html` from a run's result and the config and metrics in its folder."""
     from recpatch.reporting import charts  # matplotlib takes a second to load.
 
@@ -33,6 +35,8 @@ def write_report(folder: Path, result: dict[str, Any]) -> None:
         run_name=folder.name,
         result=result,
         results_table=results_table(result),
+        segment_tables=segment_tables(result),
+        examples=examples,
         ranks_table=ranks_table(result),
         metric_charts=charts.metric_charts(records),
         calibration_charts=charts.calibration_charts(result["calibration"]),

@@ -10,6 +10,7 @@ from recpatch.config.root import Config
 from recpatch.data.prepare.dataset import Dataset
 from recpatch.distributed.world import World
 from recpatch.reporting.console import Console
+from recpatch.reporting.example_users import FirstRow, describe_users
 from recpatch.reporting.html_report import write_report
 from recpatch.runs import run_folder
 from recpatch.runs.metrics_log import MetricsLog, Record
@@ -36,6 +37,7 @@ class Reporter:
         on_log: OnLog | None,
     ) -> None:
         self._world = world
+        self._dataset = dataset
         self._on_log = on_log
         self._folder = Path(config.output_dir)
         self._started_at = time.perf_counter() - start.elapsed_s
@@ -80,11 +82,15 @@ class Reporter:
             if self._metrics_log:
                 self._metrics_log.fsync()
 
-    def finish(self, result: dict[str, Any]) -> None:
-        """Write the HTML report, and then the result, which marks the run as finished."""
+    def finish(self, result: dict[str, Any], examples: list[FirstRow]) -> None:
+        """Write the HTML report, and then the result, which marks the run as finished.
+
+        `examples` are rows of the last held-out set.
+        """
         with self._world.failures.fail_together(), writing_to(self._folder):
             if self._world.rank == 0:
-                write_report(self._folder, run_folder.replace_non_finite(result))
+                users = describe_users(self._dataset, examples)
+                write_report(self._folder, run_folder.replace_non_finite(result), users)
                 run_folder.write_result(self._folder, result)
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from recpatch.config.root import Config
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import UNAVAILABLE, Encoder
 from recpatch.data.features.item_files import read_item_table
+from recpatch.data.features.profile import TrainingProfile, entity_columns
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.side_table_file import SideTableFile
 from recpatch.data.io.source import DataSource
@@ -34,7 +35,7 @@ _RUN_JSON_FILE = re.compile(r"(run|result(-step-\d+)?|state|complete|checksums|r
 _SETTABLE_KEYS = (
     *(f"data.{key}" for key in ("root", "train", "eval", "test", "cache", "join")),
     *(f"data.{key}" for key in ("columns", "format", "on_bad_row")),
-    *("train.batch_size", "train.threads", "train.timeout_s", "sharding"),
+    *("train.batch_size", "train.threads", "train.timeout_s", "sharding", "evaluation"),
 )
 
 
@@ -72,6 +73,10 @@ class TrainedRun:
             raise UserError(f"{self.folder} lacks its {serving_context.FILE}")
         return ServingContext.from_arrays(map_arrays(path))
 
+    @cached_property
+    def profile(self) -> TrainingProfile:
+        return TrainingProfile.load(self.folder / serving_context.FILE)
+
     def use_current_items(self, items_path: str | None = None) -> list[str]:
         """Have a retrieval task's catalogue follow the side tables, or a file. Returns notes."""
         if not self.config.retrieval:
@@ -100,16 +105,23 @@ class TrainedRun:
         with self.reading_data():
             return self.source.side_tables
 
-    def dataset(self) -> Dataset:
-        """Return the rows that the run was trained and evaluated on. Every rank must call this."""
+    def dataset(self, check_files: bool = False) -> Dataset:
+        """Return the rows that the run was trained and evaluated on. Every rank must call this.
+
+        With `check_files`, the data's files must still hold exactly those rows.
+        """
         world, warm_start = self._world, self.saved.encoder_warm_start
         workers = ranks_as_workers(world)
         dataset = None
         # The run's own cache holds them even if the files have changed since, or are gone.
-        if self._reads_own_data and (key := read_data_key(self.folder)):
+        if self._reads_own_data and not check_files and (key := read_data_key(self.folder)):
             inherited = warm_start.key if warm_start else None
             dataset = open_cached_dataset(self.config, key, inherited, workers)
-        is_cached = dataset is not None and dataset.fingerprint == self.saved.fingerprint
+        # A cache without a profile is from before the held-out rows named their users.
+        is_current = dataset is not None and not dataset.profile.is_empty
+        is_cached = (
+            is_current and dataset is not None and dataset.fingerprint == self.saved.fingerprint
+        )
         if not all(all_gather_json(is_cached, world.control)) or dataset is None:
             with self.reading_data():
                 keys = shared_cache_keys(world, self.source)
@@ -123,7 +135,8 @@ class TrainedRun:
         """Whether `--set` has left the data as it was, or has only said where it is now."""
         places = {"root", "cache"}
         saved = self.saved.config.data.model_dump(exclude=places)
-        return self.config.data.model_dump(exclude=places) == saved
+        has_same_entities = entity_columns(self.config) == entity_columns(self.saved.config)
+        return has_same_entities and self.config.data.model_dump(exclude=places) == saved
 
     @contextmanager
     def reading_data(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Exact AUC over all ranks, with ties counted as half. No rank gathers the others' rows.
+"""Exact AUC and PR-AUC over all ranks. No rank gathers the others' rows.
 
 A histogram would be cheaper, but is far off wherever scores crowd together, as they do when
 positives are rare.
@@ -13,37 +13,103 @@ from recpatch.distributed.groups import Group, group_size
 _SAMPLES_PER_RANK = 64
 
 
-def auc(scores: torch.Tensor, labels: torch.Tensor, group: Group) -> float | None:
-    """Return the AUC, or None unless both classes occur. Every rank must call this."""
+class ScoreOrder:
+    """Rows sorted by key and score. The methods take one weight a row, or a matrix of several."""
+
+    def __init__(
+        self, scores: np.ndarray, labels: np.ndarray, keys: np.ndarray | None = None
+    ) -> None:
+        self._order = np.argsort(scores) if keys is None else np.lexsort([scores, keys])
+        self._labels = labels[self._order].astype(np.float64)
+        starts_key = np.arange(len(scores)) == 0
+        if keys is not None:
+            starts_key = _starts_run(keys[self._order])
+        self._ties = np.flatnonzero(starts_key | _starts_run(scores[self._order]))
+        self._key_starts = np.flatnonzero(starts_key[self._ties])
+        self._key_of_tie = np.cumsum(starts_key[self._ties]) - 1
+
+    def by_score(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weight of the positives and of the negatives at each key and score."""
+        weights = weights[..., self._order]
+        positives, negatives = weights * self._labels, weights * (1 - self._labels)
+        if len(self._ties) == len(self._order):
+            return positives, negatives
+        return (
+            np.add.reduceat(positives, self._ties, axis=-1),
+            np.add.reduceat(negatives, self._ties, axis=-1),
+        )
+
+    def grouped_auc_sums(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Over the keys that have both classes, sum the AUC times the weight, and the weight."""
+        positives, negatives = self.by_score(weights)
+        below = negatives.cumsum(axis=-1) - negatives
+        below -= below[..., self._key_starts][..., self._key_of_tie]
+        wins, positives, negatives = (
+            np.add.reduceat(values, self._key_starts, axis=-1)
+            for values in (positives * (below + negatives / 2), positives, negatives)
+        )
+        pairs = positives * negatives
+        sizes = (positives + negatives) * (pairs > 0)
+        return (wins / np.where(pairs > 0, pairs, 1) * sizes).sum(axis=-1), sizes.sum(axis=-1)
+
+
+def area_sums(
+    positives: np.ndarray,
+    negatives: np.ndarray,
+    negatives_below: float = 0.0,
+    positives_above: float = 0.0,
+    negatives_above: float = 0.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs that a positive wins, a tie as half, and the positives' summed precision.
+
+    The arrays are by rising score. The other arguments are the weight of rows outside their range.
+    """
+    wins = positives * (negatives_below + negatives.cumsum(axis=-1) - negatives / 2)
+    found = positives_above + positives[..., ::-1].cumsum(axis=-1)[..., ::-1]
+    chosen = found + negatives_above + negatives[..., ::-1].cumsum(axis=-1)[..., ::-1]
+    precisions = positives * found / np.where(chosen > 0, chosen, 1)
+    return wins.sum(axis=-1), precisions.sum(axis=-1)
+
+
+def auc_and_pr_auc(
+    scores: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor, group: Group
+) -> tuple[float | None, float | None]:
+    """They are None unless both classes occur. Every rank must call this."""
     # Each rank takes a range of scores, so ties stay together.
-    scores = scores.double()
     owners = torch.bucketize(scores, _range_bounds(scores, group))
-    scores, labels = send_rows(torch.stack([scores, labels.double()], dim=1), owners, group).T
-    wins, positives, negatives = _pair_counts(np.zeros(len(scores)), scores.numpy(), labels.numpy())
-    counts = torch.tensor([wins.sum(), positives.sum(), negatives.sum()], dtype=torch.float64)
-    wins_within_ranks, all_positives, all_negatives = stack_over_ranks(counts, group).T
-    negatives_on_lower_ranks = all_negatives.cumsum(0) - all_negatives
-    pairs = float(all_positives.sum() * all_negatives.sum())
-    total = float(wins_within_ranks.sum() + all_positives @ negatives_on_lower_ranks)
-    return total / pairs if pairs else None
+    received = send_rows(torch.stack([scores, labels, weights], dim=1), owners, group).numpy()
+    positives, negatives = ScoreOrder(received[:, 0], received[:, 1]).by_score(received[:, 2])
+    local = torch.tensor([positives.sum(), negatives.sum()], dtype=torch.float64)
+    by_rank = stack_over_ranks(local, group)
+    rank = torch.distributed.get_rank(group) if len(by_rank) > 1 else 0
+    below, above = by_rank[:rank].sum(dim=0).tolist(), by_rank[rank + 1 :].sum(dim=0).tolist()
+    sums = torch.tensor(np.array(area_sums(positives, negatives, below[1], *above)))
+    wins, precisions = sum_over_ranks(sums, group).tolist()
+    all_positives, all_negatives = by_rank.sum(dim=0).tolist()
+    if not (all_positives and all_negatives):
+        return None, None
+    return wins / (all_positives * all_negatives), precisions / all_positives
 
 
 def grouped_auc(
-    keys: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, group: Group
+    keys: torch.Tensor,
+    scores: torch.Tensor,
+    labels: torch.Tensor,
+    weights: torch.Tensor,
+    group: Group,
 ) -> float | None:
-    """Return the mean AUC of the keys that have both classes, weighted by their row counts."""
-    # Scores travel as their bits, since a float cannot hold a 64-bit key.
-    rows = torch.stack([keys, scores.double().view(torch.int64), labels.long()], dim=1)
-    keys, bits, labels = send_rows(rows, keys % 1_000_003 % group_size(group), group).T
-    scores = bits.contiguous().view(torch.float64)
-    wins, positives, negatives = _pair_counts(keys.numpy(), scores.numpy(), labels.numpy())
-    has_both = positives * negatives > 0
-    sizes = (positives + negatives)[has_both]
-    weighted = (wins[has_both] / (positives * negatives)[has_both] * sizes).sum()
-    total, weight = sum_over_ranks(
-        torch.tensor([weighted, sizes.sum()], dtype=torch.float64), group
-    )
-    return float(total / weight) if weight else None
+    """Return the mean AUC of the keys that have both classes, weighted by their rows."""
+    owners = owners_of(keys, group)
+    values = send_rows(torch.stack([scores, labels, weights], dim=1), owners, group).numpy()
+    order = ScoreOrder(values[:, 0], values[:, 1], send_rows(keys, owners, group).numpy())
+    sums = torch.tensor(np.array(order.grouped_auc_sums(values[:, 2])))
+    total, weight = sum_over_ranks(sums, group).tolist()
+    return total / weight if weight else None
+
+
+def owners_of(keys: torch.Tensor, group: Group) -> torch.Tensor:
+    """Choose a rank for each key, so that all rows of a key can meet there."""
+    return keys % 1_000_003 % group_size(group)
 
 
 def _range_bounds(scores: torch.Tensor, group: Group) -> torch.Tensor:
@@ -55,24 +121,7 @@ def _range_bounds(scores: torch.Tensor, group: Group) -> torch.Tensor:
     return samples[_SAMPLES_PER_RANK::_SAMPLES_PER_RANK].contiguous()
 
 
-def _pair_counts(
-    keys: np.ndarray, scores: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each key, count the pairs that a positive wins, the positives and the negatives."""
-    if not len(keys):
-        return np.zeros(0), np.zeros(0), np.zeros(0)
-    order = np.lexsort([scores, keys])
-    keys, scores, labels = keys[order], scores[order], labels[order].astype(np.float64)
-    new_key = np.concatenate([[True], keys[1:] != keys[:-1]])
-    ties = np.flatnonzero(new_key | np.concatenate([[True], scores[1:] != scores[:-1]]))
-    positives, negatives = np.add.reduceat(labels, ties), np.add.reduceat(1 - labels, ties)
-
-    starts = np.flatnonzero(new_key[ties])
-    below = np.cumsum(negatives) - negatives
-    below -= below[starts][np.cumsum(new_key[ties]) - 1]
-    wins = positives * (below + negatives / 2)
-    return (
-        np.add.reduceat(wins, starts),
-        np.add.reduceat(positives, starts),
-        np.add.reduceat(negatives, starts),
-    )
+def _starts_run(values: np.ndarray) -> np.ndarray:
+    starts = np.ones(len(values), bool)
+    starts[1:] = values[1:] != values[:-1]
+    return starts

@@ -82,6 +82,7 @@ class BinaryTask(PointwiseTask):
     def metric_directions(self) -> dict[str, Direction]:
         directions: dict[str, Direction] = {
             "auc": "max",
+            "pr_auc": "max",
             "logloss": "min",
             "normalized_entropy": "min",
         }

@@ -1,9 +1,12 @@
 """Metrics that are exact on any number of ranks, since they merge from sums."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self
 
+import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -11,21 +14,59 @@ from recpatch.data.batch import NO_ID
 from recpatch.distributed.collectives import sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.errors import UserError
-from recpatch.tasks.auc import auc, grouped_auc
+from recpatch.tasks.auc import ScoreOrder, area_sums, auc_and_pr_auc, grouped_auc
 
 # By name. A metric that is undefined, such as the AUC of one class, is None.
 MetricValues = dict[str, float | None]
+# Takes [resamples, units], how often each resample has each unit, such as a user. It returns the
+# resamples' values of each metric that can be resampled, with NaN where one is undefined.
+Resampler = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 _CALIBRATION_POINTS = 10
 _LOGIT_BINS = 2048
 
 
-class Metric(ABC):
-    """Accumulates one rank's rows of an evaluation."""
+class RowValues:
+    """Keeps some values of each of one rank's rows, on the CPU."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, list[torch.Tensor]] = {}
+
+    def add_columns(self, columns: dict[str, torch.Tensor | None]) -> None:
+        for name, values in columns.items():
+            if values is not None:
+                self.parts.setdefault(name, []).append(values.detach().to("cpu", copy=True))
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.parts)
+
+    def has_column(self, name: str) -> bool:
+        return name in self.parts
+
+    def column(self, name: str) -> torch.Tensor:
+        parts = self.parts[name]
+        if len(parts) > 1:
+            parts[:] = [torch.cat(parts)]
+        return parts[0]
+
+    def map_rows(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Return a copy with the function applied to each column, to pick rows or to move them."""
+        mapped = copy.copy(self)
+        mapped.parts = {name: [function(self.column(name))] for name in self.parts}
+        return mapped
+
+
+class Metric(RowValues, ABC):
+    """Accumulates one rank's rows of an evaluation. Every rank must update it with each batch."""
 
     @abstractmethod
     def compute(self, group: Group) -> MetricValues:
         """Return the metrics of all ranks' rows. Every rank must call this."""
+
+    @abstractmethod
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        """Prepare a bootstrap of this rank's rows. `units` has the unit that each belongs to."""
 
     def calibration_curve(self, group: Group) -> list[dict[str, float]]:
         """For bins of rows by score, return `rows`, and the `predicted` and the `actual` rate.
@@ -38,9 +79,48 @@ class Metric(ABC):
 class PointwiseMetric(Metric):
     @abstractmethod
     def update(
-        self, outputs: torch.Tensor, labels: torch.Tensor, groups: torch.Tensor | None
+        self,
+        outputs: torch.Tensor,
+        labels: torch.Tensor,
+        groups: torch.Tensor | None,
+        weights: torch.Tensor | None = None,
     ) -> None:
         """Add some rows that have a label. `groups` are the codes of the task's group column."""
+
+    def _weights(self, count: int) -> torch.Tensor:
+        if self.has_column("weights"):
+            return self.column("weights").double()
+        return torch.ones(count, dtype=torch.float64)
+
+
+def sums_by_unit(terms: np.ndarray, units: np.ndarray, unit_count: int) -> np.ndarray:
+    """Add up [rows, terms] to [units, terms]."""
+    return np.column_stack([np.bincount(units, column, unit_count) for column in terms.T])
+
+
+def mean_resampler(
+    names: list[str], terms: np.ndarray, units: np.ndarray, unit_count: int
+) -> Resampler:
+    """Resample means. `terms` has each row's weight, and then its weighted value for each name."""
+    sums = sums_by_unit(terms, units, unit_count)
+
+    def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
+        weight, *totals = (counts @ sums).T
+        return {name: total / weight for name, total in zip(names, totals, strict=True)}
+
+    return resample
+
+
+def combined(resamplers: list[Resampler]) -> Resampler:
+    return lambda counts: {name: v for part in resamplers for name, v in part(counts).items()}
+
+
+def mean_over_ranks(names: list[str], terms: torch.Tensor, group: Group) -> MetricValues:
+    """`terms` are as for `mean_resampler`. Every rank must call this."""
+    weight, *totals = sum_over_ranks(terms.sum(dim=0), group).tolist()
+    return {
+        name: total / weight if weight else None for name, total in zip(names, totals, strict=True)
+    }
 
 
 class MeanMetrics(PointwiseMetric):
@@ -49,29 +129,36 @@ class MeanMetrics(PointwiseMetric):
     def __init__(
         self, row_metrics: Callable[[torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]
     ) -> None:
+        super().__init__()
         self._row_metrics = row_metrics
-        self._rows = 0
-        self._sums: dict[str, float] = {}
+        self._names: list[str] = []
 
     def update(
-        self, outputs: torch.Tensor, labels: torch.Tensor, groups: torch.Tensor | None
+        self,
+        outputs: torch.Tensor,
+        labels: torch.Tensor,
+        groups: torch.Tensor | None,
+        weights: torch.Tensor | None = None,
     ) -> None:
-        self._rows += len(labels)
-        for name, values in self._row_metrics(outputs, labels).items():
+        by_name = self._row_metrics(outputs, labels)
+        for name, values in by_name.items():
             if not torch.is_tensor(values):
                 raise UserError(f"row_metrics must give {name!r} a tensor, not {values!r:.60}")
             if values.shape != labels.shape[:1]:
                 shapes = f"[{len(labels)}], not shape {list(values.shape)}"
                 raise UserError(f"row_metrics must give {name!r} one value a row, {shapes}")
-            self._sums[name] = self._sums.get(name, 0.0) + float(values.double().sum())
+        self._names = self._names or list(by_name)
+        terms = [torch.ones(len(labels)), *(by_name[name].cpu() for name in self._names)]
+        stacked = torch.stack([term.double() for term in terms], dim=1)
+        self.add_columns(
+            {"terms": stacked if weights is None else stacked * weights.cpu()[:, None]}
+        )
 
     def compute(self, group: Group) -> MetricValues:
-        local = torch.tensor([self._rows, *self._sums.values()], dtype=torch.float64)
-        rows, *sums = sum_over_ranks(local, group).tolist()
-        return {
-            name: total / rows if rows else None
-            for name, total in zip(self._sums, sums, strict=True)
-        }
+        return mean_over_ranks(self._names, self.column("terms"), group)
+
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        return mean_resampler(self._names, self.column("terms").numpy(), units, unit_count)
 
 
 class RegressionMetrics(MeanMetrics):
@@ -85,83 +172,112 @@ class RegressionMetrics(MeanMetrics):
 
     def compute(self, group: Group) -> MetricValues:
         means = super().compute(group)
-        mse = means.get("mse")
-        return {"rmse": None if mse is None else math.sqrt(mse), "mae": means.get("mae")}
+        mse = means["mse"]
+        return {"rmse": None if mse is None else math.sqrt(mse), "mae": means["mae"]}
+
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        resample_means = super().resampler(units, unit_count)
+
+        def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
+            means = resample_means(counts)
+            return {"rmse": np.sqrt(means["mse"]), "mae": means["mae"]}
+
+        return resample
 
 
 class BinaryMetrics(PointwiseMetric):
     """Keeps every logit and label, which an exact AUC needs."""
 
     def __init__(self, grouped: bool) -> None:
+        super().__init__()
         self._grouped = grouped
-        self._logits = [torch.empty(0)]
-        self._labels = [torch.empty(0, dtype=torch.bool)]
-        self._groups = [torch.empty(0, dtype=torch.int64)]
 
     def update(
-        self, outputs: torch.Tensor, labels: torch.Tensor, groups: torch.Tensor | None
+        self,
+        outputs: torch.Tensor,
+        labels: torch.Tensor,
+        groups: torch.Tensor | None,
+        weights: torch.Tensor | None = None,
     ) -> None:
-        self._logits.append(outputs.to("cpu", copy=True))
-        self._labels.append(labels.bool().cpu())
-        if groups is not None:
-            self._groups.append(groups.to("cpu", copy=True))
+        as_bytes = labels.bool().byte()
+        self.add_columns(
+            {"logits": outputs, "labels": as_bytes, "groups": groups, "weights": weights}
+        )
 
     def compute(self, group: Group) -> MetricValues:
-        logits, labels = self._logits_and_labels()
-        loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        local = [loss.new_tensor(len(labels)), labels.sum(), logits.sigmoid().sum(), loss]
-        rows, positives, predicted, loss_sum = sum_over_ranks(torch.stack(local), group).tolist()
-        rate = positives / max(rows, 1)
-        entropy = -sum(p * math.log(p) for p in (rate, 1 - rate) if p)
-        values = {
-            "auc": auc(logits, labels, group),
-            "logloss": loss_sum / rows if rows else None,
-            "normalized_entropy": loss_sum / rows / entropy if entropy else None,
-            "calibration": predicted / positives if positives else None,
-        }
+        logits, labels, weights = self._rows()
+        local = torch.stack([term.sum() for term in self._terms()])
+        of_sums = self._metrics_of_sums(*sum_over_ranks(local, group).numpy())
+        auc, pr_auc = auc_and_pr_auc(logits, labels, weights, group)
+        values = {"auc": auc, "pr_auc": pr_auc}
+        values |= {name: float(v) if np.isfinite(v) else None for name, v in of_sums.items()}
         if self._grouped:
-            keys = torch.cat(self._groups)
+            keys = self.column("groups")
             known = keys != NO_ID
-            values["grouped_auc"] = grouped_auc(keys[known], logits[known], labels[known], group)
+            columns = keys[known], logits[known], labels[known], weights[known]
+            values["grouped_auc"] = grouped_auc(*columns, group)
         return values
 
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        logits, labels, weights = (column.numpy() for column in self._rows())
+        sums = sums_by_unit(torch.stack(self._terms(), dim=1).numpy(), units, unit_count)
+        order = ScoreOrder(logits, labels)
+        if self._grouped:
+            keys = self.column("groups").numpy()
+            grouped_order = ScoreOrder(logits, labels, keys)
+
+        def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
+            values = self._metrics_of_sums(*(counts @ sums).T)
+            row_weights = counts[:, units] * weights
+            positives, negatives = order.by_score(row_weights)
+            wins, precisions = area_sums(positives, negatives)
+            values["auc"] = wins / (positives.sum(axis=1) * negatives.sum(axis=1))
+            values["pr_auc"] = precisions / positives.sum(axis=1)
+            if self._grouped:
+                total, weight = grouped_order.grouped_auc_sums(row_weights * (keys != NO_ID))
+                values["grouped_auc"] = total / weight
+            return values
+
+        return resample
+
     def calibration_curve(self, group: Group) -> list[dict[str, float]]:
-        logits, labels = self._logits_and_labels()
+        logits, labels, weights = self._rows()
         # Ranks add up a fine histogram of the logits, whose bins are then merged into deciles.
         edges = torch.linspace(-16, 16, _LOGIT_BINS - 1, dtype=torch.float64)
-        terms = torch.stack([torch.ones_like(labels), logits.sigmoid(), labels], dim=1)
-        local = terms.new_zeros(_LOGIT_BINS, 3).index_add(0, torch.bucketize(logits, edges), terms)
+        columns = [torch.ones_like(labels), weights, weights * logits.sigmoid(), weights * labels]
+        terms = torch.stack(columns, dim=1)
+        local = terms.new_zeros(_LOGIT_BINS, 4).index_add(0, torch.bucketize(logits, edges), terms)
         histogram = sum_over_ranks(local, group)
         counts = histogram[:, 0]
         rows_below = counts.cumsum(0) - counts
         points = (rows_below * _CALIBRATION_POINTS / counts.sum().clamp(min=1)).long()
-        sums = histogram.new_zeros(_CALIBRATION_POINTS + 1, 3).index_add(0, points, histogram)
+        sums = histogram.new_zeros(_CALIBRATION_POINTS + 1, 4).index_add(0, points, histogram)
         return [
-            {"rows": int(rows), "predicted": predicted / rows, "actual": actual / rows}
-            for rows, predicted, actual in sums.tolist()
-            if rows
+            {"rows": int(rows), "predicted": predicted / weight, "actual": actual / weight}
+            for rows, weight, predicted, actual in sums.tolist()
+            if weight
         ]
 
-    def _logits_and_labels(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.cat(self._logits).double(), torch.cat(self._labels).double()
+    def _rows(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        logits, labels = self.column("logits").double(), self.column("labels").double()
+        return logits, labels, self._weights(len(labels))
 
+    def _terms(self) -> list[torch.Tensor]:
+        """Return each row's share of the arguments of `_metrics_of_sums`."""
+        logits, labels, weights = self._rows()
+        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return [weights * term for term in (labels, 1 - labels, logits.sigmoid(), losses)]
 
-class RetrievalMetrics(Metric):
-    def __init__(self, cutoffs: list[int]) -> None:
-        self._cutoffs = cutoffs
-        self._positions = [torch.empty(0, dtype=torch.float64)]
-
-    def update(self, positions: torch.Tensor) -> None:
-        """Add the position of each row's item in its ranking, counted from 1."""
-        self._positions.append(positions.cpu())
-
-    def compute(self, group: Group) -> MetricValues:
-        positions = torch.cat(self._positions)
-        gains = {}
-        for k in self._cutoffs:
-            gains[f"hr@{k}"] = (positions <= k).double()
-            gains[f"ndcg@{k}"] = (positions <= k) / (positions + 1).log2()
-        gains["mrr"] = 1 / positions
-        local = torch.stack([torch.ones_like(positions), *gains.values()]).sum(dim=1)
-        rows, *totals = sum_over_ranks(local, group).tolist()
-        return {name: total / rows for name, total in zip(gains, totals, strict=True)}
+    @staticmethod
+    def _metrics_of_sums(
+        positives: np.ndarray, negatives: np.ndarray, predicted: np.ndarray, loss: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """A metric that is undefined is not finite."""
+        total = positives + negatives
+        with np.errstate(divide="ignore", invalid="ignore"):
+            entropy = -positives * np.log(positives / total) - negatives * np.log(negatives / total)
+            return {
+                "logloss": loss / total,
+                "normalized_entropy": loss / entropy,
+                "calibration": predicted / positives,
+            }

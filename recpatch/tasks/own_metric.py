@@ -4,69 +4,119 @@ The ranks exchange rows until each call has all of its own, in the order of the 
 function knows nothing of ranks, and need not be a sum.
 """
 
+import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from recpatch.config.root import Config
+from recpatch.config.schema.tasks import REPLACEABLE_METRICS
 from recpatch.config.user_code import import_object
 from recpatch.data.batch import NO_ID
 from recpatch.distributed.collectives import send_rows, sum_over_ranks
 from recpatch.distributed.failures import sync_errors
-from recpatch.distributed.groups import Group, global_rank, group_size
+from recpatch.distributed.groups import Group
 from recpatch.errors import UserError
-from recpatch.tasks.metrics import Metric, MetricValues, PointwiseMetric
+from recpatch.tasks.auc import owners_of
+from recpatch.tasks.metrics import (
+    Metric,
+    MetricValues,
+    PointwiseMetric,
+    Resampler,
+    combined,
+    mean_resampler,
+)
 
-MetricFunction = Callable[[np.ndarray, np.ndarray], Any]
+MetricFunction = Callable[..., Any]
 
 
-class OwnMetric:
+class OwnMetric(Metric):
     """The mean of a function's values over the groups. Without groups, all rows are one."""
 
-    def __init__(self, config_key: str, function: MetricFunction) -> None:
-        self._config_key = config_key
+    def __init__(self, config_key: str, name: str, function: MetricFunction) -> None:
+        super().__init__()
+        self._config_key = f"{config_key}.{name}"
+        self._name = name
         self._function = function
-        self._labels: list[torch.Tensor] = []
-        self._predictions: list[torch.Tensor] = []
-        # For each row its group, and then what puts it in order: its batch, rank and position.
-        self._sort_keys: list[torch.Tensor] = []
+        # A function that suits a whole set may fail on a part, such as one without positives.
+        self.is_of_part = False
 
     def update(
-        self, predictions: torch.Tensor, labels: torch.Tensor, groups: torch.Tensor | None
+        self,
+        predictions: torch.Tensor,
+        labels: torch.Tensor,
+        groups: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        numbers: torch.Tensor,
     ) -> None:
-        """Add this rank's rows of the next batch, even if there are none."""
-        keys = torch.zeros(len(labels), 4, dtype=torch.int64)
-        if groups is not None:
-            keys[:, 0] = groups.cpu()
-        keys[:, 1] = len(self._sort_keys)
-        keys[:, 2] = global_rank()
-        keys[:, 3] = torch.arange(len(labels))
-        has_group = keys[:, 0] != NO_ID
-        self._sort_keys.append(keys[has_group])
-        self._labels.append(labels.cpu()[has_group])
-        self._predictions.append(predictions.cpu()[has_group])
+        """`numbers` are the rows' numbers in their set."""
+        self.add_columns({"predictions": predictions, "labels": labels, "numbers": numbers})
+        self.add_columns({"groups": groups, "weights": weights})
 
-    def compute(self, group: Group) -> float | None:
-        """Every rank must call this."""
-        keys = torch.cat(self._sort_keys)
-        owners = keys[:, 0] % 1_000_003 % group_size(group)
-        labels = send_rows(torch.cat(self._labels), owners, group).numpy()
-        predictions = send_rows(torch.cat(self._predictions), owners, group).numpy()
-        keys = send_rows(keys, owners, group)
+    def compute(self, group: Group) -> MetricValues:
+        owners = owners_of(self._group_keys(), group)
+        whole = self.map_rows(lambda column: send_rows(column, owners, group))
         with sync_errors(group):
-            values = [self._call(labels[rows], predictions[rows]) for rows in _groups(keys.numpy())]
+            values = [whole.value_of(rows) for rows in whole.groups()]
         defined = [value for value in values if math.isfinite(value)]
         local = torch.tensor([math.fsum(defined), len(defined)], dtype=torch.float64)
         total, count = sum_over_ranks(local, group).tolist()
-        return total / count if count else None
+        return {self._name: total / count if count else None}
 
-    def _call(self, labels: np.ndarray, predictions: np.ndarray) -> float:
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        if not self.has_column("groups"):
+            rows = np.arange(len(units))
+
+            def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
+                values = [self.value_of(rows.repeat(of_units[units])) for of_units in counts]
+                return {self._name: np.array(values)}
+
+            return resample
+
+        groups = list(self.groups())
+        if any((units[rows] != units[rows[0]]).any() for rows in groups):
+            return lambda counts: {}  # A resample would tear such a group apart.
+        values = np.array([self.value_of(rows) for rows in groups])
+        is_defined = np.isfinite(values)
+        terms = np.column_stack([is_defined, np.where(is_defined, values, 0)])
+        return mean_resampler([self._name], terms, units[[rows[0] for rows in groups]], unit_count)
+
+    def _group_keys(self) -> torch.Tensor:
+        if self.has_column("groups"):
+            return self.column("groups")
+        return torch.zeros_like(self.column("numbers"))
+
+    def groups(self) -> Iterator[np.ndarray]:
+        """Yield the rows of each group, in the order of the data."""
+        keys = self._group_keys().numpy()
+        order = np.lexsort([self.column("numbers").numpy(), keys])
+        order = order[keys[order] != NO_ID]
+        if len(order):
+            keys = keys[order]
+            yield from np.split(order, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
+
+    def value_of(self, rows: np.ndarray) -> float:
+        if not self.is_of_part:
+            return self._call(rows)
         try:
-            value = self._function(labels, predictions)
+            with warnings.catch_warnings(action="ignore"):
+                return self._call(rows)
+        except Exception:
+            return math.nan
+
+    def _call(self, rows: np.ndarray) -> float:
+        labels = self.column("labels").numpy()[rows]
+        predictions = self.column("predictions").numpy()[rows]
+        options = {}
+        if self.has_column("weights"):
+            options["sample_weight"] = self.column("weights").numpy()[rows]
+        try:
+            value = self._function(labels, predictions, **options)
         except Exception as error:
             error.add_note(
                 f"{self._config_key} was given labels of shape {list(labels.shape)} and "
@@ -88,17 +138,30 @@ class TaskMetrics(Metric):
     """The metrics of a pointwise task's type, followed by those that the config adds."""
 
     def __init__(self, task: str, of_type: PointwiseMetric, own: dict[str, MetricFunction]) -> None:
+        super().__init__()
         self._key = f"tasks.{task}.metrics"
         self.of_type = of_type
-        self.own = {name: OwnMetric(f"{self._key}.{name}", own[name]) for name in own}
+        self.own = {name: OwnMetric(self._key, name, own[name]) for name in own}
+
+    def map_rows(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        mapped = super().map_rows(function)
+        mapped.of_type = self.of_type.map_rows(function)
+        mapped.own = {name: metric.map_rows(function) for name, metric in self.own.items()}
+        for metric in mapped.own.values():
+            metric.is_of_part = True
+        return mapped
 
     def compute(self, group: Group) -> MetricValues:
         values = self.of_type.compute(group)
         for name, metric in self.own.items():
-            if name in values:
+            if name in values and name not in REPLACEABLE_METRICS:
                 raise UserError(f"{self._key}.{name}: the task has a metric of this name already")
-            values[name] = metric.compute(group)
+            values |= metric.compute(group)
         return values
+
+    def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
+        metrics = self.of_type, *self.own.values()
+        return combined([metric.resampler(units, unit_count) for metric in metrics])
 
     def calibration_curve(self, group: Group) -> list[dict[str, float]]:
         return self.of_type.calibration_curve(group)
@@ -115,13 +178,15 @@ def import_metrics(config: Config, task: str) -> dict[str, MetricFunction]:
             raise config.error(key, str(error)) from None
         if isinstance(function, type) or not callable(function):
             raise config.error(key, f"{options.function} is not a function")
+        if config.weighs_metrics and not _takes_weights(function):
+            problem = f"with evaluation.weighted, {options.function} must take sample_weight"
+            raise config.error(key, problem)
         functions[name] = function
     return functions
 
 
-def _groups(sort_keys: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the numbers of each group's rows, in order."""
-    if len(sort_keys):
-        order = np.lexsort(sort_keys.T[::-1])
-        groups = sort_keys[order, 0]
-        yield from np.split(order, np.flatnonzero(groups[1:] != groups[:-1]) + 1)
+def _takes_weights(function: MetricFunction) -> bool:
+    try:
+        return "sample_weight" in inspect.signature(function).parameters
+    except ValueError:  # A built-in without a signature.
+        return False

@@ -1,6 +1,7 @@
 """The head of any pointwise task. It handles weights, missing labels and filler rows."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,13 +11,16 @@ from recpatch.config.root import Config, columns_of
 from recpatch.config.user_code import import_object
 from recpatch.data.batch import Batch
 from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.profile import TrainingProfile
 from recpatch.errors import UserError
 from recpatch.models.interface import TaskSpec
 from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
-from recpatch.tasks.metrics import MeanMetrics
+from recpatch.tasks.metrics import MeanMetrics, PointwiseMetric
 from recpatch.tasks.own_metric import TaskMetrics, import_metrics
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# The least share that the baseline gives a class, so that its logit is finite.
+_MIN_SHARE = 1e-6
 
 
 class PointwiseHead(TaskHead):
@@ -30,6 +34,7 @@ class PointwiseHead(TaskHead):
         self._label_columns = columns_of(name, config.label_columns)
         is_unknown_for_negatives = bool(config.data.negatives) and not self.task.takes_negatives
         self._may_lack_labels = self.task.missing == "skip" or is_unknown_for_negatives
+        self._is_weighted = config.weighs_metrics
         self._own_metrics = import_metrics(config, name)
         self._group_columns = {key: index for index, key in enumerate(config.group_columns)}
 
@@ -47,23 +52,57 @@ class PointwiseHead(TaskHead):
         return loss_sum, output.detach()[: batch.real_rows]
 
     def new_metric(self) -> TaskMetrics:
-        of_type = self.task.new_metric() or MeanMetrics(self.task.row_metrics)
-        return TaskMetrics(self.name, of_type, self._own_metrics)
+        return TaskMetrics(self.name, self._metric_of_type(), self._own_metrics)
+
+    def new_baseline_metric(self) -> TaskMetrics:
+        """A user's function is left out, since it may not expect all predictions to tie."""
+        return TaskMetrics(self.name, self._metric_of_type(), {})
 
     def evaluate(self, outputs: ModelOutputs, batch: Batch, metric: TaskMetrics) -> torch.Tensor:
         loss_sum, output = self(outputs, batch)
+        self._update(metric, output, batch)
+        return loss_sum
+
+    @torch.no_grad()
+    def evaluate_baseline(
+        self, outputs: ModelOutputs, batch: Batch, metric: TaskMetrics, profile: TrainingProfile
+    ) -> None:
+        constant = batch.labels.new_tensor(self._baseline_output(profile)).reshape(self.spec.shape)
+        self._update(metric, constant.expand(batch.real_rows, *self.spec.shape), batch)
+
+    def _baseline_output(self, profile: TrainingProfile) -> list[float]:
+        """Return the output that predicts the training labels' mean, or the classes' shares."""
+        weighted = profile.weighted_labels(self.name)
+        if weighted is None:
+            return self.spec.shifts
+        if self.spec.classes:
+            return [math.log(max(share, _MIN_SHARE)) for share in weighted.tolist()]
+        shift, _ = self.task.output_scaling(float(weighted[0]), self.spec.std)
+        return [float(shift)] * self.spec.width
+
+    def _metric_of_type(self) -> PointwiseMetric:
+        return self.task.new_metric() or MeanMetrics(self.task.row_metrics)
+
+    def _update(self, metric: TaskMetrics, output: torch.Tensor, batch: Batch) -> None:
         (rows,) = torch.where(~self._lacks_label(batch)[: batch.real_rows])
         output = output[rows]
         labels = self._labels(batch)[rows]
+        numbers = batch.numbers_in_set()[rows]
+        weights = None
+        if self._is_weighted:
+            # Only a filler row has none, and then there are no rows.
+            given = batch.sample_weights
+            weights = output.new_zeros(0) if given is None else given[rows]
 
         def groups(*key: str) -> torch.Tensor | None:
             column = self._group_columns.get(("tasks", self.name, *key, "group_by"))
             return None if column is None else batch.groups[rows, column]
 
-        metric.of_type.update(output, labels, groups())
+        metric.add_columns({"numbers": numbers})
+        metric.of_type.update(output, labels, groups(), weights)
         for name, own_metric in metric.own.items():
-            own_metric.update(self.task.predict(output), labels, groups("metrics", name))
-        return loss_sum
+            predictions = self.task.predict(output)
+            own_metric.update(predictions, labels, groups("metrics", name), weights, numbers)
 
     def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
         output = self._output(outputs, batch)

@@ -5,6 +5,7 @@ A retrieval model returns "queries" and "items", whose dot products are the scor
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -12,15 +13,17 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from recpatch.config.entities import user_column
 from recpatch.data.batch import NO_ID, Batch
 from recpatch.data.features.encoder import UNAVAILABLE, Encoder
+from recpatch.data.features.profile import TrainingProfile
 from recpatch.distributed.rank_group import RankGroup
 from recpatch.parallel import vocab_parallel_cross_entropy
 from recpatch.parallel.collectives import gather_rows
 from recpatch.parallel.logits import RowsAndIds, chunk_size_on
 from recpatch.parallel.topk import Candidates, best_ids, places_of_targets
 from recpatch.tasks.head import ModelOutputs, TaskHead, checked_output
-from recpatch.tasks.metrics import RetrievalMetrics
+from recpatch.tasks.retrieval_metrics import RetrievalMetrics
 from recpatch.tasks.sampled_softmax import sampled_softmax_losses
 from recpatch.tasks.windows import Window
 
@@ -35,6 +38,7 @@ class RetrievalHead(TaskHead):
         assert config.retrieval is not None
         self.task = config.retrieval
         self.group = group
+        self._encoder = encoder
         self.is_available: torch.Tensor | None
         is_available = None
         if len(unavailable := encoder.fitted.get(UNAVAILABLE, ())):
@@ -67,18 +71,53 @@ class RetrievalHead(TaskHead):
         return self.training_loss(outputs, batch), self.queries(outputs, batch).detach()
 
     def new_metric(self) -> RetrievalMetrics:
-        return RetrievalMetrics(self.task.k)
+        encoder = self._encoder
+        available = encoder.item_count - len(encoder.fitted.get(UNAVAILABLE, ()))
+        by_user = user_column(encoder.config) is not None
+        return RetrievalMetrics(self.task.k, encoder.item_count, available, by_user)
 
     def evaluate(
         self, outputs: ModelOutputs, batch: Batch, metric: RetrievalMetrics
     ) -> torch.Tensor:
         queries, items = self.queries(outputs, batch), self.catalogue(outputs)
+        self._update(metric, queries, items, batch)
+        return self._full_softmax_loss(queries, items, self._targets(batch), batch)
+
+    @torch.no_grad()
+    def evaluate_baseline(
+        self,
+        outputs: ModelOutputs,
+        batch: Batch,
+        metric: RetrievalMetrics,
+        profile: TrainingProfile,
+    ) -> None:
+        """Recommend the items with the most training rows, and leave out what the model must."""
+        items = self.catalogue(outputs)
+        (sizes,) = self.group.all_gather_ints(len(items))
+        scores = self._popularity.split(list(sizes))[self.group.rank].to(items.device)
+        self._update(metric, scores.new_ones(batch.real_rows, 1), scores[:, None], batch)
+
+    @cached_property
+    def _popularity(self) -> torch.Tensor:
+        """Score each item. Of equally popular ones, the first in the catalogue wins."""
+        trained = self._encoder.fitted["item_counts"]
+        counts = np.pad(trained, (0, self._encoder.item_count - len(trained)))
+        places = np.argsort(np.argsort(-counts, kind="stable"))
+        return torch.from_numpy(-places).float()
+
+    def _update(
+        self, metric: RetrievalMetrics, queries: torch.Tensor, items: torch.Tensor, batch: Batch
+    ) -> None:
         targets = self._targets(batch)
         allowed = self.available_among(batch.allowed_items)
+        k = min(max(self.task.k), self._encoder.item_count)
+        places, best = [], []
         for rows, left_out, _ in self._parts(batch):
             parts = queries[rows], items, targets[rows]
-            metric.update(places_of_targets(*parts, self.group, left_out, allowed))
-        return self._full_softmax_loss(queries, items, targets, batch)
+            places.append(places_of_targets(*parts, self.group, left_out, allowed))
+            scores, ids = best_ids(queries[rows], items, k, self.group, left_out, allowed, None)
+            best.append(ids.masked_fill(scores == -torch.inf, -1))
+        metric.update(batch, targets, torch.cat(places), torch.cat(best))
 
     def predict(self, outputs: ModelOutputs, batch: Batch, k: int) -> torch.Tensor:
         """Return the best `k` scores of each row, followed by their items' positions."""

@@ -21,14 +21,16 @@ from recpatch.diagnostics.training_warnings import (
 from recpatch.distributed.stop_signal import StopSignal, stopped_by
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
+from recpatch.reporting.example_users import first_rows_of_users
 from recpatch.reporting.reporter import OnLog, Reporter
 from recpatch.runs.checkpoint_manager import CheckpointManager
 from recpatch.runs.metrics_log import Record
 from recpatch.runs.run_folder import FORMAT_VERSION
 from recpatch.runs.trainer_state import Progress, TrainerCheckpoint, trainer_state
 from recpatch.sharding.sharded_model import ShardedModel
-from recpatch.tasks.evaluation import CURVES, evaluate
+from recpatch.tasks.evaluation import CURVES, ScoredSet, score_set
 from recpatch.tasks.head import ModelOutputs
+from recpatch.tasks.segments import known_or_new, weighting_notes
 from recpatch.training.early_stopping import improvements, plateau_cuts, should_stop
 from recpatch.training.lr_schedule import LearningRateSchedule
 from recpatch.training.meters import TrainingMeter
@@ -79,6 +81,8 @@ class Trainer:
         self.stop_signal = StopSignal(world.control)
         self.checkpoints = CheckpointManager(Path(config.output_dir), world)
         self.progress = Progress()
+        # By set, the scores of the model that the result is about, with the baseline's.
+        self._final_scores: dict[str, ScoredSet] = {}
 
         self._start_notes: list[str] = []
         if isinstance(start, TrainerCheckpoint):
@@ -103,9 +107,14 @@ class Trainer:
             with profiled(self.config, self.world, self.total_steps - self.step) as profiler_step:
                 self._fit(profiler_step)
             best = self._load_best()
-            test = self._evaluate("test", best["step"] if best else self.step)
+            # The eval set was scored with the baseline only if this is the last step's model.
+            if "eval" in self.dataset.sets and "eval" not in self._final_scores:
+                self._score("eval", is_final=True)
+            test = self._evaluate("test", best["step"] if best else self.step, is_final=True)
             result = self._result(best, test)
-            self.reporter.finish(result)
+            last_set = self._final_scores.get("test") or self._final_scores.get("eval")
+            examples = first_rows_of_users(self.config, last_set) if last_set else []
+            self.reporter.finish(result, examples)
         return result
 
     # Training.
@@ -144,7 +153,7 @@ class Trainer:
         is_last_step = self.step == self.total_steps
         is_eval_step = is_last_step or self.step % self.eval_every == 0
         if is_eval_step and not self.progress.current_evaluation:
-            record = self._evaluate("eval", self.step)
+            record = self._evaluate("eval", self.step, is_final=is_last_step)
             if record:
                 self.progress.evaluations.append(record)
         is_finished = is_last_step or should_stop(self.config, self.progress.evaluations)
@@ -153,20 +162,25 @@ class Trainer:
             self._save()
         return is_finished
 
-    def _evaluate(self, set_name: str, step: int) -> Record | None:
+    def _evaluate(self, set_name: str, step: int, is_final: bool) -> Record | None:
         if set_name not in self.dataset.sets:
             return None
+        scored = self._score(set_name, is_final)
+        return {**self._log(step, set_name, scored.values()), CURVES: scored.calibration_curves()}
 
+    def _score(self, set_name: str, is_final: bool) -> ScoredSet:
         def scored_batches() -> Iterator[tuple[Batch, ModelOutputs]]:
             for scored in self.model.score_rows(self.dataset.sets[set_name]):
                 yield scored
                 self._save_if_stopped_or_due()
 
+        profile = self.dataset.profile if is_final else None
         with self.average.in_model():
             self.model.update_item_vectors()
-            values = evaluate(self.model.objective, scored_batches(), self.world.control)
-        curves = values.pop(CURVES)
-        return {**self._log(step, set_name, values), CURVES: curves}
+            scored = score_set(self.model.objective, scored_batches(), self.world.control, profile)
+        if is_final:
+            self._final_scores[set_name] = scored
+        return scored
 
     # Checkpoints.
 
@@ -241,6 +255,7 @@ class Trainer:
                 consequence = "the result is that of the last model, not the best"
                 self.checkpoints.warn(f"{damage}; {consequence}")
                 return None
+            self._final_scores.clear()
             self.reporter.print(f"The best model is that of step {best['step']}")
         return best
 
@@ -285,6 +300,15 @@ class Trainer:
             return {key: record[key] for key in ("rows", *self.config.tasks)} if record else None
 
         evaluation = best or self.progress.current_evaluation
+        encoder, profile = self.dataset.encoder, self.dataset.profile
+        baselines, segments = {}, {}
+        for name, scored in self._final_scores.items():
+            baselines[name] = scored.baseline_values()
+            segments[name] = scored.segment_values(known_or_new(encoder, profile, scored.entities))
+        # An evaluation that an earlier release saved lacks the metrics that have been added since.
+        if evaluation:
+            current = self._final_scores["eval"].values()
+            evaluation = evaluation | {t: current[t] | evaluation[t] for t in self.config.tasks}
         return {
             "format_version": FORMAT_VERSION,
             "world_size": self.world.size,
@@ -292,6 +316,9 @@ class Trainer:
             **({"best_step": best["step"]} if best else {}),
             "eval": metrics_of(evaluation),
             "test": metrics_of(test),
+            "baselines": baselines,
+            "segments": segments,
+            "notes": weighting_notes(self.config) if baselines else [],
             "skipped_rows": self.dataset.report.skipped_rows,
             "calibration": (test or evaluation or {}).get(CURVES, {}),
             "sharding": self.model.sharding,

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from tests.support.recommenders import ITEMS, make_items, make_log, predicted, recommender
 from tests.support.runs import train
 
 NASTY = "</svg><script>alert(1)</script>$\\x$"
@@ -36,6 +37,8 @@ def test_the_report_is_one_offline_page_in_which_names_stay_text(shop):
         "clicked/auc",
         "actual rate",
         "occupancy",
+        "test baseline",
+        "clicked by user (known or new), in the test set",
         "seconds waiting for data",
     ):
         assert text in page.texts
@@ -50,6 +53,22 @@ def test_the_report_is_one_offline_page_in_which_names_stay_text(shop):
     assert (len(groups), sum(group["rows"] for group in groups)) == (10, test["rows"])
     assert predicted / actual == pytest.approx(test["clicked"]["calibration"])
     assert sorted(groups, key=lambda group: group["predicted"]) == groups
+
+
+def test_a_retrieval_report_shows_histories_beside_recommendations(tmp_path):
+    log = make_log(200, range(12), ITEMS[:20])
+    log["user"] = NASTY + log.user
+    config = recommender(tmp_path, log)
+    make_items(ITEMS).assign(title=NASTY).to_csv(tmp_path / "items.csv", index=False)
+    run = train(config, "data.split={by: last}", ranks=2)
+    page = Page((run.folder / "report.html").read_text())
+    assert "script" not in [tag for tag, _ in page.tags]
+    texts = list(filter(None, page.texts))
+    last_rows = log.drop_duplicates("user", keep="last")[:5]
+    for row, ranking in zip(last_rows.itertuples(), predicted(run, last_rows[["user", "time"]])):
+        items = [*log.item[log.user == row.user][-11:], *ranking]
+        start = texts.index(f"User {row.user}") + 1
+        assert texts[start : start + len(items)] == [f"{NASTY} ({item})" for item in items]
 
 
 def test_a_profile_for_each_rank_and_a_report_without_held_out_rows(shop):

@@ -46,6 +46,7 @@ def test_binary_metrics_equal_scikit_learns(kind, ranks):
     loss = metrics.log_loss(labels, predicted)
     expected = {
         "auc": metrics.roc_auc_score(labels, logits),
+        "pr_auc": metrics.average_precision_score(labels, logits),
         "logloss": loss,
         "normalized_entropy": loss / metrics.log_loss(labels, np.full(len(labels), rate)),
         "calibration": predicted.mean() / rate,
@@ -68,6 +69,15 @@ def test_grouped_auc_weighs_the_groups_that_have_both_classes(ranks):
     )
     found = merged(lambda: BinaryMetrics(True), ranks, logits, labels, keys)
     assert found["grouped_auc"] == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_weighted_rows_count_as_often_as_their_weight_says(ranks):
+    logits, labels = (column[:1500] for column in scored("ties"))
+    keys, weights = np.random.default_rng(1).integers(0, [[50], [4]], (2, len(labels)))
+    repeated = (column.repeat(weights) for column in (logits, labels, keys))
+    found = merged(lambda: BinaryMetrics(True), ranks, logits, labels, keys, weights)
+    assert found == pytest.approx(merged(lambda: BinaryMetrics(True), 1, *repeated), abs=1e-9)
 
 
 def test_metrics_of_one_class_are_undefined():

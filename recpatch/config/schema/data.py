@@ -204,7 +204,7 @@ class DataConfig(Files):
     )
     sample_weight: Text | None = Field(
         default=None,
-        description="a column that multiplies each row's loss; metrics count each row once",
+        description="a column that multiplies each row's loss; see also `evaluation.weighted`",
     )
     on_bad_row: Literal["error", "skip"] = Field(
         default="error",

@@ -163,6 +163,15 @@ class DenseFeature(FittedFeature):
 
     width: ClassVar[int] = 1
 
+    @property
+    def value_width(self) -> int:
+        """How many of its first numbers are values, and not flags."""
+        return self.width
+
+    def missing_rows(self, values: np.ndarray) -> np.ndarray | None:
+        """Flag the parsed rows that lack a value. Returns None if they do not show it."""
+        return np.isnan(values).any(axis=1)
+
     def parses_like(self, old: Feature) -> bool:
         """Whether the mean and the std that a warm start finds for `old` also suit this feature."""
         return self.is_like(old)
@@ -229,6 +238,10 @@ class SparseFeature(FittedFeature):
 
     @property
     def pretrained_file(self) -> Pretrained | None:
+        return None
+
+    def as_numbers(self, values: np.ndarray) -> np.ndarray | None:
+        """If the parsed values stand for numbers, return those, with NaN for a missing one."""
         return None
 
     def check_ids(self, codes: np.ndarray, column: pa.Array) -> None:

@@ -35,6 +35,8 @@ Direction = Literal["max", "min"]
 ClassLabel = str | int | float
 MAX_CLASSES = 10_000
 MAX_NEGATIVES = 2**20
+# A released config may give these names to metrics of its own, which then take their place.
+REPLACEABLE_METRICS = ("pr_auc",)
 
 
 class MetricOptions(Section):
@@ -96,7 +98,7 @@ class PointwiseTask(Task):
     @model_validator(mode="after")
     def _check_metric_names(self) -> Self:
         for name in self.metrics or {}:
-            if name in self.metric_directions():
+            if name in self.metric_directions() and name not in REPLACEABLE_METRICS:
                 raise ConfigKeyError(
                     ("metrics", name), "the task has a metric of this name already"
                 )
@@ -303,5 +305,6 @@ class RetrievalTask(Task):
         return {}
 
     def metric_directions(self) -> dict[str, Direction]:
-        names = [f"{metric}@{k}" for k in self.k for metric in ("hr", "ndcg")]
-        return dict.fromkeys([*names, "mrr"], "max")
+        by_row = [f"{metric}@{k}" for k in self.k for metric in ("hr", "ndcg")]
+        by_user = [f"user_{metric}@{k}" for k in self.k for metric in ("recall", "ndcg")]
+        return dict.fromkeys([*by_row, "mrr", *by_user], "max")

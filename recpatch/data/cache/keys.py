@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from recpatch.config.entities import item_column, user_column
 from recpatch.config.feature_roles import FeatureRoles
 from recpatch.config.registry import is_own_type
 from recpatch.data.io.source import DataSource
@@ -110,6 +111,7 @@ def _encoding_inputs(source: DataSource) -> dict[str, Any]:
         "pretrained": [_stamps(find_files(config.data.root, f.path)) for f in pretrained.values()],
         "pretrained_dims": [config.dim_of(name) for name in pretrained],
         "pretrained_ids": config.tables_with_all_pretrained_ids,
+        "entities": [user_column(config), item_column(config)],
         "trains_on_windows": config.model.trains_on_windows,
         "has_item_tower": config.has_item_tower,
         "samples_negatives": config.samples_negatives,

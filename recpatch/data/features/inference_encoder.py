@@ -3,7 +3,7 @@
 A row's result depends on that row alone, so all of them agree at any batch size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -21,6 +21,7 @@ from recpatch.data.features.encoder import Encoder
 from recpatch.data.features.given_histories import EventList
 from recpatch.data.features.item_options import ItemOptions, Items, read_ids
 from recpatch.data.features.parsing import RowParser, blank_labels
+from recpatch.data.features.profile import ENTITIES, entity_codes
 from recpatch.data.features.serving_context import Histories
 from recpatch.data.io.base import folded
 from recpatch.data.io.chunk import Chunk
@@ -65,7 +66,6 @@ class InferenceEncoder:
         self._parsed_columns: list[str] = []
         self._needed_columns: list[str] = []
         for column, key, _ in column_uses(config):
-            is_for_evaluation = key[0] == "tasks" or key == ("data", "sample_weight")
             if key[0] == "features" and key[2] == "where" and key[1] in self._history_features:
                 if labelled and config.keeps_only_events:
                     self._needed_columns.append(column)
@@ -73,9 +73,14 @@ class InferenceEncoder:
                 self._parsed_columns.append(column)
                 if key[1] not in self.unused_features:
                     self._needed_columns.append(column)
-            elif key[0] == "model" or (labelled and is_for_evaluation):
+            elif key[0] == "model" or (labelled and key[0] == "tasks"):
                 self._parsed_columns.append(column)
                 self._needed_columns.append(column)
+        # Real traffic has no weights, so labelled rows may lack them unless a side table has them.
+        self._optional_weights = config.data.sample_weight if labelled else None
+        if self._optional_weights and any(self._optional_weights in s.columns for s in side_tables):
+            self._needed_columns.append(self._optional_weights)
+            self._optional_weights = None
 
     @property
     def known_columns(self) -> list[str]:
@@ -125,7 +130,11 @@ class InferenceEncoder:
 
         for column in self._needed_columns:
             request(column, True)
+        if self._optional_weights:
+            request(self._optional_weights, False)
         history = self._config.data.history
+        if self._labelled and history:
+            request(history.user, False)
         if self._histories and history:
             brings_events = all(map(has, self._history_features))
             brings_events |= options is not None and isinstance(options.recent, str)
@@ -174,19 +183,34 @@ class InferenceEncoder:
         self, chunk: Chunk, is_csv: bool = False, options: ItemOptions | None = None
     ) -> Rows:
         """Encode rows as a file has them, without changing `chunk`. Raises `BadRows`."""
+        return self.encode_clean(self.cleaned(chunk, is_csv), options)
+
+    def cleaned(self, chunk: Chunk, is_csv: bool) -> Chunk:
+        """Return a copy with nulls for missing values, and weights of 1 if it needs some."""
         columns = {
             name: self._clean(name, column, is_csv) for name, column in chunk.columns.items()
         }
-        return self.encode_clean(Chunk(columns, chunk.locators), options)
+        if self.lacks_weights(columns):
+            columns[str(self._optional_weights)] = pa.repeat(1.0, len(chunk))
+        return Chunk(columns, chunk.locators)
+
+    def lacks_weights(self, columns: Container[str]) -> bool:
+        return bool(self._optional_weights) and self._optional_weights not in columns
 
     def encode_clean(self, chunk: Chunk, options: ItemOptions | None = None) -> Rows:
         """Like `encode`, for rows whose missing values are nulls already."""
+        return self.parse_and_encode(chunk, options)[1]
+
+    def parse_and_encode(
+        self, chunk: Chunk, options: ItemOptions | None = None
+    ) -> tuple[Rows, Rows]:
+        """Like `encode_clean`, but also return the rows as they were before encoding."""
         return self._encode(chunk, self._labelled, options)
 
     def filler_row(self) -> Rows:
         """Return one row in which everything is missing."""
         table = pa.table({self._parsed_columns[0]: pa.nulls(1)})
-        row = self._encode(Chunk.in_memory("", table), labelled=False)
+        _, row = self._encode(Chunk.in_memory("", table), labelled=False)
         if "raw" in row.matrices:
             row.matrices["raw"][:] = 0  # A model whose data lacks no id may use it as an index.
         return row
@@ -194,18 +218,28 @@ class InferenceEncoder:
     def _clean(self, name: str, column: pa.Array, is_csv: bool) -> pa.Array:
         return nulled(column, self.missing_words(name, is_csv))
 
-    def _encode(self, chunk: Chunk, labelled: bool, options: ItemOptions | None = None) -> Rows:
+    def _encode(
+        self, chunk: Chunk, labelled: bool, options: ItemOptions | None = None
+    ) -> tuple[Rows, Rows]:
         chunk, count = self._joined(chunk), len(chunk)
         rows = self._parser.parse_features(chunk)
         labels = self._parser.parse_labels(chunk) if labelled else blank_labels(self._config, count)
         rows.matrices.update(labels)
         if labelled and self._config.keeps_only_events:
             rows.matrices["is_event"] = self._parser.parse_filters(chunk)
-        rows = self._encoder.encode(rows)
+        if labelled:
+            rows.matrices[ENTITIES] = self._entities(chunk, rows)
+        parsed, rows = rows, self._encoder.encode(rows)
         if self._histories:
             recent = options.recent if options else None
             rows = self._with_histories(rows, chunk, self._histories, recent)
-        return options.add_to_rows(rows, chunk) if options else rows
+        return parsed, options.add_to_rows(rows, chunk) if options else rows
+
+    def _entities(self, chunk: Chunk, parsed: Rows) -> np.ndarray:
+        history, matrices = self._config.data.history, dict(parsed.matrices)
+        if history and history.user in chunk.columns:
+            matrices["users"] = chunk.read(history.user, id_codes)[:, None]
+        return entity_codes(self._config, Rows(matrices, {}))
 
     def _joined(self, chunk: Chunk) -> Chunk:
         """Return a copy with the side tables' columns, and nulls for any that it still lacks."""

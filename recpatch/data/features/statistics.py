@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recpatch.data.columns.ids import splitmix64
+from recpatch.data.columns.ids import MISSING, positions_among, splitmix64
 
 
 class Moments:
@@ -60,6 +60,41 @@ class IdCounts:
         codes, counts = map(np.concatenate, zip(*self._parts, strict=True))
         distinct, positions = np.unique(codes, return_inverse=True)
         self._parts = [(distinct, np.bincount(positions, counts, len(distinct)).astype(np.int64))]
+
+
+class IdSample:
+    """The distinct ids with the lowest hashes: all of them, up to 65,536."""
+
+    _MAX_SIZE = 2**16
+    # It is odd, so no two ids have the same hash.
+    _HASH_FACTOR = np.int64(-0x61C8864680B583EB)
+
+    def __init__(self, hashes: np.ndarray | None = None) -> None:
+        self.hashes = np.empty(0, np.int64) if hashes is None else hashes
+
+    def add(self, codes: np.ndarray) -> None:
+        self.merge(IdSample(self._hashes_in_range(codes)))
+
+    def merge(self, other: "IdSample") -> None:
+        hashes = np.sort(np.concatenate([self.hashes, other.hashes]))
+        is_first = np.ones(len(hashes), bool)
+        is_first[1:] = hashes[1:] != hashes[:-1]
+        self.hashes = hashes[is_first][: self._MAX_SIZE]
+
+    def count_unseen(self, codes: np.ndarray) -> float:
+        """Count the codes that were never added. If the sample is full, this is an estimate."""
+        is_unseen = positions_among(self.hashes, self._hashes_in_range(codes)) == MISSING
+        sampled_share = (self._max_hash + 2**63 + 1) / 2**64
+        return int(np.count_nonzero(is_unseen)) / sampled_share
+
+    @property
+    def _max_hash(self) -> int:
+        return int(self.hashes[-1]) if len(self.hashes) == self._MAX_SIZE else 2**63 - 1
+
+    def _hashes_in_range(self, codes: np.ndarray) -> np.ndarray:
+        hashes = codes * self._HASH_FACTOR
+        # The hash of MISSING is MISSING.
+        return hashes[(hashes <= self._max_hash) & (hashes != MISSING)]
 
 
 class Quantiles:

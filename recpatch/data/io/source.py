@@ -1,7 +1,8 @@
 """A config's data files and the side tables that are joined to them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from recpatch.config.root import Config
@@ -56,11 +57,16 @@ def wanted_columns(config: Config) -> ColumnRequest:
 
 
 class DataSource:
-    """Lists the files once, and keeps each set's first file and the side tables open."""
+    """Lists the files once, and keeps each set's first file and the side tables open.
 
-    def __init__(self, config: Config) -> None:
+    `extra_columns` are read beside the config's, from whichever files have them.
+    """
+
+    def __init__(self, config: Config, extra_columns: Sequence[str] = ()) -> None:
         self.config = config
-        self._request = wanted_columns(config)
+        self._extra_columns = extra_columns
+        wanted = wanted_columns(config)
+        self._request = replace(wanted, names=list(dict.fromkeys([*wanted.names, *extra_columns])))
         self._kept_open: dict[FileInfo, DataFile] = {}
 
     def with_config(self, config: Config) -> "DataSource":
@@ -164,7 +170,10 @@ class DataSource:
             file.may_lack_columns = True
             file.usual_columns = lambda: self.first_files[0].column_names()
             require_columns(self.config, file, self._unjoined_columns)
-            yield from file.read(list(self._unjoined_columns), split)
+            names = dict.fromkeys(
+                [*self._unjoined_columns, *filter(file.matches, self._extra_columns)]
+            )
+            yield from file.read(list(names), split)
 
     def small_files_as_one(self, files: list[FileInfo]) -> FilesBlock | None:
         """Read several files in one call, if that surely gives what `blocks` gives for each."""

@@ -14,6 +14,7 @@ from recpatch.data.cache.row_files import map_rows
 from recpatch.data.cache.workers import Workers
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import Encoder, EncoderWarmStart
+from recpatch.data.features.profile import TrainingProfile
 from recpatch.data.io.source import DataSource
 from recpatch.data.prepare.encoding_jobs import DatasetBuilder
 from recpatch.data.prepare.finish import ENCODER_FILE, FINISHED, FITTED, rows_file
@@ -68,6 +69,14 @@ class Dataset:
             inherited=inherited,
             context_file=finished / serving_context.FILE,
         )
+
+    @property
+    def profile(self) -> TrainingProfile:
+        return TrainingProfile.load(self.context_file)
+
+    @property
+    def held_out(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in self.sets.items() if name != "train"}
 
     def training_rows(self) -> Rows:
         """A model that learns from every position of a history takes one row for each window."""

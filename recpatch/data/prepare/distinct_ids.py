@@ -25,7 +25,7 @@ def distinct_ids(source: DataSource, table: str) -> tuple[np.ndarray, pa.Array]:
         if owner == table:
             latest.add(_Entries(codes, np.zeros(len(codes)), [id_texts(column)]))
 
-    for chunk in _good_chunks(source):
+    for chunk in good_chunks(source):
         parser.parse_features(chunk, collect)
     codes, _, (texts,) = latest.result()
     return codes, texts.filter(is_hashed(codes))
@@ -36,7 +36,7 @@ def last_rows(source: DataSource, key: str, columns: list[str]) -> tuple[pa.Arra
     data = source.config.data
     names = list(dict.fromkeys([key, *columns]))
     latest = _LatestById()
-    for chunk in _good_chunks(source):
+    for chunk in good_chunks(source):
         times = np.zeros(len(chunk))
         if data.history and data.history.time:
             times = chunk.read(data.history.time, times_reader(data)).instants
@@ -47,7 +47,7 @@ def last_rows(source: DataSource, key: str, columns: list[str]) -> tuple[pa.Arra
     return ids, Chunk.in_memory("the data", pa.table(values, names=names))
 
 
-def _good_chunks(source: DataSource) -> Iterator[Chunk]:
+def good_chunks(source: DataSource) -> Iterator[Chunk]:
     """Yield the joined rows of all sets, without those that training skips."""
     parser = RowParser(source.config)
 

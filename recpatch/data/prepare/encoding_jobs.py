@@ -7,6 +7,7 @@ its rows go.
 import json
 from collections import Counter
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from recpatch.data.cache.workers import Heartbeat
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import CATALOGUE, Encoder, EncoderWarmStart
 from recpatch.data.features.pretrained import add_pretrained_ids
+from recpatch.data.features.profile import ENTITIES, ProfileBuilder, TrainingProfile
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.features.vocabulary import store_raw_ids
 from recpatch.data.io.source import DataSource
@@ -28,11 +30,18 @@ from recpatch.data.prepare.find_classes import fit_encoder
 from recpatch.data.prepare.finish import ENCODER_FILE, FINISHED, FITTED, finish, rows_file
 from recpatch.data.prepare.item_catalogue import find_items, listed_items
 from recpatch.data.prepare.parsed_data import ParsedData
-from recpatch.data.prepare.set_assignment import ParsedSlice, SetAssignment, list_slices
+from recpatch.data.prepare.set_assignment import (
+    SOURCE_ROWS,
+    ParsedSlice,
+    SetAssignment,
+    list_slices,
+)
 from recpatch.data.prepare.stored_events import write_timelines
+from recpatch.data.rows import Rows
 
 _ASSIGNMENT_FILE = "assignment.safetensors"
 _JOBS_FILE = "jobs.json"
+_PROFILE_FILE = "profile.safetensors"
 _MIN_JOB_ROWS = 2**14
 _MAX_JOBS = 256
 
@@ -73,7 +82,7 @@ class DatasetBuilder:
             encode = partial(self._encode, _EncodingJob(*job), status)
             jobs[self._folder / f"encoded-{number}"] = encode
         self._run(jobs, "Encoding the data: waiting for the last parts")
-        finish_job = partial(self._finish, [self._fitted, *jobs])
+        finish_job = partial(self._finish, list(jobs))
         self._run({self._folder / FINISHED: finish_job}, "Encoding the data: finishing")
 
     def _run(self, jobs: dict[Path, Job], status: str) -> None:
@@ -125,11 +134,13 @@ class DatasetBuilder:
             for name, size in parsed.sizes[index].items():
                 sizes[name].update(size)
         (folder / _JOBS_FILE).write_text(json.dumps(jobs))
-        like = encoder.encode(next(parsed.rows("train")).take(np.arange(1)))
+        dealt = (parsed.assignment.deal(part, identified=True) for part in parsed.slices)
+        _, first_rows = next(chain.from_iterable(dealt))
+        like = encoder.encode(first_rows.take(np.arange(1)))
         return [
             checksum
             for name, size in sizes.items()
-            for checksum in allocate_rows(rows_file(folder, name), like, size)
+            for checksum in allocate_rows(rows_file(folder, name), _as_stored(name, like), size)
         ]
 
     # Encoding.
@@ -154,12 +165,30 @@ class DatasetBuilder:
             name: RowsWriter(rows_file(self._fitted, name), start)
             for name, start in job.starts.items()
         }
+        profile = ProfileBuilder(self._config)
         for index in job.slices:
             self._heartbeat(status)
-            for name, rows in self._assignment.deal(self._slices[index]):
-                writers[name].write(self._encoder.encode(rows))
+            for name, rows in self._assignment.deal(self._slices[index], identified=True):
+                if name == "train":
+                    profile.add(rows)
+                writers[name].write(_as_stored(name, self._encoder.encode(rows)))
+        save_arrays(folder / _PROFILE_FILE, profile.result().to_arrays())
         write_checksums(folder, [c for writer in writers.values() for c in writer.checksums()])
 
-    def _finish(self, earlier_jobs: list[Path], folder: Path) -> None:
-        finish(self._source, self._older, self._fitted, folder, self._heartbeat)
+    def _finish(self, encoding_jobs: list[Path], folder: Path) -> None:
+        profile = ProfileBuilder(self._config)
+        for job in encoding_jobs:
+            profile.merge(TrainingProfile.load(job / _PROFILE_FILE))
+        if start := self._warm_start:
+            profile.inherit(start.encoder, TrainingProfile.load(start.context))
+        finish(self._source, self._older, profile, self._fitted, folder, self._heartbeat)
+        earlier_jobs = self._fitted, *encoding_jobs
         write_checksums(folder, [c for job in earlier_jobs for c in read_checksums(job)])
+
+
+def _as_stored(set_name: str, rows: Rows) -> Rows:
+    """Only evaluation asks who a row is about, and where in the files it is."""
+    if set_name != "train":
+        return rows
+    matrices = {k: m for k, m in rows.matrices.items() if k not in (ENTITIES, SOURCE_ROWS)}
+    return Rows(matrices, rows.bags)

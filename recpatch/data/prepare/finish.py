@@ -20,6 +20,7 @@ from recpatch.data.columns.ids import id_codes
 from recpatch.data.features import serving_context
 from recpatch.data.features.encoder import LISTED, RAW_SAMPLE, UNAVAILABLE, Encoder
 from recpatch.data.features.pretrained import read_pretrained
+from recpatch.data.features.profile import ProfileBuilder
 from recpatch.data.features.serving_context import ServingContext
 from recpatch.data.io.source import DataSource
 from recpatch.data.mmap_arrays import map_read_only_arrays, save_arrays
@@ -48,9 +49,14 @@ def rows_file(folder: Path, name: str) -> Path:
 
 
 def finish(
-    source: DataSource, older: Encoder | None, fitted: Path, folder: Path, heartbeat: Heartbeat
+    source: DataSource,
+    older: Encoder | None,
+    profile: ProfileBuilder,
+    fitted: Path,
+    folder: Path,
+    heartbeat: Heartbeat,
 ) -> None:
-    """Write the catalogue, sampled negatives, pretrained rows, and the complete encoder."""
+    """Write the catalogue, sampled negatives, pretrained rows, the encoder and the context."""
     config = source.config
     encoder = Encoder.load(config, fitted / ENCODER_FILE)
     report = ReadingReport.load(fitted)
@@ -66,6 +72,9 @@ def finish(
         _record_items(source, encoder, older, training_rows)
     if catalogue and config.data.negatives:
         _add_negatives(encoder, catalogue, fitted, folder, heartbeat)
+        training_rows = map_rows(rows_file(folder, "train"))
+    if config.data.sample_weight:
+        profile.add_weighted_labels(encoder, (rows for _, rows in training_rows.slices()))
     for index, name in enumerate(config.pretrained_files):
         vectors = read_pretrained(encoder, name, report.notes)
         save_rows(rows_file(folder, f"pretrained-{index}"), vectors)
@@ -75,7 +84,8 @@ def finish(
         # They point into the cache's timelines, and the serving context sorts its own anew.
         catalogue.matrices["spans"][:] = 0
     context = ServingContext.from_arrays(map_read_only_arrays(fitted / serving_context.FILE))
-    save_arrays(folder / serving_context.FILE, replace(context, catalogue=catalogue).to_arrays())
+    arrays = replace(context, catalogue=catalogue).to_arrays() | profile.result().to_arrays()
+    save_arrays(folder / serving_context.FILE, arrays)
     report.save(folder)
 
 

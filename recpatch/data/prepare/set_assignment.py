@@ -11,12 +11,15 @@ from recpatch.config.root import Config
 from recpatch.config.schema.tasks import ClassLabel
 from recpatch.data.cache.row_files import map_rows
 from recpatch.data.columns.classes import class_positions
+from recpatch.data.features.profile import ENTITIES, entity_codes
 from recpatch.data.prepare.parse_files import slices_in
 from recpatch.data.prepare.split import SETS, sets_by_row
 from recpatch.data.rows import Rows
 
 # These matrices only put the rows in order, and are not encoded.
 _ORDERING_MATRICES = ("users", "times", "split_times")
+# The matrix with each row's number among the good rows of all sets' files.
+SOURCE_ROWS = "source_rows"
 
 
 class ParsedSlice(NamedTuple):
@@ -54,13 +57,21 @@ class SetAssignment:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     classes: dict[str, list[ClassLabel]] = field(default_factory=dict)
 
-    def deal(self, part: ParsedSlice, wanted: Collection[str] = SETS) -> Iterator[tuple[str, Rows]]:
-        """Yield each of the wanted sets that has rows in the slice, with those rows."""
+    def deal(
+        self, part: ParsedSlice, wanted: Collection[str] = SETS, identified: bool = False
+    ) -> Iterator[tuple[str, Rows]]:
+        """Yield each of the wanted sets that has rows in the slice, with those rows.
+
+        `identified` rows also have the matrices ENTITIES and SOURCE_ROWS.
+        """
         parsed = map_rows(part.path)
         in_all_rows = slice(part.first_row, part.first_row + part.size)
         matrices = {k: m for k, m in parsed.matrices.items() if k not in _ORDERING_MATRICES}
         if "spans" in self.arrays:
             matrices["spans"] = self.arrays["spans"][in_all_rows]
+        if identified:
+            matrices[ENTITIES] = entity_codes(self.config, parsed)
+            matrices[SOURCE_ROWS] = np.arange(in_all_rows.start, in_all_rows.stop)
         is_kept = np.ones(part.size, bool)
         if self.config.keeps_only_events:
             is_kept &= matrices["is_event"].any(axis=1)

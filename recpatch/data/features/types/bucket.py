@@ -24,6 +24,9 @@ class BucketFeature(SparseFeature):
         numbers = columns.numbers(self.column) + 0.0  # -0.0 has the bits of MISSING.
         return np.where(np.isnan(numbers), self.MISSING, numbers.view(np.int64))
 
+    def as_numbers(self, values: np.ndarray) -> np.ndarray:
+        return np.where(values == self.MISSING, np.nan, values.view(np.float64))
+
     def observe(self, summary: Quantiles | None, values: np.ndarray) -> Quantiles:
         summary = summary or Quantiles()
         summary.add(values.view(np.float64))

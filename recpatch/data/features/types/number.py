@@ -40,7 +40,11 @@ class NumberFeature(DenseFeature):
 
     @property
     def width(self) -> int:  # type: ignore[override]
-        return (self.length or 1) + int(self.flag_missing)
+        return self.value_width + int(self.flag_missing)
+
+    @property
+    def value_width(self) -> int:
+        return self.length or 1
 
     def column_keys(self) -> dict[str, ColumnKind]:
         if not self.length:
@@ -64,6 +68,11 @@ class NumberFeature(DenseFeature):
         if self.flag_missing:
             return np.column_stack([filled, np.isnan(values).any(axis=1)])
         return filled
+
+    def missing_rows(self, values: np.ndarray) -> np.ndarray | None:
+        if self.flag_missing:
+            return values[:, -1] > 0
+        return super().missing_rows(values) if self.fill is None else None
 
     def encode(self, values: np.ndarray, fitted: Fitted) -> np.ndarray:
         if self.transform == "none":

@@ -1,0 +1,77 @@
+"""Find the columns of the users and of the items, which evaluation groups rows by."""
+
+import re
+from typing import NamedTuple
+
+from recpatch.config.root import Config
+from recpatch.errors import suggest
+
+# Whole names only, since `user_country` holds no users. RecBole's files add `:token`.
+_ID_SUFFIX = r"([ _-]?id)?(:token)?"
+_USER_NAME = re.compile(
+    rf"(user|customer|visitor|member|client|reviewer|account|uid){_ID_SUFFIX}", re.IGNORECASE
+)
+_ITEM_NAME = re.compile(
+    rf"(item|movie|product|article|track|song|video|book|sku|asin|iid){_ID_SUFFIX}", re.IGNORECASE
+)
+
+
+class IdColumn(NamedTuple):
+    """A column with one id a row, and where parsed rows have its codes."""
+
+    name: str
+    matrix: str
+    position: int
+
+
+def user_column(config: Config) -> IdColumn | None:
+    named = config.evaluation.user if config.evaluation else None
+    if not named and config.data.history:
+        named = config.data.history.user
+    return _find(config, named, _USER_NAME)
+
+
+def item_column(config: Config) -> IdColumn | None:
+    sampled = config.retrieval or config.data.negatives
+    named = config.evaluation.item if config.evaluation else None
+    feature = sampled.item if sampled else config.event_item
+    if named or feature not in config.single_id_features:
+        return _find(config, named, _ITEM_NAME)
+    name = " and ".join(config.features[feature].value_columns)
+    return IdColumn(name, "ids", config.single_id_features.index(feature))
+
+
+def check_entities(config: Config) -> None:
+    """Raise a UserError unless the columns that `evaluation` names are read as ids."""
+    if not config.evaluation:
+        return
+    columns = _id_columns(config)
+    for key, name in (("user", config.evaluation.user), ("item", config.evaluation.item)):
+        if name and name not in columns:
+            problem = "must be the column of an id feature, of a group_by or of data.history.user"
+            raise config.error(("evaluation", key), f"{problem}; {suggest(name, columns)}")
+    if config.evaluation.item and config.retrieval:
+        raise config.error(("evaluation", "item"), "the retrieval task names the item already")
+
+
+def _find(config: Config, named: str | None, pattern: re.Pattern[str]) -> IdColumn | None:
+    columns = _id_columns(config)
+    if named:
+        return columns.get(named)
+    return next((column for name, column in columns.items() if pattern.fullmatch(name)), None)
+
+
+def _id_columns(config: Config) -> dict[str, IdColumn]:
+    columns = []
+    for position, name in enumerate(config.single_id_features):
+        feature = config.sparse_features[name]
+        if feature.lookup != "computed" and not feature.is_cross:
+            columns.append(IdColumn(feature.column, "ids", position))
+    for position, name in enumerate(config.group_columns.values()):
+        columns.append(IdColumn(name, "groups", position))
+    if config.data.history:
+        columns.append(IdColumn(config.data.history.user, "users", 0))
+    by_name: dict[str, IdColumn] = {}
+    for column in columns:
+        by_name.setdefault(column.name, column)
+    return by_name

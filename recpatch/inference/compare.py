@@ -1,0 +1,213 @@
+"""`recpatch compare`: the difference between two runs' metrics on the same rows."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from recpatch.config.entities import user_column
+from recpatch.config.resume_diff import differing_values
+from recpatch.config.root import Config
+from recpatch.config.schema.tasks import Direction
+from recpatch.data.columns.ids import MISSING
+from recpatch.distributed.failures import sync_errors
+from recpatch.distributed.strings import broadcast_string
+from recpatch.distributed.world import World
+from recpatch.errors import UserError
+from recpatch.inference.evaluation_data import EvaluationData
+from recpatch.runs.trained_run import TrainedRun
+from recpatch.sharding.torchrec_setup import torchrec_session
+from recpatch.tasks.bootstrap import MIN_UNITS, difference_margins, resampling_units
+from recpatch.tasks.evaluation import ScoredSet, Segments
+from recpatch.tasks.segments import NO_VALUE
+
+# A difference of less than this share of the metric may be rounding, however sure it is.
+_ROUNDING = 1e-6
+
+
+def shared_tasks(a: TrainedRun, b: TrainedRun) -> list[str]:
+    """Return the tasks to compare. Raises UserError if the configs rule a comparison out."""
+    tasks_a, tasks_b = a.config.tasks, b.config.tasks
+    tasks = [n for n, task in tasks_a.items() if n in tasks_b and tasks_b[n].type == task.type]
+    if not tasks:
+        of_a, of_b = (
+            ", ".join(f"{name} ({task.type})" for name, task in of_run.items())
+            for of_run in (tasks_a, tasks_b)
+        )
+        raise UserError(f"the runs share no task of one name and type: A has {of_a}, B has {of_b}")
+    if a.config.weighs_metrics != b.config.weighs_metrics:
+        raise UserError(
+            "only one run's metrics follow data.sample_weight; "
+            "add --set evaluation.weighted=true, or false, which holds for both"
+        )
+    return tasks
+
+
+def compare_runs(
+    data_a: EvaluationData, data_b: EvaluationData, tasks: list[str], world: World
+) -> dict[str, Any]:
+    """Every rank must call this, and gets the result."""
+    shared_sets = [name for name in data_a.set_names if name in data_b.set_names]
+    if not shared_sets:
+        sets = f"A has only its {data_a.set_names[0]} set and B its {data_b.set_names[0]} set"
+        raise UserError(f"{sets}; name a file that neither was trained on, to score both on it")
+    set_name, gathered = shared_sets[-1], []
+    for data in (data_a, data_b):
+        with torchrec_session(world, data.run.config):
+            from recpatch.inference.paired_rows import check_same_rows, score_and_gather
+
+            gathered.append(score_and_gather(data, set_name, world))
+    a, b = gathered
+    with sync_errors(world.control):
+        check_same_rows(a, b, set_name, tasks)
+
+    config_a, config_b = data_a.run.config, data_b.run.config
+    user = user_column(config_a) or user_column(config_b)
+    users = (a if user_column(config_a) else b).scored.entities[:, 0]
+    segments = _joint_known_or_new(a.known_or_new, b.known_or_new) | a.by_column | b.by_column
+    segments_a, segments_b = a.scored.segment_values(segments), b.scored.segment_values(segments)
+    pair = _Pair(
+        a.scored,
+        b.scored,
+        users,
+        _metrics_to_compare(config_a, config_b, tasks, a.values, b.values),
+    )
+
+    text = None
+    with world.failures.fail_together():
+        if world.rank == 0:
+            result = {
+                "a": str(data_a.run.folder),
+                "b": str(data_b.run.folder),
+                "set": set_name,
+                **pair.compare(a.values, b.values, np.ones(len(users), bool)),
+                "resampled": {
+                    "user": user.name if user and (users != MISSING).any() else None,
+                    "units": int(resampling_units(users).max()) + 1,
+                },
+                "segments": {
+                    title: {
+                        name: pair.compare(
+                            of_a["metrics"],
+                            segments_b[title][name]["metrics"],
+                            segments[title][name],
+                        )
+                        for name, of_a in by_name.items()
+                    }
+                    for title, by_name in segments_a.items()
+                },
+                "config": differing_values(config_a, config_b),
+            }
+            result["notes"] = _notes(data_a, data_b, tasks, int(resampling_units(users).max()) + 1)
+            text = json.dumps(result)
+    return json.loads(broadcast_string(text, 0, world.control))
+
+
+class _Pair:
+    """Two runs' scores of the same rows, which are all on this rank."""
+
+    def __init__(
+        self,
+        a: ScoredSet,
+        b: ScoredSet,
+        users: np.ndarray,
+        directions: dict[str, dict[str, Direction | None]],
+    ) -> None:
+        self._a = a
+        self._b = b
+        self._users = users
+        self._directions = directions
+
+    def compare(
+        self, values_a: dict[str, Any], values_b: dict[str, Any], flags: np.ndarray
+    ) -> dict[str, Any]:
+        """Compare the metrics of the flagged rows, and name those in which B is surely another."""
+        result: dict[str, Any] = {
+            "rows": int(flags.sum()),
+            "metrics": {},
+            "better": [],
+            "worse": [],
+        }
+        for task, directions in self._directions.items():
+            of_a = self._a.of_segment(self._a.metrics[task], flags)
+            of_b = self._b.of_segment(self._b.metrics[task], flags)
+            margins = difference_margins(of_a, of_b, self._users[of_a.column("numbers").numpy()])
+            result["metrics"][task] = {}
+            for name, direction in directions.items():
+                entry = _entry(values_a[task][name], values_b[task][name], margins.get(name))
+                result["metrics"][task][name] = entry
+                if verdict := _verdict(entry, direction):
+                    result[verdict].append(f"{task}/{name}")
+        return result
+
+
+def _entry(a: float | None, b: float | None, margin: float | None) -> dict[str, float | None]:
+    entry = {"a": a, "b": b, "difference": None, "low": None, "high": None}
+    if a is not None and b is not None:
+        entry["difference"] = b - a
+        if margin is not None:
+            entry["low"] = b - a - margin
+            entry["high"] = b - a + margin
+    return entry
+
+
+def _verdict(entry: dict[str, Any], direction: Direction | None) -> str | None:
+    if direction is None or entry["low"] is None or entry["low"] <= 0 <= entry["high"]:
+        return None
+    if abs(entry["difference"]) <= _ROUNDING * abs(entry["a"]):
+        return None
+    return "better" if (entry["difference"] > 0) == (direction == "max") else "worse"
+
+
+def _metrics_to_compare(
+    a: Config, b: Config, tasks: list[str], values_a: dict[str, Any], values_b: dict[str, Any]
+) -> dict[str, dict[str, Direction | None]]:
+    """By task, return the direction of each metric that both runs have and define alike."""
+
+    def definition(config: Config, task: str, metric: str) -> object:
+        options = config.pointwise_tasks.get(task)
+        if options is None:
+            user = user_column(config)
+            return user.name if user and metric.startswith("user_") else None
+        if own := (options.metrics or {}).get(metric):
+            return own.function, own.group_by
+        return options.group_column if metric == "grouped_auc" else None
+
+    metrics: dict[str, dict[str, Direction | None]] = {}
+    for task in tasks:
+        directions = a.tasks[task].metric_directions() | a.tasks[task].own_metric_directions()
+        metrics[task] = {
+            name: directions.get(name)
+            for name in values_a[task]
+            if name in values_b[task] and definition(a, task, name) == definition(b, task, name)
+        }
+    return metrics
+
+
+def _joint_known_or_new(of_a: Segments, of_b: Segments) -> Segments:
+    """Runs that were trained on other rows may know other ids."""
+    segments = {}
+    for title in {**of_a, **of_b}:
+        a, b = of_a.get(title) or of_b[title], of_b.get(title) or of_a[title]
+        segments[title] = {
+            "known": a["known"] & b["known"],
+            "known to A only": a["known"] & b["new"],
+            "known to B only": a["new"] & b["known"],
+            "new": a["new"] & b["new"],
+            NO_VALUE: a[NO_VALUE] | b[NO_VALUE],
+        }
+    return segments
+
+
+def _notes(a: EvaluationData, b: EvaluationData, tasks: list[str], units: int) -> list[str]:
+    notes_a, notes_b = a.notes(), b.notes()
+    notes = [note if note in notes_b else f"for A, {note}" for note in notes_a]
+    notes += [f"for B, {note}" for note in notes_b if note not in notes_a]
+    others = [name for name in {**a.run.config.tasks, **b.run.config.tasks} if name not in tasks]
+    if others:
+        notes.append(f"the runs do not share these tasks, which are left out: {', '.join(others)}")
+    if units < MIN_UNITS:
+        notes.append(
+            f"an interval needs {MIN_UNITS} users or rows to resample, and there are {units}"
+        )
+    return notes

@@ -1,0 +1,106 @@
+"""The rows to evaluate a run on: its own held-out sets, or new files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from recpatch.data.features.profile import TrainingProfile
+from recpatch.data.rows import Rows
+from recpatch.distributed.failures import sync_errors
+from recpatch.distributed.world import World
+from recpatch.errors import UserError
+from recpatch.inference.input_stream import InputStream
+from recpatch.inference.segment_columns import SegmentColumns
+from recpatch.runs.trained_run import TrainedRun
+from recpatch.tasks.evaluation import ScoredBatches, ScoredSet, Segments
+from recpatch.tasks.segments import known_or_new_notes, weighting_notes
+
+if TYPE_CHECKING:
+    from recpatch.sharding.sharded_model import ShardedModel
+
+
+class EvaluationData(ABC):
+    """Every rank must construct it and call each of its methods."""
+
+    set_names: list[str]
+    profile: TrainingProfile
+
+    def __init__(self, run: TrainedRun, world: World, by: Sequence[str]) -> None:
+        self.run = run
+        self._world = world
+        self._columns = SegmentColumns(run.config, by)
+
+    @abstractmethod
+    def scored_batches(self, model: "ShardedModel", set_name: str) -> ScoredBatches: ...
+
+    @abstractmethod
+    def all_rows(self, set_name: str) -> Rows:
+        """Return the whole set on every rank."""
+
+    @abstractmethod
+    def _column_values(self, set_name: str, scored: ScoredSet) -> pa.Table: ...
+
+    def segments_by_column(self, set_name: str, scored: ScoredSet) -> Segments:
+        if not self._columns.names:
+            return {}
+        return self._columns.segments(self._column_values(set_name, scored), self._world.control)
+
+    def notes(self) -> list[str]:
+        """Say what the results lack, once the rows have been scored."""
+        return known_or_new_notes(self.run.encoder, self.profile) + self._weighting_notes()
+
+    def _weighting_notes(self) -> list[str]:
+        return weighting_notes(self.run.config)
+
+
+class HeldOutSets(EvaluationData):
+    def __init__(self, run: TrainedRun, world: World, by: Sequence[str]) -> None:
+        super().__init__(run, world, by)
+        # The cache has only the columns that training read.
+        self._dataset = run.dataset(check_files=bool(by))
+        self.set_names = list(self._dataset.held_out)
+        self.profile = self._dataset.profile
+        if not self.set_names:
+            raise UserError(f"{run.folder} has neither an eval nor a test set; name a file")
+        with sync_errors(world.control):
+            self._values = self._columns.read_held_out(self._dataset) if by else {}
+
+    def scored_batches(self, model: "ShardedModel", set_name: str) -> ScoredBatches:
+        return model.score_rows(self._dataset.sets[set_name])
+
+    def all_rows(self, set_name: str) -> Rows:
+        return self._dataset.sets[set_name]
+
+    def _column_values(self, set_name: str, scored: ScoredSet) -> pa.Table:
+        return self._values[set_name].take(scored.numbers)
+
+
+class NewData(EvaluationData):
+    """It can be scored once."""
+
+    def __init__(self, run: TrainedRun, world: World, by: Sequence[str], path: str) -> None:
+        super().__init__(run, world, by)
+        self.set_names = ["data"]
+        self.profile = run.profile
+        self.stream = InputStream(run, path, world, labelled=True, keep=[], by=self._columns)
+
+    def scored_batches(self, model: "ShardedModel", set_name: str) -> ScoredBatches:
+        return (scored for part in self.stream for scored in model.score(part.batches))
+
+    def all_rows(self, set_name: str) -> Rows:
+        return self.stream.all_rows()
+
+    def _column_values(self, set_name: str, scored: ScoredSet) -> pa.Table:
+        return pa.concat_tables(self.stream.segment_values)
+
+    def _weighting_notes(self) -> list[str]:
+        unweighted, column = self.stream.files_without_weights, self.run.config.data.sample_weight
+        notes = [] if len(unweighted) == len(self.stream.files) else super()._weighting_notes()
+        if unweighted:
+            others = f" and {len(unweighted) - 1:,} more files" if len(unweighted) > 1 else ""
+            notes.append(
+                f"there is no column {column!r} in {unweighted[0]}{others}, so each row weighs 1"
+            )
+        return notes

@@ -1,0 +1,137 @@
+"""Score a run for `compare`, bring its rows to rank 0, and check that two runs' are the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from recpatch.config.root import columns_of
+from recpatch.data.batch import NO_ID, Batch
+from recpatch.data.columns.classes import class_codes
+from recpatch.data.features.encoder import Encoder
+from recpatch.data.features.profile import entity_columns
+from recpatch.distributed.collectives import send_rows
+from recpatch.distributed.world import World
+from recpatch.errors import UserError
+from recpatch.inference.evaluation_data import EvaluationData
+from recpatch.inference.predict import load_model
+from recpatch.tasks.evaluation import ScoredSet, Segments, score_set, take_rows
+from recpatch.tasks.head import ModelOutputs
+from recpatch.tasks.metrics import RowValues
+from recpatch.tasks.segments import known_or_new
+
+
+@dataclass(frozen=True)
+class GatheredRun:
+    """Rank 0 has all rows, in the order of the data, and the other ranks have none.
+
+    Attributes:
+        values: The metrics of the whole set, on every rank.
+        identity: What two runs' rows must agree in, by its description.
+    """
+
+    scored: ScoredSet
+    values: dict[str, Any]
+    known_or_new: Segments
+    by_column: Segments
+    identity: dict[str, np.ndarray]
+
+
+def score_and_gather(data: EvaluationData, set_name: str, world: World) -> GatheredRun:
+    """Every rank must call this."""
+    run, group = data.run, world.control
+    model = load_model(run, world, full_precision=False)
+    identity = RowValues()
+
+    def scored_batches() -> Iterator[tuple[Batch, ModelOutputs]]:
+        for batch, outputs in data.scored_batches(model, set_name):
+            identity.add_columns(_identity_of(run.encoder, batch))
+            yield batch, outputs
+
+    def to_rank_0(values: torch.Tensor) -> torch.Tensor:
+        return send_rows(values, torch.zeros(len(values), dtype=torch.int64), group)
+
+    with world.timeout(run.config.train.timeout_s, "train.timeout_s"):
+        scored = score_set(model.objective, scored_batches(), group)
+        values = scored.values()
+    order = to_rank_0(torch.from_numpy(scored.numbers)).argsort()
+
+    def gather(local: np.ndarray) -> np.ndarray:
+        sent = local.astype(np.uint8) if local.dtype == bool else local
+        return to_rank_0(torch.from_numpy(sent))[order].numpy().astype(local.dtype)
+
+    metrics = {}
+    for task, metric in scored.metrics.items():
+        metric = metric.map_rows(to_rank_0)
+        metrics[task] = take_rows(metric, metric.column("numbers").argsort().numpy())
+    numbers, entities = gather(scored.numbers), gather(scored.entities)
+    return GatheredRun(
+        scored=replace(scored, numbers=numbers, entities=entities, metrics=metrics),
+        values=values,
+        known_or_new=known_or_new(run.encoder, data.profile, entities),
+        by_column={
+            title: {name: gather(flags) for name, flags in by_name.items()}
+            for title, by_name in data.segments_by_column(set_name, scored).items()
+        },
+        identity={name: gather(identity.column(name).numpy()) for name in identity.column_names},
+    )
+
+
+def check_same_rows(a: GatheredRun, b: GatheredRun, set_name: str, tasks: list[str]) -> None:
+    """Raise UserError on rank 0 unless each row of one run is the other's too."""
+    if set_name == "data":
+        problem, remedy = "the runs do not make the same rows of this data", ""
+    else:
+        problem = f"the runs' {set_name} sets are not the same rows"
+        remedy = "; name a file that neither was trained on, to score both on it"
+    if a.scored.rows != b.scored.rows:
+        raise UserError(f"{problem}: A has {a.scored.rows:,} and B {b.scored.rows:,}{remedy}")
+    for what, of_a in a.identity.items():
+        differs = (of_a != b.identity.get(what, of_a)).any(axis=1)
+        is_label = what in map(_label_of, tasks)
+        if not differs.any() or (what.startswith(_LABEL) and not is_label):
+            continue
+        if is_label:
+            remedy += ". A task must mean the same in both configs"
+        elif what == _SAMPLED_ITEM:
+            remedy = "; sampled negatives agree only if both runs were trained on the same items"
+        count = f"{np.count_nonzero(differs):,} of {len(differs):,} rows"
+        raise UserError(f"{problem}: {what} differs in {count}{remedy}")
+
+
+_LABEL = "the label of "
+_SAMPLED_ITEM = "the sampled item"
+
+
+def _label_of(task: str) -> str:
+    return f"{_LABEL}{task!r}"
+
+
+def _identity_of(encoder: Encoder, batch: Batch) -> dict[str, torch.Tensor | None]:
+    """Return [real rows, columns] for each thing, in a form that no run's fit changes."""
+    config, count = encoder.config, batch.real_rows
+    entities = batch.users_and_items().cpu()
+    identity: dict[str, torch.Tensor | None] = {}
+    for index, column in enumerate(entity_columns(config)):
+        if column:
+            identity[f"column {column.name!r}"] = entities[:, index, None]
+    for name in config.tasks:
+        if name not in encoder.tasks:  # A retrieval task's label is the item.
+            identity[_label_of(name)] = entities[:, 1:]
+            continue
+        labels = batch.labels[:count, columns_of(name, config.label_columns)].cpu()
+        if classes := encoder.class_counts(name):
+            codes = torch.tensor([*class_codes(list(classes)).tolist(), NO_ID])
+            identity[_label_of(name)] = codes[labels.nan_to_num(-1).long()]
+        else:
+            identity[_label_of(name)] = labels.nan_to_num(torch.inf)
+    if config.weighs_metrics:
+        weights = torch.zeros(0) if batch.sample_weights is None else batch.sample_weights
+        identity["the weight"] = weights[:count, None]
+    if negatives := config.data.negatives:
+        ids = batch.padded(negatives.item, 1)[:count].cpu().numpy()
+        is_sampled = batch.numbers_in_set().cpu()[:, None] % (negatives.count + 1) > 0
+        identity[_SAMPLED_ITEM] = torch.tensor(encoder.decode_ids(negatives.item, ids)) * is_sampled
+    return identity

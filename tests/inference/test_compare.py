@@ -1,0 +1,142 @@
+import shutil
+
+import pytest
+
+from recpatch.distributed.world import join_world
+from recpatch.inference.api import compare_in
+from recpatch.runs.trained_run import TrainedRun
+from tests.support.commands import cli
+from tests.support.evaluation import (
+    TRAINING_ROWS,
+    flat,
+    predictions,
+    sklearn_metrics,
+    write_clicks,
+    written_json,
+)
+from tests.support.ranks import on_ranks
+from tests.support.runs import ROOT, command, mistake, train
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    return write_clicks(tmp_path_factory.mktemp("clicks"))
+
+
+@pytest.fixture(scope="module")
+def good(clicks):
+    return train(clicks[0], name="good")
+
+
+@pytest.fixture(scope="module")
+def poor(clicks):
+    """It lacks the feature that matters, and has batches of another size."""
+    return train(clicks[0], "features.signal=null", "train.batch_size=301", name="poor")
+
+
+def compared(a, b, data=None, by=()):
+    with join_world() as world:
+        runs = [TrainedRun(run.folder, [], world) for run in (a, b)]
+        return compare_in(world, *runs, data and str(data), by=by)
+
+
+def test_differences_and_intervals_are_the_same_on_any_ranks_and_from_a_file(
+    good, poor, clicks, tmp_path
+):
+    log = clicks[1]
+    test = log[1300:]
+    test.to_csv(data := tmp_path / "test.csv")
+    first, *others = on_ranks(3, compared, poor, good, None, ["device"])
+    assert others == [first, first]
+    (of_file,) = on_ranks(0, compared, poor, good, data, ["device"])
+    assert flat(of_file["metrics"]) == pytest.approx(flat(first["metrics"]), abs=1e-6)
+    assert first["resampled"] == {"user": "user_id", "units": test.user_id.nunique()}
+    assert {"clicked/auc", "seconds/rmse"} <= set(first["better"])
+    assert first["worse"] == []
+    assert list(first["config"]) == ["features.signal", "train.batch_size"]
+    assert first["config"]["train.batch_size"] == {"a": 301, "b": 200}
+
+    scores = predictions(poor, test), predictions(good, test)
+    is_new = ~test.user_id.isin(log.user_id[:TRAINING_ROWS])
+    for result in (first, of_file):
+        for part, rows in (
+            (result, test),
+            (result["segments"]["device"]["desk"], test[test.device == "desk"]),
+            (result["segments"]["user_id (known or new)"]["new"], test[is_new]),
+        ):
+            assert part["rows"] == len(rows)
+            a, b = (flat(sklearn_metrics(rows, of_run)) for of_run in scores)
+            found = flat(part["metrics"])
+            for name in a:
+                values = [found[f"{name}/{key}"] for key in ("a", "b", "difference")]
+                assert values == pytest.approx([a[name], b[name], b[name] - a[name]], abs=1e-5)
+                assert found[f"{name}/low"] < values[2] < found[f"{name}/high"]
+
+
+def test_the_command_writes_its_json_and_gates_a_release(good, poor, capfd):
+    found = written_json("compare", poor.folder, good.folder, "--fail-if-worse")
+    assert list(found) == ["clicked", "seconds"]
+    assert list(found["clicked"]["auc"]) == ["a", "b", "difference", "low", "high"]
+    printed = capfd.readouterr().out
+    assert "B is surely better in clicked/auc" in printed
+    assert "train.batch_size" in printed
+
+    words = good.folder, poor.folder, "--by=shelf"
+    assert cli("compare", *words) == 0
+    reverse = written_json("compare", *words, "--fail-if-worse", ranks=2, code=1)["clicked"]["auc"]
+    assert reverse["high"] == pytest.approx(-found["clicked"]["auc"]["low"], abs=1e-6)
+    assert sum(segment["rows"] for segment in reverse["segments"]["shelf"].values()) == 500
+
+    capfd.readouterr()
+    same = written_json("compare", good.folder, good.folder, "--fail-if-worse")
+    assert [same["clicked"]["auc"][key] for key in ("difference", "low", "high")] == [0, 0, 0]
+    assert "Neither run is surely better" in capfd.readouterr().out
+
+
+def test_the_launcher_passes_the_verdict_on(good, poor):
+    words = "compare", good.folder, poor.folder, "--fail-if-worse", "--nproc=2"
+    finished = command("python", "-m", "recpatch", *words)
+    assert (finished.returncode, finished.stderr) == (1, "")
+    assert finished.stdout.count("B is surely worse") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["data.split.test_from=1400"], "test sets are not the same rows: A has 500 and B 400"),
+        (
+            ["tasks.clicked={type: binary, column: seconds, at_least: 10}"],
+            "the label of 'clicked' differs",
+        ),
+        (["data.train=renamed.csv"], "column 'user_id' differs in 500 of 500 rows"),
+        (["tasks={other: {type: binary, column: clicked}}"], "share no task"),
+        (["data.sample_weight=w", "evaluation.weighted=true"], "only one run's metrics follow"),
+    ],
+)
+def test_runs_whose_rows_or_labels_differ_are_refused(good, clicks, settings, message, tmp_path):
+    config, log = clicks
+    renamed = log.drop(columns=["shelf", "tags"]).assign(user_id=log.user_id + "x")
+    renamed.to_csv(good.folder.parent / "renamed.csv")
+    other = train({**config, "output_dir": str(tmp_path)}, *settings, "train.max_steps=1")
+    assert message in mistake(compared, good, other, ranks=2)
+
+
+def test_runs_of_other_days_are_compared_on_new_data(good, clicks, tmp_path):
+    config, log = clicks
+    later = train(config, "data.split={by: time, column: time, test_from: 1230}", name="later")
+    test = log[1300:]
+    test.to_csv(data := tmp_path / "test.csv")
+    (result,) = on_ranks(0, compared, good, later, data)
+    in_a, in_b = (test.user_id.isin(log.user_id[:rows]) for rows in (TRAINING_ROWS, 1230))
+    segments = result["segments"]["user_id (known or new)"]
+    expected = {"known": sum(in_a), "known to B only": sum(in_b & ~in_a), "new": sum(~in_b)}
+    assert {name: segment["rows"] for name, segment in segments.items()} == expected
+
+
+def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path, capfd):
+    sample = shutil.copytree(ROOT / "tests/formats/1/two_tower", tmp_path / "sample")
+    found = written_json("compare", sample / "run", sample / "run", f"--set=data.root={sample}")
+    assert {(entry["difference"], entry["low"]) for entry in found["next_item"].values()} == {
+        (0, None)
+    }
+    assert "an interval needs 10 users or rows" in capfd.readouterr().out

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit
+from scipy.stats import t
+from sklearn import metrics
+
+from recpatch.data.columns.ids import MISSING
+from recpatch.tasks.bootstrap import difference_margins, t_quantile
+from recpatch.tasks.metrics import BinaryMetrics, RegressionMetrics
+from recpatch.tasks.own_metric import OwnMetric
+from tests.support.ranks import on_ranks
+
+
+def binary(logits, labels, groups=None, weights=None):
+    metric = BinaryMetrics(grouped=groups is not None)
+    columns = logits, labels, groups, weights
+    metric.update(*(None if column is None else torch.from_numpy(column) for column in columns))
+    return metric
+
+
+def draw_users(random, count):
+    """Each model misjudges each user in its own way, so a user's rows are not independent."""
+    users = np.arange(count).repeat(random.integers(1, 16, count))
+    truth = random.normal(size=count)[users] + random.normal(size=len(users)) - 0.5
+    labels = random.random(len(users)) < expit(truth)
+    a, b = (truth + spread * random.normal(size=count)[users] for spread in (1.2, 0.9))
+    return users, binary(a, labels), binary(b, labels)
+
+
+def shares_covered(trials, user_count, by_user):
+    """By metric, return how often the interval holds the difference over all users there are."""
+
+    def differences(a, b):
+        of_a, of_b = a.compute(None), b.compute(None)
+        return {name: of_b[name] - of_a[name] for name in ("auc", "pr_auc", "logloss")}
+
+    random = np.random.default_rng(0)
+    truth = differences(*draw_users(random, 100_000)[1:])
+    covered = dict.fromkeys(truth, 0)
+    for _ in range(trials):
+        users, a, b = draw_users(random, user_count)
+        margins = difference_margins(a, b, users if by_user else np.full(len(users), MISSING))
+        for name, difference in differences(a, b).items():
+            covered[name] += abs(difference - truth[name]) <= margins[name]
+    return {name: count / trials for name, count in covered.items()}
+
+
+def test_the_interval_covers_the_truth_95_times_in_100_but_only_if_users_are_resampled():
+    (by_user,) = on_ranks(0, shares_covered, 300, 60, True)
+    # Three standard errors of a share of 0.95 in 300 trials.
+    assert by_user == pytest.approx(dict.fromkeys(by_user, 0.95), abs=0.038)
+    (by_row,) = on_ranks(0, shares_covered, 60, 60, False)
+    assert by_row["logloss"] < 0.85
+
+
+def test_a_resample_has_the_metrics_of_its_repeated_rows():
+    random = np.random.default_rng(0)
+    units, labels = random.integers(30, size=400), random.random(400) < 0.4
+    logits, weights = (random.normal(size=400) + labels).round(1), random.random(400)
+    groups = np.where(random.random(400) < 0.1, MISSING, random.integers(8, size=400))
+    counts = random.integers(3, size=(2, 30)).astype(np.float64)
+
+    def make(rows):
+        regression = RegressionMetrics()
+        tensors = [torch.from_numpy(column[rows]) for column in (logits, labels, weights)]
+        regression.update(*tensors[:2], None, tensors[2])
+        own = OwnMetric("key", "own", metrics.roc_auc_score)
+        own.update(*tensors[:2], None, tensors[2], torch.arange(len(rows)))
+        return binary(logits[rows], labels[rows], groups[rows], weights[rows]), regression, own
+
+    def check():
+        for index, metric in enumerate(make(np.arange(400))):
+            resampled = metric.resampler(units, 30)(counts)
+            for number, of_units in enumerate(counts.astype(int)):
+                expected = make(np.arange(400).repeat(of_units[units]))[index].compute(None)
+                assert {name: of[number] for name, of in resampled.items()} == pytest.approx(
+                    expected
+                )
+
+    on_ranks(0, check)
+
+
+def test_a_grouped_metric_of_ones_own_is_resampled_only_if_each_group_has_one_user():
+    def resampled(units):
+        own = OwnMetric("key", "own", lambda labels, _: labels.mean() or None)
+        labels = torch.tensor([1.0, 1, 0, 1, 0, 0])
+        own.update(labels, labels, torch.tensor([7, 7, 8, 8, 9, 9]), None, torch.arange(6))
+        return own.resampler(np.array(units), 2)(np.array([[1.0, 3.0]]))
+
+    assert on_ranks(0, resampled, [0, 0, 1, 1, 1, 1]) == [{"own": [(1 + 3 * 0.5) / 4]}]
+    assert on_ranks(0, resampled, [0, 0, 0, 1, 1, 1]) == [{}]
+
+
+@pytest.mark.parametrize("degrees_of_freedom", [8, 30, 400])
+def test_the_quantile_is_students(degrees_of_freedom):
+    assert t_quantile(degrees_of_freedom) == pytest.approx(
+        t.ppf(0.975, degrees_of_freedom), abs=0.006
+    )
