@@ -73,7 +73,8 @@ class OwnMetric(Metric):
             rows = np.arange(len(units))
 
             def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
-                values = [self.value_of(rows.repeat(of_units[units])) for of_units in counts]
+                repeats = counts.astype(np.int64)[:, units]
+                values = [self.value_of(rows.repeat(of_rows)) for of_rows in repeats]
                 return {self._name: np.array(values)}
 
             return resample

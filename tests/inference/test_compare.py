@@ -30,8 +30,10 @@ def good(clicks):
 
 @pytest.fixture(scope="module")
 def poor(clicks):
-    """It lacks the feature that matters, and has batches of another size."""
-    return train(clicks[0], "features.signal=null", "train.batch_size=301", name="poor")
+    """It has hardly been trained, lacks a feature, and has batches of another size."""
+    return train(
+        clicks[0], "features.tags=null", "train.batch_size=301", "train.max_steps=1", name="poor"
+    )
 
 
 def compared(a, b, data=None, by=()):
@@ -53,7 +55,7 @@ def test_differences_and_intervals_are_the_same_on_any_ranks_and_from_a_file(
     assert first["resampled"] == {"user": "user_id", "units": test.user_id.nunique()}
     assert {"clicked/auc", "seconds/rmse"} <= set(first["better"])
     assert first["worse"] == []
-    assert list(first["config"]) == ["features.signal", "train.batch_size"]
+    assert list(first["config"]) == ["features.tags", "train.batch_size", "train.max_steps"]
     assert first["config"]["train.batch_size"] == {"a": 301, "b": 200}
 
     scores = predictions(poor, test), predictions(good, test)
@@ -134,9 +136,8 @@ def test_runs_of_other_days_are_compared_on_new_data(good, clicks, tmp_path):
 
 
 def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path, capfd):
-    sample = shutil.copytree(ROOT / "tests/formats/1/two_tower", tmp_path / "sample")
+    sample = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "sample")
     found = written_json("compare", sample / "run", sample / "run", f"--set=data.root={sample}")
-    assert {(entry["difference"], entry["low"]) for entry in found["next_item"].values()} == {
-        (0, None)
-    }
+    assert {entry["low"] for entry in found["clicked"].values()} == {None}
+    assert found["clicked"]["logloss"]["difference"] == 0
     assert "an interval needs 10 users or rows" in capfd.readouterr().out

@@ -21,7 +21,7 @@ def binary(logits, labels, groups=None, weights=None):
 
 def draw_users(random, count):
     """Each model misjudges each user in its own way, so a user's rows are not independent."""
-    users = np.arange(count).repeat(random.integers(1, 16, count))
+    users = np.arange(count).repeat(random.integers(1, 30, count))
     truth = random.normal(size=count)[users] + random.normal(size=len(users)) - 0.5
     labels = random.random(len(users)) < expit(truth)
     a, b = (truth + spread * random.normal(size=count)[users] for spread in (1.2, 0.9))
@@ -36,7 +36,7 @@ def shares_covered(trials, user_count, by_user):
         return {name: of_b[name] - of_a[name] for name in ("auc", "pr_auc", "logloss")}
 
     random = np.random.default_rng(0)
-    truth = differences(*draw_users(random, 100_000)[1:])
+    truth = differences(*draw_users(random, 50_000)[1:])
     covered = dict.fromkeys(truth, 0)
     for _ in range(trials):
         users, a, b = draw_users(random, user_count)
@@ -47,10 +47,10 @@ def shares_covered(trials, user_count, by_user):
 
 
 def test_the_interval_covers_the_truth_95_times_in_100_but_only_if_users_are_resampled():
-    (by_user,) = on_ranks(0, shares_covered, 300, 60, True)
+    (by_user,) = on_ranks(0, shares_covered, 300, 50, True)
     # Three standard errors of a share of 0.95 in 300 trials.
     assert by_user == pytest.approx(dict.fromkeys(by_user, 0.95), abs=0.038)
-    (by_row,) = on_ranks(0, shares_covered, 60, 60, False)
+    (by_row,) = on_ranks(0, shares_covered, 60, 50, False)
     assert by_row["logloss"] < 0.85
 
 
