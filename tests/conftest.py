@@ -66,9 +66,8 @@ def _tiny_tables_are_sharded(request):
     Commands in a process of their own keep the default.
     """
     with pytest.MonkeyPatch.context() as patch:
-        if _uses_ranks() and not os.environ.get("RECPATCH_TEST_REPLICAS"):
-            if not request.module.__name__.endswith("test_small_tables"):
-                patch.setattr("recpatch.sharding.planner.MAX_REPLICATED_VALUES", 0)
+        if _uses_ranks() and not request.module.__name__.endswith("test_small_tables"):
+            patch.setattr("recpatch.sharding.planner.MAX_REPLICATED_VALUES", 0)
         yield
 
 

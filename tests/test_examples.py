@@ -6,6 +6,7 @@ import torch
 
 import recpatch
 from recpatch.datasets.synthetic import write_demo
+from recpatch.reporting import html_report, reporter
 from tests.support.ranks import on_new_ranks, on_ranks
 from tests.support.runs import ROOT, Run, command
 
@@ -85,6 +86,7 @@ def test_mlflow_gets_the_metrics_and_the_report(shop_data, tmp_path):
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path}/mlflow.db"
         os.chdir(tmp_path)
+        reporter.write_report = html_report.write_report  # Other tests here skip it.
         import mlflow
 
         from examples.log_to_mlflow import train_and_log

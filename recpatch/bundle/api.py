@@ -18,8 +18,8 @@ from recpatch.bundle.similar_items import SimilarItems
 from recpatch.bundle.user_events import UserEvents
 from recpatch.data.collate import collate
 from recpatch.data.features.item_options import ItemOptions, read_ids
-from recpatch.data.rows import Rows
 from recpatch.data.io.python_values import as_ids, as_item_lists
+from recpatch.data.rows import Rows
 from recpatch.errors import UserError
 from recpatch.tasks.predictions import PredictionColumns
 

@@ -12,7 +12,7 @@ from recpatch.errors import UserError
 from recpatch.install.require import require
 from recpatch.utils.atomic_io import atomic_write_text, writing_to
 from recpatch.utils.exit_codes import FAILED
-from recpatch.utils.formatting import format_table, printable
+from recpatch.utils.formatting import printable
 
 if TYPE_CHECKING:
     from recpatch.distributed.world import World
@@ -94,31 +94,13 @@ def export(arguments: Namespace) -> int:
     with _single_process() as world:
         from recpatch.inference.api import use_current_items
         from recpatch.inference.bundle_writer import export
+        from recpatch.reporting.export_summary import format_export
 
         run = _open_run(arguments, world)
         use_current_items(world, run, arguments.items)
         measurements = export(run, arguments.bundle, world, arguments.int8, arguments.onnx)
-    if "int8" in measurements:
-        print(_format_int8_cost(measurements["int8"]))
-    elif arguments.int8:
-        print("Note: the run has no eval or test set, so what int8 costs is not measured.")
-    if arguments.onnx:
-        print(f"onnxruntime agrees with the bundle within {measurements['onnx_error']:.1e}")
-    size_mb = sum(file.stat().st_size for file in arguments.bundle.iterdir()) / 2**20
-    line = f"Wrote the model of step {run.step:,} to {arguments.bundle}, {size_mb:,.1f} MB"
-    print(printable(line))
+    print(format_export(arguments.bundle, run.step, measurements, arguments.int8))
     return 0
-
-
-def _format_int8_cost(measured: dict[str, Any]) -> str:
-    from recpatch.reporting.evaluation_tables import metrics_table
-
-    _, rows = metrics_table({"fp32": measured["fp32"], "int8": measured["int8"]})
-    with_changes = [
-        [metric, fp32, int8, None if None in (fp32, int8) else int8 - fp32]
-        for metric, fp32, int8 in rows
-    ]
-    return format_table([f"{measured['set']} set", "fp32", "int8", "change"], with_changes)
 
 
 def vectors(arguments: Namespace) -> int:

@@ -122,6 +122,8 @@ class Failures:
         self._control = control
         self._store = store
         self._last_check = 0.0
+        # This rank's error, if it was the first. Its traceback grows, and so its report differs.
+        self._own_cause: Exception | None = None
 
     def fail_together(self) -> AbstractContextManager[None]:
         """If the block raises on any rank, raise on all of them, to end the run.
@@ -149,10 +151,15 @@ class Failures:
 
     def first_cause(self, error: Exception) -> Exception:
         """Publish `error` and return it, or return a different error that was published first."""
+        if error is self._own_cause:
+            return error
         report = json.dumps(_ErrorReport.of(error))
         try:
             first_report = self._store.compare_set(_CAUSE_KEY, "", report).decode()
-            return error if first_report == report else self._published_cause()
+            if first_report != report:
+                return self._published_cause()
+            self._own_cause = error
+            return error
         except RuntimeError:  # The machine that hosts the store is gone.
             return error
 

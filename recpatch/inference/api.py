@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from recpatch.data.features.item_options import ItemOptions
 from recpatch.distributed.world import World
 from recpatch.inference.compare import compare_runs, shared_tasks
 from recpatch.inference.evaluation_data import EvaluationData, HeldOutSets, NewData
@@ -132,14 +133,17 @@ def predict_in(
     output: Path,
     keep: list[str],
     k: int | None,
-    lists: dict[str, str],
+    lists: dict[str, str] | ItemOptions,
 ) -> tuple[int, int]:
     """Write the predictions. Return the number of rows, and of the bad ones among them.
 
-    `lists` has those of `exclude`, `candidates` and `recent` that were given, as they were typed.
+    `lists` has those of `exclude`, `candidates` and `recent` that were given. In a dict, they
+    are as they were typed on the command line.
     """
     with world.failures.fail_together():
-        options, notes = parse_item_lists(run.encoder, lists)
+        options, notes = (
+            parse_item_lists(run.encoder, lists) if isinstance(lists, dict) else (lists, [])
+        )
     stream = InputStream(run, data_path, world, labelled=False, keep=keep, options=options)
     with torchrec_session(world, run.config):
         from recpatch.inference.predict import write_predictions

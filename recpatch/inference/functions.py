@@ -4,6 +4,7 @@ Under torchrun, every rank must call them, with the same arguments.
 """
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,10 +24,13 @@ from recpatch.distributed.world import World, library_call
 from recpatch.errors import UserError
 from recpatch.inference.api import compare_in, evaluate_in, predict_in, use_current_items
 from recpatch.reporting.comparison_tables import comparison_json, format_comparison
-from recpatch.reporting.evaluation_tables import format_evaluation, format_export
+from recpatch.reporting.evaluation_tables import format_evaluation
+from recpatch.reporting.export_summary import format_export
 from recpatch.runs.trained_run import TrainedRun
 
 Folder = str | os.PathLike[str]
+
+_TEMPORARY_FILE = re.compile(r"\S*/recpatch-\w+/table\.parquet")
 
 
 def evaluate(
@@ -56,7 +60,7 @@ def evaluate(
     Raises:
         UserError: For a mistake in the arguments or the data.
     """
-    with library_call() as world, _as_path(data, world) as path:
+    with _call() as world, _as_path(data, world) as path:
         trained = _open(run, overrides, world)
         result = evaluate_in(world, trained, path, None, by=as_list(by), importance=importance)
         if world.rank == 0:
@@ -93,7 +97,7 @@ def compare(
     """
     by = as_list(by)
     overrides = as_list(overrides)
-    with library_call() as world, _as_path(data, world) as path:
+    with _call() as world, _as_path(data, world) as path:
         runs = _open(run_a, overrides, world), _open(run_b, overrides, world)
         result = compare_in(world, *runs, path, by=by)
         if world.rank == 0:
@@ -133,7 +137,7 @@ def predict(
     Raises:
         UserError: For a mistake in the arguments or the data.
     """
-    with library_call() as world, tempfile.TemporaryDirectory() as scratch:
+    with _call() as world, tempfile.TemporaryDirectory() as scratch:
         trained = _open_with_items(run, items, overrides, world)
         with world.failures.fail_together():
             if data is None:
@@ -174,7 +178,7 @@ def export(
     from recpatch.inference import bundle_writer
 
     target = Path(folder).expanduser()
-    with library_call() as world:
+    with _call() as world:
         if int8 and world.size > 1:
             raise UserError("int8 takes one process, whatever the run was trained on")
         trained = _open_with_items(run, items, overrides, world)
@@ -192,26 +196,33 @@ def _open(run: Folder, overrides: Iterable[str], world: World) -> TrainedRun:
 
 def _open_with_items(run: Folder, items: Any, overrides: Iterable[str], world: World) -> TrainedRun:
     trained = _open(run, overrides, world)
-    with _as_path(items, world, "the table of items") as path:
+    with _as_path(items, world) as path:
         use_current_items(world, trained, path)
     return trained
 
 
 @contextmanager
-def _as_path(data: Any, world: World, name: str = "the table") -> Iterator[str | None]:
-    """Yield the path of the data. A table becomes a temporary file, which errors call `name`."""
+def _call() -> Iterator[World]:
+    """An error names the caller's table, and not the temporary file of some rank."""
+    try:
+        with library_call() as world:
+            yield world
+    except UserError as error:
+        error.args = (_TEMPORARY_FILE.sub("the table", str(error)),)
+        raise
+
+
+@contextmanager
+def _as_path(data: Any, world: World) -> Iterator[str | None]:
+    """Yield the path of the data. A table becomes a temporary file."""
     if data is None or isinstance(data, str | os.PathLike):
         yield None if data is None else os.fspath(data)
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="recpatch-") as scratch:
         path = Path(scratch, "table.parquet")
         with world.failures.fail_together():
             contents = as_parquet(data)
             path.write_bytes(contents)
         if len(set(all_gather_json(xxh3_64_hexdigest(contents), world.control))) > 1:
-            raise UserError(f"{name} differs between the ranks; give each rank all of the rows")
-        try:
-            yield str(path)
-        except UserError as error:
-            error.args = (str(error).replace(str(path), name),)
-            raise
+            raise UserError("the table differs between the ranks; give each rank all of the rows")
+        yield str(path)

@@ -219,7 +219,8 @@ class InputStream:
         present, lacking = self._encoder.columns(partial(_has_column, file), self._options)
         lacking += [name for name in self.keep if not _has_column(file, name)]
         if lacking:
-            hint = suggest(lacking[0], file.column_names())
+            in_use = [] if lacking[0] in self.keep else present
+            hint = suggest(lacking[0], file.column_names(), in_use)
             if self._options and lacking[0] in self._options.columns:
                 hint = f"no such file exists, and one id needs a comma after it; {hint}"
             elif isinstance(file, CsvFile) and not present:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -128,9 +129,11 @@ def test_mistakes_name_the_table_on_every_rank(in_memory, frames):
             recpatch.evaluate(run, test.assign(clicked="maybe"))
         with pytest.raises(UserError, match=r"^the table has no column 'user'"):
             recpatch.predict(run, test.drop(columns="user"))
+        with pytest.raises(UserError, match=r"^the table, row 500\b.*maybe"):
+            recpatch.evaluate(run, test.assign(clicked=[*test["clicked"][1:], "maybe"]))
         with pytest.raises(UserError, match="differs between the ranks"):
             recpatch.predict(run, test[dist.get_rank() :])
-        with pytest.raises(UserError, match="must be a path, a DataFrame.*not Series"):
+        with pytest.raises(UserError, match=r"must be a path, a DataFrame.*not Series"):
             recpatch.predict(run, test["user"])
         with pytest.raises(UserError, match="given by its folder"):
             recpatch.evaluate(result)
@@ -138,6 +141,24 @@ def test_mistakes_name_the_table_on_every_rank(in_memory, frames):
             recpatch.train(test)
 
     on_ranks(2, session)
+
+
+def test_a_column_that_the_model_reads_is_not_suggested_for_another(in_memory, frames, tmp_path):
+    rows = frames["test"].assign(user_id=frames["test"]["user"], shop_id=1)
+    in_memory["data"] = {"train": rows}
+    in_memory["features"] = {"user_id": {"type": "id"}, "shop_id": {"type": "id"}}
+    run, lacking = in_memory["output_dir"], rows[["user_id", "user", "clicked", "seconds"]]
+
+    def session():
+        with pytest.raises(UserError, match="no column 'shop_id'; choose from"):
+            recpatch.train({**in_memory, "data": {"train": lacking}})
+        recpatch.train(in_memory)
+        recpatch.export(run, tmp_path / "bundle")
+        for predict in (partial(recpatch.predict, run), recpatch.load(tmp_path / "bundle").predict):
+            with pytest.raises(UserError, match="no column 'shop_id'; choose from"):
+                predict(lacking)
+
+    on_ranks(0, session)
 
 
 def test_recommendations_are_the_bundles(tmp_path):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import recpatch
+from recpatch.distributed.failures import RankFailed
+from recpatch.distributed.groups import global_rank
 from tests.support.ranks import on_new_ranks
 from tests.support.recommenders import ITEMS, make_log, recommender
 
@@ -40,7 +42,7 @@ def test_nothing_piles_up(shop, shop_data, tmp_path, ranks, kind):
         hook, found = id(sys.excepthook), []
         for number in range(3):
             run = tmp_path / f"run-{number}"
-            with pytest.raises(Stop if not ranks else Exception):
+            with pytest.raises(RankFailed if global_rank() else Stop):
                 recpatch.train(config, [*settings, f"output_dir={run}"], on_log=stop)
             recpatch.train(config, [*settings, f"output_dir={run}"])
             found.append(leftovers())
