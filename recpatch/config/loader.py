@@ -101,6 +101,8 @@ def _read(source: ConfigSource) -> tuple[Document, str]:
             raise UserError(f"the config holds a value that YAML cannot: {error}") from None
         text = yaml.dump(values, Dumper=_Dumper, sort_keys=False)
         return with_parents(parse_document(text, "the config", numbered=False), Path()), "run"
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"the config must be a path or a dict, not {type(source).__name__}")
     path = or_shipped(Path(source), Path(source))
     if not path.exists():
         raise UserError(f"the config {describe_missing(path)}")

@@ -6,7 +6,7 @@ data should not wait for that.
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +68,7 @@ def open_source_on_all_ranks(
     world: World, config_source: ConfigSource, overrides: Iterable[str]
 ) -> DataSource:
     """Have one rank load the config and check its files, and send the config to the others."""
-    has_config = isinstance(config_source, Mapping) or os.path.exists(config_source)
+    has_config = not isinstance(config_source, str | os.PathLike) or os.path.exists(config_source)
     by_rank = all_gather_json(has_config, world.control)
     # torchrun may give rank 0 to a machine that lacks the file.
     reader = by_rank.index(True) if any(by_rank) else 0
