@@ -23,6 +23,7 @@ _SUSPENSION_S = 10 * _POLL_INTERVAL_S
 # How long the other ranks get to publish their status, once it has been requested.
 _STATUS_WAIT_S = 2.0
 _STATUS_REQUEST_KEY = "status_request"
+_SIGNS_OF_LIFE_KEY = "signs_of_life"
 
 
 class _TimeLimit(NamedTuple):
@@ -59,6 +60,8 @@ class Watchdog:
         self._limit: _TimeLimit | None = None
         self._ticks = 0
         self._last_tick_time = time.monotonic()
+        self._has_new_sign_of_life = False
+        self._signs_of_life_seen = 0
 
         self._threads = [threading.Thread(target=self._watch_clock, daemon=True)]
         if world_size > 1:
@@ -69,6 +72,11 @@ class Watchdog:
     def tick(self) -> None:
         """Record progress. All ranks tick at the same places, so their counts can be compared."""
         self._ticks += 1
+        self._last_tick_time = time.monotonic()
+
+    def sign_of_life(self) -> None:
+        """Record progress in work that only some ranks have. The others go on waiting for it."""
+        self._has_new_sign_of_life = True
         self._last_tick_time = time.monotonic()
 
     @contextmanager
@@ -116,6 +124,7 @@ class Watchdog:
             while not self._failures.any_rank_failed():
                 if self._store.check([_STATUS_REQUEST_KEY]):
                     self._publish_status()
+                self._share_signs_of_life()
                 if self._closed.wait(_POLL_INTERVAL_S):
                     return
             # After a timeout the ranks are stuck, so a grace period would be of no use.
@@ -123,6 +132,14 @@ class Watchdog:
                 self._exit(lost_store)
         if not self._closed.wait(GRACE_S):
             self._exit(lost_store)
+
+    def _share_signs_of_life(self) -> None:
+        has_new = self._has_new_sign_of_life
+        self._has_new_sign_of_life = False
+        signs_of_all_ranks = self._store.add(_SIGNS_OF_LIFE_KEY, int(has_new))
+        if signs_of_all_ranks != self._signs_of_life_seen:
+            self._signs_of_life_seen = signs_of_all_ranks
+            self._last_tick_time = time.monotonic()
 
     def _publish_status(self) -> None:
         frame = traceback.extract_stack(sys._current_frames()[self._watched_thread_id])[-1]

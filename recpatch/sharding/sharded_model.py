@@ -85,7 +85,7 @@ class ShardedModel:
             sharders = make_sharders(self.config, world.device)
 
         plan = self._plan_on_rank_0(unsplit, sharders, trains)
-        with LargeTables(), reporting_progress(world.watchdog.tick):
+        with LargeTables(), reporting_progress(world.watchdog.sign_of_life):
             self.module = DistributedModelParallel(
                 self.network,
                 device=world.device,
