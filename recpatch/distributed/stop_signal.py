@@ -1,5 +1,6 @@
 """Turn SIGTERM and Ctrl-C into a request to stop, which all ranks see at the same step."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ class StopSignal:
         self._group = group
         self._signal_number = 0
         self._pending: _PendingAllReduce | None = None
+        self._launcher_id = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -59,7 +61,9 @@ class StopSignal:
 
     def _record_signal(self, number: int, frame: object) -> None:
         # A second SIGTERM is not urgent: the scheduler and torchrun often both send one.
-        if number == signal.SIGINT and self._signal_number == signal.SIGINT:
+        # But torchrun passes a second Ctrl-C on as SIGTERM, which otherwise tells of its death.
+        is_ctrl_c = number == signal.SIGINT or os.getppid() == self._launcher_id
+        if is_ctrl_c and self._signal_number == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal_number = number
 

@@ -93,6 +93,16 @@ def test_ctrl_c_sigterm_and_a_killed_launcher_each_save_and_leave_no_process(sho
     assert_as_if_uninterrupted(shop)
 
 
+def test_a_second_ctrl_c_does_not_wait_for_a_stalled_rank(shop, config):
+    with started("recpatch", "train", config, "--nproc", 2, FAULT="stall:1:6") as running:
+        wait_until(lambda: logged_steps(shop) == 5)
+        for _ in range(2):
+            time.sleep(1)
+            os.killpg(running.process.pid, signal.SIGINT)
+        assert (running.exit_code(30), running.processes()) == (130, [])
+        assert "Traceback" not in running.output
+
+
 def test_an_exception_on_one_rank_ends_all_and_is_shown_once(shop, config):
     with started("recpatch", "train", config, "--nproc", 3, FAULT="raise:1:6") as running:
         wait_until(lambda: logged_steps(shop) == 5)
