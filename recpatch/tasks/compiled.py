@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from recpatch.distributed.collectives import sum_over_ranks
+from recpatch.distributed.groups import on_cpu
 from recpatch.errors import UserError
 from recpatch.models.inputs import PackedEmbeddings
 from recpatch.models.interface import ModelInputs
 from recpatch.models.jagged import JaggedInputs
 from recpatch.parallel.base import ParallelModule
-from recpatch.parallel.global_rows import TracedKey, current_scope
+from recpatch.parallel.global_rows import RowScope, TracedKey, current_scope
 
 
 class Compiled:
@@ -44,8 +46,7 @@ class Compiled:
         varying = _tensors_of_events(inputs)
         if self._rows_vary:
             varying += [*inputs.embeddings.values(), inputs.numbers, scope.ids]
-        # torch would compile anew for a size of 0 or 1.
-        if inputs.is_filler or any(len(tensor) < 2 for tensor in varying):
+        if _is_too_small_on_any_rank(scope, varying):
             return self._eager(inputs)
         for tensor in varying:
             torch._dynamo.mark_dynamic(tensor, 0)  # noqa: SLF001
@@ -72,6 +73,20 @@ def keep_parallel_layers_eager(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, ParallelModule):
             layer.forward = torch.compiler.disable(layer.forward)
+
+
+def _is_too_small_on_any_rank(scope: RowScope, varying: list[torch.Tensor]) -> bool:
+    """torch would compile anew for a filler, or a size of 0 or 1. Every rank must call this.
+
+    All must decide alike, since a graph changes the order of batch norm's and DDP's collectives.
+    """
+    assert scope.rows_by_rank is not None
+    if not all(scope.rows_by_rank):
+        return True
+    is_too_small = any(len(tensor) < 2 for tensor in varying)
+    if not varying or scope.group.size == 1:
+        return is_too_small
+    return bool(sum_over_ranks(torch.tensor([int(is_too_small)]), on_cpu(scope.group.group)))
 
 
 def _tensors_of_events(inputs: ModelInputs) -> list[torch.Tensor]:

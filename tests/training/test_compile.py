@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import recpatch
-from tests.support.overrides import MODELS, SEQUENCE_MODELS
+from tests.support.overrides import HISTORY, MODELS, PAST, SEQUENCE_MODELS
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, killed, train
 
@@ -22,6 +22,11 @@ WHOLE_MODELS = {
     ]
     for name, overrides in MODELS.items()
 } | {name: SEQUENCE_MODELS[name] for name in ("hstu-sampled", "two_tower-sampled", "din-encoder")}
+FEW_EVENTS = [
+    "features.past.where={column: clicked}",
+    "features.past.encoder={type: sasrec}",
+    "train.batch_size=2",
+]
 
 
 def compiled_run(config, overrides, ranks, backend="eager", fullgraph=True):
@@ -68,6 +73,27 @@ def test_gradients_on_several_ranks(shop, overrides, is_one_graph):
     assert losses == pytest.approx(train(shop, *overrides, *SGD).losses, abs=1e-5)
     assert graphs[0] > 0
     assert len(set(graphs)) == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "compiles"),
+    [
+        (["train.batch_size=1"], False),
+        ([*HISTORY, PAST, *FEW_EVENTS], True),
+    ],
+    ids=["no-row", "few-events"],
+)
+def test_if_one_rank_cannot_run_compiled_none_does(shop, overrides, compiles):
+    """DDP sends a bucket before the sums of batch norm, but only after a whole compiled graph."""
+    overrides = [
+        *overrides,
+        "model={type: 'tests.support.own_compiled:HeadFirst', embedding_dim: 4}",
+        *("train.dense_optimizer={type: sgd, lr: 1e-7}", "train.sparse_optimizer={type: sgd}"),
+        *("data.split={eval: 0.001, test: 0.001}", "train.timeout_s=60"),
+    ]
+    losses, graphs = compiled_run(shop, overrides, 2, "aot_eager")
+    assert losses == pytest.approx(train(shop, *overrides).losses, abs=1e-5)
+    assert any(graphs) == compiles
 
 
 @pytest.mark.slow
