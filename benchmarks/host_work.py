@@ -11,6 +11,7 @@ import io
 import itertools
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection
@@ -35,7 +36,7 @@ COMPILED = {"  with train.compile": ["train.compile=true"]}
 
 
 class Turns:
-    """A contender calls `end` after each turn, and so waits for its next."""
+    """A contender calls `end` after each turn, and waits for its next, or for the pipe to close."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -43,9 +44,12 @@ class Turns:
 
     def end(self, *_: object) -> None:
         now = time.process_time()
-        self._pipe.send(1000 * (now - self._last_end) / STEPS_A_TURN)
+        try:
+            self._pipe.send(1000 * (now - self._last_end) / STEPS_A_TURN)
+            self._pipe.recv()
+        except (EOFError, ConnectionError):
+            sys.exit()
         self._last_end = now
-        self._pipe.recv()
 
 
 def by_hand(pipe: Connection, data: Path) -> None:
@@ -91,7 +95,7 @@ def main(turn_count: int, contenders: dict[str, list[str]]) -> None:
             process.start()
             other_end.close()
             stack.callback(process.join)
-            stack.callback(process.kill)
+            stack.callback(pipes[name].close)
         for pipe in pipes.values():
             pipe.recv()
 
