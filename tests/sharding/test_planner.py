@@ -23,7 +23,7 @@ from recpatch.sharding.memory_estimate import table_bytes
 from recpatch.sharding.network import Network
 from recpatch.tasks.objective import Objective
 from tests.support.ranks import on_ranks
-from tests.support.runs import Run, train
+from tests.support.runs import Run, mistake, train
 
 GIB = 2**30
 # The rows of MLPerf's DLRM-DCNv2, whose tables are 128 wide.
@@ -141,8 +141,8 @@ def test_a_container_keeps_room_for_each_process(shop, monkeypatch):
         plan(encoder_of([rows_of(3.6)]), assumed_topology(2, "cpu", None))
 
     monkeypatch.setattr(memory_estimate, "usable_memory", lambda: GIB // 2)
-    with pytest.raises(recpatch.UserError, match=r"do not fit on 1 rank with 0\.25 GiB"):
-        recpatch.train(shop, ["features.user.hash=5e6", "train.sparse_optimizer.type=adagrad"])
+    overrides = ["features.user.hash=5e6", "train.sparse_optimizer.type=adagrad"]
+    assert "do not fit on 1 rank with 0.25 GiB" in mistake(recpatch.train, shop, overrides)
 
 
 def test_a_cpu_holds_a_step_beside_the_tables():
