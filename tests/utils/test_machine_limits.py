@@ -68,7 +68,7 @@ def test_the_lowest_limit_holds(machine, tmp_path, monkeypatch):
     assert (machine_memory(), machine_limits.usable_cores()) == expected
 
 
-@pytest.mark.parametrize("command", ["serve", "evaluate", "export"])
+@pytest.mark.parametrize("command", ["serve", "eval", "export"])
 @pytest.mark.parametrize(("variable", "threads"), [("", 2), ("5", 5)])
 def test_commands_start_no_more_threads_than_the_quota(command, variable, threads, tmp_path):
     def run():
