@@ -42,7 +42,8 @@ _CONNECT_TIMEOUT = timedelta(minutes=5)
 _BACKEND_TIMEOUT_MARGIN_S = 60
 
 # In older torch, freeing a gloo group right after its last collective can deadlock on the GIL.
-_groups_kept_alive: list[object] = []
+# They are kept by process id: a fork lacks their threads, and would wait for those to free them.
+_groups_kept_alive: dict[int, list[object]] = {}
 # Gloo's threads need the GIL to let go of the last collective's tensors. If one asks for it while
 # Python shuts down, the process aborts.
 _PAUSE_AT_EXIT_S = 0.2
@@ -117,7 +118,7 @@ def join_world() -> Iterator[World]:
         with explaining_gloo_errors():
             control = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
     allow_waiting(_CONTROL_TIMEOUT, control)
-    _groups_kept_alive[:] = [control, dist.group.WORLD]
+    _groups_kept_alive[os.getpid()] = [control, dist.group.WORLD]
     atexit.unregister(_pause_for_gloo_threads)
     atexit.register(_pause_for_gloo_threads)
     world = _create_world(control, by_rank[dist.get_rank()])

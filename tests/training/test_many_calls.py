@@ -1,6 +1,7 @@
 """A process that calls the functions again and again keeps nothing of them."""
 
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -53,3 +54,17 @@ def test_nothing_piles_up(shop, shop_data, tmp_path, ranks, kind):
         assert second == third == after_predict
         assert third["tensors"] < 10  # A model has dozens.
         assert third["hook"] == hook
+
+
+def test_a_fork_trains_after_its_parent_has(shop, tmp_path):
+    def session():
+        recpatch.train(shop, "train.max_steps=1")
+        settings = ["train.max_steps=1", f"output_dir={tmp_path / 'child'}"]
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=recpatch.train, args=(shop, settings))
+        child.start()
+        child.join(40)
+        child.kill()
+        return child.exitcode
+
+    assert on_new_ranks(0, session, deadline_s=120) == [0]
