@@ -153,7 +153,7 @@ def _choose_segments(counts: Counter[str], holds_ids: bool) -> dict[str, str]:
     values.sort(key=float)
     sizes = np.array([counts[value] for value in values])
     ranges = (sizes.cumsum() - sizes) * _RANGES // sizes.sum()
-    segments = {}
+    segments: dict[str, str] = {}
     for part in np.split(np.array(values, object), np.flatnonzero(np.diff(ranges)) + 1):
         segments |= dict.fromkeys(part, f"{part[0]} to {part[-1]}" if len(part) > 1 else part[0])
     return segments

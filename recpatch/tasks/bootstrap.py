@@ -9,11 +9,12 @@ from recpatch.tasks.metrics import Metric
 MIN_UNITS = 10
 _RESAMPLES = 400
 # From this many rows on, fewer resamples are drawn. The interval widens to make up for it.
-_MANY_ROWS = 10**6
+_MANY_ROWS = 200_000
 _RESAMPLES_OF_MANY_ROWS = 100
 # A metric gets an interval if it is defined in this share of the resamples.
 _MIN_DEFINED_SHARE = 0.9
-_WEIGHTS_AT_ONCE = 2**18
+# About what fits a core's cache.
+_WEIGHTS_AT_ONCE = 2**14
 
 
 def resampling_units(users: np.ndarray) -> np.ndarray:

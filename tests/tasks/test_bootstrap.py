@@ -47,10 +47,10 @@ def shares_covered(trials, user_count, by_user):
 
 
 def test_the_interval_covers_the_truth_95_times_in_100_but_only_if_users_are_resampled():
-    (by_user,) = on_ranks(0, shares_covered, 300, 50, True)
-    # Three standard errors of a share of 0.95 in 300 trials.
-    assert by_user == pytest.approx(dict.fromkeys(by_user, 0.95), abs=0.038)
-    (by_row,) = on_ranks(0, shares_covered, 60, 50, False)
+    (by_user,) = on_ranks(0, shares_covered, 1000, 15, True)
+    # Three standard errors of a share of 0.95 in 1,000 trials.
+    assert by_user == pytest.approx(dict.fromkeys(by_user, 0.95), abs=0.021)
+    (by_row,) = on_ranks(0, shares_covered, 100, 15, False)
     assert by_row["logloss"] < 0.85
 
 
