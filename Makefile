@@ -8,7 +8,7 @@ ROUNDS ?= 3
 TESTS ?= --numprocesses 3 --dist worksteal
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
-.PHONY: setup demo test test-fast test-gpu soak test-matrix test-lowest test-install bench bench-sequences lint docs
+.PHONY: setup demo test test-fast test-gpu soak test-matrix test-lowest test-install bench bench-sequences lint docs site
 
 setup: $(INSTALLED)
 
@@ -16,7 +16,7 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard recpatch/install/*.py)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("recpatch needs Python 3.11 or later: make PYTHON=/path/to/python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m recpatch.install
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint,docs]'
 	touch $@
 
 demo: setup
@@ -70,6 +70,9 @@ bench-sequences: .rectools/installed
 
 docs: setup
 	$(BIN)/python scripts/write_docs.py
+
+site: setup
+	$(BIN)/mkdocs build --strict
 
 lint: setup
 	$(BIN)/ruff check .

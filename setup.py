@@ -46,13 +46,23 @@ setup(
             *serve,
             "cloudpickle>=3",
             "jsonschema>=4.18",
+            "mlflow-skinny>=2.10",
             "moto[s3,server]>=5",
+            "optuna>=3.5",
             "pandas>=2",
             "pyftpdlib>=2",
+            "requests>=2.28",
             "s3fs",
             "pytest>=8",
             "pytest-xdist>=3",
             "scikit-learn>=1.4",
+        ],
+        # Pinned, so that a new warning cannot fail the strict build of an unchanged manual.
+        "docs": [
+            "mkdocs==1.6.1",
+            "mkdocs-material==9.8.3",
+            "mkdocstrings==1.0.8",
+            "mkdocstrings-python==2.0.12",
         ],
         # Pinned, so that a new lint rule cannot fail a commit that changed nothing.
         "lint": [

@@ -1,17 +1,26 @@
 """Write the pages that come from the code: `make docs`."""
 
+import inspect
 import json
 import textwrap
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from recpatch.bundle.api import Bundle
 from recpatch.config.json_schema import json_schema
 from recpatch.patches._record import NEWEST, Patch
 from recpatch.patches._registry import catalogue
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `make docs`. Change the code, not this page. -->"
+API_GUIDES = {
+    "recpatch": "[From Python](python.md) and [Existing pipelines](library.md)",
+    "recpatch.models": "[Extending](extending.md)",
+    "recpatch.patches": "[Existing pipelines](library.md) and [Patches](patches.md)",
+    "recpatch.parallel": "[Parallel layers](parallel.md)",
+}
 
 
 def paragraph(text: str) -> str:
@@ -25,7 +34,10 @@ def patches_page() -> str:
         "",
         paragraph(
             "[Existing pipelines](library.md) says how to skip and enable them. The tests run each "
-            "example on the pinned TorchRec. Unless it says otherwise, row r of a table holds r."
+            "example on the pinned TorchRec. Unless an example says otherwise, row r of a table "
+            "holds r. Stock is what TorchRec gives without the patch, and Right what it should "
+            "give. A rank is one process of a job, and ZCH stands for a zero-collision hash "
+            "table; [Terms](terms.md) has the rest."
         ),
         "",
         "| Patch | Default | Example | Stock | Right |",
@@ -59,7 +71,11 @@ def scope(patch: Patch) -> str:
 
 def config_page() -> str:
     schema = json_schema()
-    lines = [NOTICE, "# Config reference", "", "[Config](config.md) says how to write one."]
+    introduction = paragraph(
+        "[Config](config.md) says how to write one. A rank is one process of a job, and a table "
+        "is an embedding table; [Terms](terms.md) has the rest."
+    )
+    lines = [NOTICE, "# Config reference", "", introduction]
     pending, seen = [("The top level", "", schema)], set()
     while pending:
         title, path, part = pending.pop(0)
@@ -110,7 +126,36 @@ def takes(entry: Any) -> str:
     return "keys" if "$ref" in entry else kinds.get(entry["type"], entry["type"])
 
 
-PAGES = {"patches.md": patches_page, "config-reference.md": config_page}
+def api_page() -> str:
+    lines = [
+        NOTICE,
+        "# API",
+        "",
+        paragraph(
+            "These are the public names. Each has a docstring, which `help()` shows and which "
+            "`make site` adds to this page. A rank is one process of a job; [Terms](terms.md) "
+            "has the rest."
+        ),
+    ]
+    for module_name, guides in API_GUIDES.items():
+        lines += ["", f"## {module_name}", "", paragraph(f"See {guides}."), ""]
+        lines += ["| Name | Summary |", "|---|---|"]
+        module = import_module(module_name)
+        members = {f"{module_name}.{name}": getattr(module, name) for name in module.__all__}
+        if module_name == "recpatch":
+            members[f"{Bundle.__module__}.Bundle"] = Bundle  # What `load` returns.
+        for name, member in members.items():
+            if not inspect.ismodule(member):
+                lines.append(f"| `{name}` | {summary(member)} |")
+    return "\n".join(lines) + "\n"
+
+
+def summary(member: object) -> str:
+    first_paragraph = inspect.cleandoc(member.__doc__ or "").partition("\n\n")[0]
+    return " ".join(first_paragraph.split())
+
+
+PAGES = {"api.md": api_page, "config-reference.md": config_page, "patches.md": patches_page}
 
 if __name__ == "__main__":
     for file, write in PAGES.items():
