@@ -129,10 +129,15 @@ class InputStream:
                 for block in file.read(self._columns_to_read(file))
                 if len(block)
             ]
-            _, rows = _concatenate_chunks(chunks).convert_good_rows(self._encoder.encode_clean)
-        assert rows is not None
-        if "is_event" in rows.matrices:
+            rows = None
+            with suppress(pa.ArrowNotImplementedError):  # One file has lists, and another text.
+                _, rows = _concatenate_chunks(chunks).convert_good_rows(self._encoder.encode_clean)
+        if rows and "is_event" in rows.matrices:
             rows = rows.take(np.flatnonzero(rows.matrices["is_event"]))
+        if rows is None or len(rows) != self._rows_batched:
+            raise UserError(
+                "--importance reads all files as one, so their columns' types must agree"
+            )
         if config.data.negatives and (catalogue := self._run.context.catalogue):
             rows = with_negatives(config, rows, catalogue, _NEGATIVES_SALT, 0)
         return rows

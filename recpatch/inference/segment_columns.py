@@ -138,7 +138,9 @@ def _flags_by_segment(lists: pa.Array, holds_ids: bool, group: Group) -> dict[st
     segment_numbers = np.array([positions[segment_of_value[value]] for value in values], np.int64)
     flags = np.zeros((len(names), len(lists)), bool)
     flags[segment_numbers[indices], np.arange(len(lists)).repeat(lengths)] = True
-    return {**dict(zip(names, flags, strict=True)), NO_VALUE: lengths == 0}
+    segments = dict(zip(names, flags, strict=True))
+    segments[NO_VALUE] = segments.pop(NO_VALUE, False) | (lengths == 0)
+    return segments
 
 
 def _choose_segments(counts: Counter[str], holds_ids: bool) -> dict[str, str]:

@@ -138,12 +138,27 @@ def _topk(
                 is_out[pairs_in_chunk(included, rows, local_ids)] = False
             scores.masked_fill_(is_out, -torch.inf)
         ids = sharding.first_id + torch.arange(local_ids.start, local_ids.stop, device=device)
-        keys = torch.cat([best_keys[rows], _to_sort_keys(scores, ids)], dim=1)
+        keys = torch.cat([best_keys[rows], _keys_of_best(scores, ids, k)], dim=1)
         best_keys[rows] = keys.topk(k).values
 
     keys = gather_shards(best_keys, group, [k] * group.size, dim=1)
     best_keys = sharding.local_batch(keys).topk(k).values
     return _from_sort_keys(best_keys.view(*batch_shape, k))
+
+
+def _keys_of_best(scores: torch.Tensor, ids: torch.Tensor, k: int) -> torch.Tensor:
+    """Return the sort keys of at least the best `k` of each row.
+
+    On a CPU, making a key for every score takes longer than all else. Only a row whose k-th score
+    ties with the next needs them all.
+    """
+    if not scores.is_cpu or not 0 < k < len(ids):
+        return _to_sort_keys(scores, ids)
+    best, columns = scores.topk(k + 1)
+    keys = _to_sort_keys(best[:, :k], ids[columns[:, :k]])
+    (tied,) = torch.where(~(best[:, k - 1] > best[:, k]))
+    keys[tied] = _to_sort_keys(scores[tied], ids).topk(k).values
+    return keys
 
 
 def _to_sort_keys(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

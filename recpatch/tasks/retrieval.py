@@ -108,7 +108,7 @@ class RetrievalHead(TaskHead):
     def _update(
         self, metric: RetrievalMetrics, queries: torch.Tensor, items: torch.Tensor, batch: Batch
     ) -> None:
-        targets = self._targets(batch)
+        queries, targets = queries.float(), self._targets(batch)
         allowed = self.available_among(batch.allowed_items)
         k = min(max(self.task.k), self._encoder.item_count)
         places, best = [], []

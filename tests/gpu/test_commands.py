@@ -69,7 +69,9 @@ def test_a_cpus_run_is_evaluated_exported_and_predicts(shop, overrides, new_rows
         return found, expected
 
     def metrics(path):
-        return pd.json_normalize(json.loads(path.read_text())).iloc[0].to_dict()
+        values = json.loads(path.read_text())
+        assert values.pop("notes") == []
+        return pd.json_normalize(values).iloc[0].to_dict()
 
     found, expected = map(metrics, on_both("eval.json", "eval", run, "--output"))
     assert found == pytest.approx(expected, abs=1e-4)

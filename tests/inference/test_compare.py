@@ -135,6 +135,25 @@ def test_runs_of_other_days_are_compared_on_new_data(good, clicks, tmp_path):
     assert {name: segment["rows"] for name, segment in segments.items()} == expected
 
 
+def test_sampled_negatives_stay_with_their_click_and_must_be_the_same(clicks, tmp_path):
+    config, log = clicks
+    settings = ["features.item_id={type: id}", "data.negatives={item: item_id, count: 2}"]
+    settings += ["tasks.seconds=null", "train.max_steps=2"]
+    a = train(config, *settings, name="negatives")
+    test = log[1300:]
+    test.to_csv(data := tmp_path / "test.csv")
+    words = a.folder, data, "--by=device", "--importance"
+    one, two = (written_json("eval", *words, ranks=ranks) for ranks in (0, 2))
+    assert one["segments"]["data"]["device"]["desk"]["rows"] == 3 * sum(test.device == "desk")
+    assert one.pop("notes") == two.pop("notes")
+    assert flat(one) == pytest.approx(flat(two), abs=1e-6)
+
+    result, _ = on_ranks(2, compared, a, a, None, ["device"])
+    assert result["segments"]["device"]["desk"]["rows"] == 3 * sum(test.device == "desk")
+    b = train(config, *settings, "data.split.eval_from=1290", name="more-items")
+    assert "the sampled item differs" in mistake(compared, a, b, data)
+
+
 def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path, capfd):
     sample = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "sample")
     found = written_json("compare", sample / "run", sample / "run", f"--set=data.root={sample}")
