@@ -66,39 +66,24 @@ def compare_runs(
     users = (a if user_column(config_a) else b).scored.entities[:, 0]
     segments = _joint_known_or_new(a.known_or_new, b.known_or_new) | a.by_column | b.by_column
     segments_a, segments_b = a.scored.segment_values(segments), b.scored.segment_values(segments)
-    pair = _Pair(
-        a.scored,
-        b.scored,
-        users,
-        _metrics_to_compare(config_a, config_b, tasks, a.values, b.values),
-    )
+    directions = _metrics_to_compare(config_a, config_b, tasks, a.values, b.values)
+    pair = _Pair(a.scored, b.scored, users, directions)
 
     text = None
     with world.failures.fail_together():
         if world.rank == 0:
+            units = int(resampling_units(users).max()) + 1
+            user_name = user.name if user and (users != MISSING).any() else None
             result = {
                 "a": str(data_a.run.folder),
                 "b": str(data_b.run.folder),
                 "set": set_name,
                 **pair.compare(a.values, b.values, np.ones(len(users), bool)),
-                "resampled": {
-                    "user": user.name if user and (users != MISSING).any() else None,
-                    "units": int(resampling_units(users).max()) + 1,
-                },
-                "segments": {
-                    title: {
-                        name: pair.compare(
-                            of_a["metrics"],
-                            segments_b[title][name]["metrics"],
-                            segments[title][name],
-                        )
-                        for name, of_a in by_name.items()
-                    }
-                    for title, by_name in segments_a.items()
-                },
+                "resampled": {"user": user_name, "units": units},
+                "segments": pair.compare_segments(segments_a, segments_b, segments),
                 "config": differing_values(config_a, config_b),
+                "notes": _notes(data_a, data_b, tasks, units),
             }
-            result["notes"] = _notes(data_a, data_b, tasks, int(resampling_units(users).max()) + 1)
             text = json.dumps(result)
     return json.loads(broadcast_string(text, 0, world.control))
 
@@ -121,7 +106,7 @@ class _Pair:
     def compare(
         self, values_a: dict[str, Any], values_b: dict[str, Any], flags: np.ndarray
     ) -> dict[str, Any]:
-        """Compare the metrics of the flagged rows, and name those in which B is surely another."""
+        """Compare the metrics of the flagged rows, and name those that surely differ."""
         result: dict[str, Any] = {
             "rows": int(flags.sum()),
             "metrics": {},
@@ -139,6 +124,16 @@ class _Pair:
                 if verdict := _verdict(entry, direction):
                     result[verdict].append(f"{task}/{name}")
         return result
+
+    def compare_segments(
+        self, values_a: dict[str, Any], values_b: dict[str, Any], segments: Segments
+    ) -> dict[str, dict[str, Any]]:
+        results: dict[str, dict[str, Any]] = {title: {} for title in values_a}
+        for title, by_name in values_a.items():
+            for name in by_name:
+                metrics = by_name[name]["metrics"], values_b[title][name]["metrics"]
+                results[title][name] = self.compare(*metrics, segments[title][name])
+        return results
 
 
 def _entry(a: float | None, b: float | None, margin: float | None) -> dict[str, float | None]:

@@ -22,6 +22,9 @@ from recpatch.tasks.head import ModelOutputs
 from recpatch.tasks.metrics import RowValues
 from recpatch.tasks.segments import known_or_new
 
+_LABEL = "the label of "
+_SAMPLED_ITEM = "the sampled item"
+
 
 @dataclass(frozen=True)
 class GatheredRun:
@@ -89,9 +92,13 @@ def check_same_rows(a: GatheredRun, b: GatheredRun, set_name: str, tasks: list[s
     if a.scored.rows != b.scored.rows:
         raise UserError(f"{problem}: A has {a.scored.rows:,} and B {b.scored.rows:,}{remedy}")
     for what, of_a in a.identity.items():
-        differs = (of_a != b.identity.get(what, of_a)).any(axis=1)
         is_label = what in map(_label_of, tasks)
-        if not differs.any() or (what.startswith(_LABEL) and not is_label):
+        if what not in b.identity or (what.startswith(_LABEL) and not is_label):
+            continue
+        differs = np.ones(len(of_a), bool)
+        if of_a.shape == b.identity[what].shape:
+            differs = (of_a != b.identity[what]).any(axis=1)
+        if not differs.any():
             continue
         if is_label:
             remedy += ". A task must mean the same in both configs"
@@ -99,10 +106,6 @@ def check_same_rows(a: GatheredRun, b: GatheredRun, set_name: str, tasks: list[s
             remedy = "; sampled negatives agree only if both runs were trained on the same items"
         count = f"{np.count_nonzero(differs):,} of {len(differs):,} rows"
         raise UserError(f"{problem}: {what} differs in {count}{remedy}")
-
-
-_LABEL = "the label of "
-_SAMPLED_ITEM = "the sampled item"
 
 
 def _label_of(task: str) -> str:

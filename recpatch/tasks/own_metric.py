@@ -161,8 +161,14 @@ class TaskMetrics(Metric):
         return values
 
     def resampler(self, units: np.ndarray, unit_count: int) -> Resampler:
-        metrics = self.of_type, *self.own.values()
-        return combined([metric.resampler(units, unit_count) for metric in metrics])
+        resample_type = self.of_type.resampler(units, unit_count)
+
+        def not_replaced(counts: np.ndarray) -> dict[str, np.ndarray]:
+            return {name: v for name, v in resample_type(counts).items() if name not in self.own}
+
+        return combined(
+            [not_replaced, *(m.resampler(units, unit_count) for m in self.own.values())]
+        )
 
     def calibration_curve(self, group: Group) -> list[dict[str, float]]:
         return self.of_type.calibration_curve(group)
