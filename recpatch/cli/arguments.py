@@ -113,6 +113,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     compare.add_argument(
         "--fail-if-worse", action="store_true", help="exit with 1 if B is surely worse in a metric"
     )
+    compare.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        help="with --fail-if-worse: only this one counts, such as auc or TASK/auc; may be repeated",
+    )
 
     predict = command(
         "predict",

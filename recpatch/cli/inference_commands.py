@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recpatch.cli.launch import limit_threads, run_on_ranks, use_loopback
-from recpatch.errors import UserError
+from recpatch.errors import UserError, suggest
 from recpatch.install.require import require
 from recpatch.utils.atomic_io import atomic_write_text, writing_to
 from recpatch.utils.exit_codes import FAILED
@@ -46,10 +46,22 @@ def compare(arguments: Namespace) -> int:
         result = compare_in(world, a, b, arguments.data, by=arguments.by)
         values = comparison_json(result, arguments.by)
         _show_and_write(world, format_comparison(result), values, arguments.output)
-        return FAILED if arguments.fail_if_worse and result["worse"] else 0
+        gating = _chosen_metrics(arguments.metric, result["metrics"])
+        return FAILED if arguments.fail_if_worse and gating & set(result["worse"]) else 0
 
+    if arguments.metric and not arguments.fail_if_worse:
+        raise UserError("--metric goes with --fail-if-worse")
     _check_is_json(arguments.output)
     return run_on_ranks(arguments, work)
+
+
+def _chosen_metrics(names: list[str], by_task: dict[str, Any]) -> set[str]:
+    """Return TASK/METRIC for each metric that `names` means. Without names, that is all."""
+    metrics = {f"{task}/{metric}": metric for task in by_task for metric in by_task[task]}
+    for name in names:
+        if name not in (*metrics, *metrics.values()):
+            raise UserError(f"--metric: the runs share no {name!r}; {suggest(name, metrics)}")
+    return {full for full, metric in metrics.items() if not names or {full, metric} & set(names)}
 
 
 def _check_is_json(output: Path | None) -> None:

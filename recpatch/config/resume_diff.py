@@ -52,7 +52,13 @@ def differing_values(a: Config, b: Config) -> dict[str, dict[str, Any]]:
     """Return both values of each key that may explain why two runs' results differ."""
     dumps = a.model_dump(exclude_none=True), b.model_dump(exclude_none=True)
     values = {key: {"a": of_a, "b": of_b} for key, of_a, of_b in _differences(*dumps, "")}
-    # Another root may hold other data.
+    # Another root may hold other data. But each run has its own copy of the tables it was given.
+    values = {
+        key: of
+        for key, of in values.items()
+        if str(of["a"]).replace(a.output_dir + "/", "")
+        != str(of["b"]).replace(b.output_dir + "/", "")
+    }
     return _without(values, tuple(key for key in _keys_without_effect(b) if key != "data.root"))
 
 

@@ -63,6 +63,7 @@ def evaluate(
     with _call() as world, _as_path(data, world) as path:
         trained = _open(run, overrides, world)
         result = evaluate_in(world, trained, path, None, by=as_list(by), importance=importance)
+        result["notes"] = list(map(_without_temporary_files, result["notes"]))
         if world.rank == 0:
             print(format_evaluation(result), flush=True)
     if details:
@@ -100,6 +101,7 @@ def compare(
     with _call() as world, _as_path(data, world) as path:
         runs = _open(run_a, overrides, world), _open(run_b, overrides, world)
         result = compare_in(world, *runs, path, by=by)
+        result["notes"] = list(map(_without_temporary_files, result["notes"]))
         if world.rank == 0:
             print(format_comparison(result), flush=True)
     return comparison_json(result, by)
@@ -208,8 +210,12 @@ def _call() -> Iterator[World]:
         with library_call() as world:
             yield world
     except UserError as error:
-        error.args = (_TEMPORARY_FILE.sub("the table", str(error)),)
+        error.args = (_without_temporary_files(str(error)),)
         raise
+
+
+def _without_temporary_files(message: str) -> str:
+    return _TEMPORARY_FILE.sub("the table", message)
 
 
 @contextmanager

@@ -95,6 +95,14 @@ def test_the_command_writes_its_json_and_gates_a_release(good, poor, capfd):
     assert "Neither run is surely better" in capfd.readouterr().out
 
 
+def test_the_gate_can_be_kept_to_some_metrics(good, poor, refusal):
+    words = "compare", good.folder, poor.folder, "--fail-if-worse"
+    assert cli(*words, "--metric=auc") == cli(*words, "--metric=clicked/logloss") == 1
+    assert cli(*words, "--metric=calibration") == 0  # Neither more nor less is better.
+    assert "did you mean 'clicked/auc'" in refusal(*words, "--metric=clicked.auc")
+    assert "goes with --fail-if-worse" in refusal(*words[:-1], "--metric=auc")
+
+
 def test_the_launcher_passes_the_verdict_on(good, poor):
     words = "compare", good.folder, poor.folder, "--fail-if-worse", "--nproc=2"
     finished = command("python", "-m", "recpatch", *words)

@@ -178,7 +178,7 @@ def test_recommendations_are_the_bundles(tmp_path):
         assert set(items) <= set(ITEMS[9:20])
 
 
-def test_compare_and_details_are_what_the_commands_write(in_memory, frames, tmp_path):
+def test_compare_and_details_are_what_the_commands_write(in_memory, frames, tmp_path, capfd):
     a, b, test = tmp_path / "a", tmp_path / "b", frames["test"]
     test.to_csv(tmp_path / "test.csv", index=False)
 
@@ -188,6 +188,9 @@ def test_compare_and_details_are_what_the_commands_write(in_memory, frames, tmp_
         return recpatch.compare(a, b, test), recpatch.evaluate(a, test, by="item", details=True)
 
     ((comparison, evaluation),) = on_ranks(0, session)
+    printed = capfd.readouterr().out
+    assert "train.max_steps" in printed
+    assert "data.root" not in printed
     output = tmp_path / "out.json"
     assert cli("compare", a, b, tmp_path / "test.csv", "--output", output) == 0
     assert comparison == json.loads(output.read_text())
