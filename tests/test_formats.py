@@ -24,6 +24,8 @@ NEXT_LOSSES = {
     "1/ties": [0.65216, 0.7370354, 0.6196592, 0.73025],
     # A warm start with carried events, a ZCH table and a sampled softmax.
     "2": [1.4762263, 1.4874724, 1.547192, 1.4857373],
+    # Its context has a summary of the training rows, and its users are hashed.
+    "2/segments": [0.5090622, 0.7224062, 0.708988, 0.7175865],
 }
 
 
@@ -74,6 +76,23 @@ def test_a_samples_bundle_keeps_its_new_items_and_leaves_out_the_gone():
 
     ((found,),) = on_ranks(0, recommend)
     assert sorted(found) == list(range(2, 12))
+
+
+def test_a_samples_summary_of_its_training_rows_gives_new_users_and_drift(tmp_path):
+    sample = copy_sample("2/segments", tmp_path)
+    rows = read_rows(sample / "events.csv")
+    training = [row for n, row in enumerate(rows) if n % 4 < 3]
+    known_users = {row["user"] for row in training}
+    new_rows = sum(row["user"] not in known_users for row in rows)
+    assert new_rows == 2
+
+    output = sample / "eval.json"
+    assert cli("eval", sample / "run", sample / "events.csv", "--output", output) == 0
+    result = json.loads(output.read_text())
+    assert result["segments"]["data"]["user (known or new)"]["new"]["rows"] == new_rows
+    assert result["drift"]["user"]["unseen"] == pytest.approx(new_rows / len(rows))
+    without_price = sum(not row["price"] for row in training) / len(training)
+    assert result["drift"]["price"]["training_missing"] == pytest.approx(without_price)
 
 
 def resume(name, tmp_path, ranks=None):
