@@ -262,12 +262,18 @@ class Config(Section):
     def weighs_metrics(self) -> bool:
         return bool(self.evaluation and self.evaluation.weighted and self.data.sample_weight)
 
+    def metric_directions(self, task_name: str) -> dict[str, Direction]:
+        """Return "max" or "min" for each of a task's metrics in which one of those is better."""
+        task = self.tasks[task_name]
+        own = (task.metrics or {}) if isinstance(task, PointwiseTask) else {}
+        of_type = {name: way for name, way in task.metric_directions().items() if name not in own}
+        return of_type | task.own_metric_directions()
+
     def stopping_metrics(self) -> dict[str, tuple[tuple[str, ...], Direction]]:
         """For each name that early stopping takes, its keys in a record and its direction."""
         metrics: dict[str, tuple[tuple[str, ...], Direction]] = {"loss": (("loss",), "min")}
-        for task_name, task in self.tasks.items():
-            directions = task.metric_directions() | task.own_metric_directions()
-            for metric, direction in directions.items():
+        for task_name in self.tasks:
+            for metric, direction in self.metric_directions(task_name).items():
                 metrics[f"{task_name}.{metric}"] = (task_name, metric), direction
                 if len(self.tasks) == 1 and metric != "loss":
                     metrics[metric] = (task_name, metric), direction

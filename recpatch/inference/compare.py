@@ -170,7 +170,7 @@ def _metrics_to_compare(
 
     metrics: dict[str, dict[str, Direction | None]] = {}
     for task in tasks:
-        directions = a.tasks[task].metric_directions() | a.tasks[task].own_metric_directions()
+        directions = a.metric_directions(task)
         metrics[task] = {
             name: directions.get(name)
             for name in values_a[task]

@@ -136,8 +136,8 @@ def _losses(
     config: Config, before: dict[str, Any], after: dict[str, Any]
 ) -> dict[str, MetricValues]:
     losses: dict[str, MetricValues] = {task: {} for task in config.tasks}
-    for name, task in config.tasks.items():
-        for metric, direction in (task.metric_directions() | task.own_metric_directions()).items():
+    for name in config.tasks:
+        for metric, direction in config.metric_directions(name).items():
             if metric not in before[name]:
                 continue
             old, new = before[name][metric], after[name][metric]

@@ -7,7 +7,7 @@ function knows nothing of ranks, and need not be a sum.
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from numbers import Real
 from typing import Any, Self
 
@@ -136,10 +136,20 @@ class OwnMetric(Metric):
 
 
 class TaskMetrics(Metric):
-    """The metrics of a pointwise task's type, followed by those that the config adds."""
+    """The metrics of a pointwise task's type, followed by those that the config adds.
 
-    def __init__(self, task: str, of_type: PointwiseMetric, own: dict[str, MetricFunction]) -> None:
+    `replaced` names metrics of the type to leave out.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        of_type: PointwiseMetric,
+        own: dict[str, MetricFunction],
+        replaced: Collection[str] = (),
+    ) -> None:
         super().__init__()
+        self._replaced = replaced
         self._key = f"tasks.{task}.metrics"
         self.of_type = of_type
         self.own = {name: OwnMetric(self._key, name, own[name]) for name in own}
@@ -153,7 +163,7 @@ class TaskMetrics(Metric):
         return mapped
 
     def compute(self, group: Group) -> MetricValues:
-        values = self.of_type.compute(group)
+        values = {n: v for n, v in self.of_type.compute(group).items() if n not in self._replaced}
         for name, metric in self.own.items():
             if name in values and name not in REPLACEABLE_METRICS:
                 raise UserError(f"{self._key}.{name}: the task has a metric of this name already")

@@ -56,7 +56,7 @@ class PointwiseHead(TaskHead):
 
     def new_baseline_metric(self) -> TaskMetrics:
         """A user's function is left out, since it may not expect all predictions to tie."""
-        return TaskMetrics(self.name, self._metric_of_type(), {})
+        return TaskMetrics(self.name, self._metric_of_type(), {}, replaced=self._own_metrics)
 
     def evaluate(self, outputs: ModelOutputs, batch: Batch, metric: TaskMetrics) -> torch.Tensor:
         loss_sum, output = self(outputs, batch)

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+import recpatch
 from recpatch.distributed.world import join_world
 from recpatch.inference.api import compare_in
 from recpatch.runs.trained_run import TrainedRun
@@ -168,3 +169,18 @@ def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path,
     assert {entry["low"] for entry in found["clicked"].values()} == {None}
     assert found["clicked"]["logloss"]["difference"] == 0
     assert "an interval needs 10 users or rows" in capfd.readouterr().out
+
+
+def test_an_own_metric_named_pr_auc_takes_nothing_from_the_shipped_one(clicks, tmp_path):
+    own = "tasks.clicked.metrics={pr_auc: {function: 'sklearn.metrics:brier_score_loss'}}"
+    a = train(clicks[0], own, "train.max_steps=1", name="own-poor")
+    b = train(clicks[0], own, name="own-good")
+    (result,) = on_ranks(0, compared, a, b)
+    assert result["metrics"]["clicked"]["pr_auc"]["high"] < 0
+    assert "clicked/pr_auc" not in result["better"] + result["worse"]
+    result = written_json("eval", b.folder, "--importance")
+    assert "pr_auc" in result["test"]["clicked"]
+    assert "pr_auc" not in result["baselines"]["test"]["clicked"]
+    assert "pr_auc" not in result["importance"]["test"]["signal"]["clicked"]
+    settings = [own, "train.early_stopping.metric=clicked.pr_auc", f"output_dir={tmp_path}"]
+    assert "unknown metric" in mistake(recpatch.train, clicks[0], settings)
