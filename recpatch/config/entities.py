@@ -7,13 +7,10 @@ from recpatch.config.root import Config
 from recpatch.errors import suggest
 
 # Whole names only, since `user_country` holds no users. RecBole's files add `:token`.
-_ID_SUFFIX = r"([ _-]?id)?(:token)?"
-_USER_NAME = re.compile(
-    rf"(user|customer|visitor|member|client|reviewer|account|uid){_ID_SUFFIX}", re.IGNORECASE
-)
-_ITEM_NAME = re.compile(
-    rf"(item|movie|product|article|track|song|video|book|sku|asin|iid){_ID_SUFFIX}", re.IGNORECASE
-)
+_ID_SUFFIX = r"(?P<id>[ _-]?id)?(:token)?"
+# The likeliest first.
+_USER_WORDS = "user uid customer visitor reviewer account member client"
+_ITEM_WORDS = "item iid sku asin movie product article song track book video"
 
 
 class IdColumn(NamedTuple):
@@ -28,7 +25,7 @@ def user_column(config: Config) -> IdColumn | None:
     named = config.evaluation.user if config.evaluation else None
     if not named and config.data.history:
         named = config.data.history.user
-    return _find(config, named, _USER_NAME)
+    return _find(config, named, _USER_WORDS)
 
 
 def item_column(config: Config) -> IdColumn | None:
@@ -36,7 +33,7 @@ def item_column(config: Config) -> IdColumn | None:
     named = config.evaluation.item if config.evaluation else None
     feature = sampled.item if sampled else config.event_item
     if named or feature not in config.single_id_features:
-        return _find(config, named, _ITEM_NAME)
+        return _find(config, named, _ITEM_WORDS)
     name = " and ".join(config.features[feature].value_columns)
     return IdColumn(name, "ids", config.single_id_features.index(feature))
 
@@ -54,11 +51,18 @@ def check_entities(config: Config) -> None:
         raise config.error(("evaluation", "item"), "the retrieval task names the item already")
 
 
-def _find(config: Config, named: str | None, pattern: re.Pattern[str]) -> IdColumn | None:
+def _find(config: Config, named: str | None, words: str) -> IdColumn | None:
+    """A bare `member` or `video` may hold a flag, so `customer_id` or `sku` goes before it."""
     columns = _id_columns(config)
     if named:
         return columns.get(named)
-    return next((column for name, column in columns.items() if pattern.fullmatch(name)), None)
+    doubts = {}
+    for place, word in enumerate(words.split()):
+        for name in columns:
+            if match := re.fullmatch(word + _ID_SUFFIX, name, re.IGNORECASE):
+                is_bare = not match["id"]
+                doubts[name] = is_bare and place > 0, place, is_bare
+    return columns[min(doubts, key=doubts.__getitem__)] if doubts else None
 
 
 def _id_columns(config: Config) -> dict[str, IdColumn]:

@@ -82,7 +82,7 @@ def compare_runs(
                 "resampled": {"user": user_name, "units": units},
                 "segments": pair.compare_segments(segments_a, segments_b, segments),
                 "config": differing_values(config_a, config_b),
-                "notes": _notes(data_a, data_b, tasks, units),
+                "notes": _notes(data_a, data_b, tasks) + _resampling_notes(user_name, units),
             }
             text = json.dumps(result)
     return json.loads(broadcast_string(text, 0, world.control))
@@ -194,15 +194,21 @@ def _joint_known_or_new(of_a: Segments, of_b: Segments) -> Segments:
     return segments
 
 
-def _notes(a: EvaluationData, b: EvaluationData, tasks: list[str], units: int) -> list[str]:
+def _notes(a: EvaluationData, b: EvaluationData, tasks: list[str]) -> list[str]:
     notes_a, notes_b = a.notes(), b.notes()
     notes = [note if note in notes_b else f"for A, {note}" for note in notes_a]
     notes += [f"for B, {note}" for note in notes_b if note not in notes_a]
     others = [name for name in {**a.run.config.tasks, **b.run.config.tasks} if name not in tasks]
     if others:
         notes.append(f"the runs do not share these tasks, which are left out: {', '.join(others)}")
-    if units < MIN_UNITS:
-        notes.append(
-            f"an interval needs {MIN_UNITS} users or rows to resample, and there are {units}"
-        )
     return notes
+
+
+def _resampling_notes(user: str | None, units: int) -> list[str]:
+    remedy = "name the users' column with --set evaluation.user=COLUMN"
+    if units < MIN_UNITS:
+        problem = f"an interval needs {MIN_UNITS} users or rows to resample, and there are {units}"
+        return [f"{problem}. If {user!r} holds no users, {remedy}" if user else problem]
+    if user is None:
+        return [f"the intervals are too narrow if a user has several rows; if so, {remedy}"]
+    return []
