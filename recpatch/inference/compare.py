@@ -36,10 +36,10 @@ def shared_tasks(a: TrainedRun, b: TrainedRun) -> list[str]:
         )
         raise UserError(f"the runs share no task of one name and type: A has {of_a}, B has {of_b}")
     if a.config.weighs_metrics != b.config.weighs_metrics:
-        raise UserError(
-            "only one run's metrics follow data.sample_weight; "
-            "add --set evaluation.weighted=true, or false, which holds for both"
-        )
+        remedy = "add --set evaluation.weighted=false to count each row once in both"
+        if a.config.data.sample_weight and b.config.data.sample_weight:
+            remedy += ", or true to weigh the rows in both"
+        raise UserError(f"only one run's metrics follow data.sample_weight; {remedy}")
     return tasks
 
 

@@ -15,7 +15,7 @@ from recpatch.data.features.profile import entity_columns
 from recpatch.distributed.collectives import send_rows
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
-from recpatch.inference.evaluation_data import EvaluationData
+from recpatch.inference.evaluation_data import EvaluationData, NewData
 from recpatch.inference.predict import load_model
 from recpatch.tasks.evaluation import ScoredSet, Segments, score_set, take_rows
 from recpatch.tasks.head import ModelOutputs
@@ -33,6 +33,7 @@ class GatheredRun:
     Attributes:
         values: The metrics of the whole set, on every rank.
         identity: What two runs' rows must agree in, by its description.
+        skipped_rows: The number of bad rows of new data.
     """
 
     scored: ScoredSet
@@ -40,6 +41,7 @@ class GatheredRun:
     known_or_new: Segments
     by_column: Segments
     identity: dict[str, np.ndarray]
+    skipped_rows: int
 
 
 def score_and_gather(data: EvaluationData, set_name: str, world: World) -> GatheredRun:
@@ -79,6 +81,7 @@ def score_and_gather(data: EvaluationData, set_name: str, world: World) -> Gathe
             for title, by_name in data.segments_by_column(set_name, scored).items()
         },
         identity={name: gather(identity.column(name).numpy()) for name in identity.column_names},
+        skipped_rows=data.stream.rows_skipped if isinstance(data, NewData) else 0,
     )
 
 
@@ -86,6 +89,11 @@ def check_same_rows(a: GatheredRun, b: GatheredRun, set_name: str, tasks: list[s
     """Raise UserError on rank 0 unless each row of one run is the other's too."""
     if set_name == "data":
         problem, remedy = "the runs do not make the same rows of this data", ""
+        if a.skipped_rows or b.skipped_rows:
+            remedy = (
+                f"; A skipped {a.skipped_rows:,} bad rows and B {b.skipped_rows:,}, each by the "
+                "columns that it reads. Add --set data.on_bad_row=error to see the first"
+            )
     else:
         problem = f"the runs' {set_name} sets are not the same rows"
         remedy = "; name a file that neither was trained on, to score both on it"

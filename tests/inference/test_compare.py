@@ -200,3 +200,22 @@ def test_a_users_column_of_an_unusual_name_is_asked_for(clicks, tmp_path, capfd)
     printed = capfd.readouterr().out
     assert f"resample the {log.user_id[1300:].nunique()} users (shopper)" in printed
     assert "Note" not in printed
+
+
+def test_a_refusal_advises_what_works(good, clicks, tmp_path, refusal):
+    config, log = clicks
+    settings = ["data.sample_weight=w", "evaluation.weighted=true", "features.signal=null"]
+    other = train(config, *settings, "train.max_steps=1", name="sampled")
+    log[1300:].drop(columns="w").to_csv(traffic := tmp_path / "traffic.csv")
+    words = "compare", good.folder, other.folder, traffic
+    message = refusal(*words)
+    assert "evaluation.weighted=false" in message
+    assert "true" not in message
+    words += ("--set=evaluation.weighted=false",)
+    assert cli(*words) == 0
+
+    rows = log[1300:].astype({"signal": object})
+    rows.loc[[1310, 1320], "signal"] = "high"
+    rows.to_csv(traffic)
+    assert "A skipped 2 bad rows and B 0" in refusal(*words)
+    assert "column 'signal'" in refusal(*words, "--set=data.on_bad_row=error")
