@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import pyarrow as pa
+import pyarrow.parquet
+
 from recpatch.config.loader import ConfigSource, as_list, load_config, parse_config
 from recpatch.config.root import Config
 from recpatch.config.schema.base import KeyPath
@@ -70,7 +73,7 @@ def _store(config: Config, key: KeyPath, table: Any, path: Path, run_folder: Pat
     except UserError as error:
         raise config.error(key, str(error)) from None
     if path.exists():
-        if path.read_bytes() == memoryview(contents).cast("B"):
+        if _holds(path, contents):
             return
         has_checkpoints = is_run(run_folder) and any(run_folder.glob(f"{CHECKPOINTS_FOLDER}/*"))
         if has_checkpoints or is_running(run_folder):
@@ -80,3 +83,18 @@ def _store(config: Config, key: KeyPath, table: Any, path: Path, run_folder: Pat
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as temporary:
             temporary.write_bytes(contents)
+
+
+def _holds(path: Path, contents: pa.Buffer) -> bool:
+    """Each release of pyarrow writes the same rows as other bytes, so both are written anew."""
+    stored = pa.py_buffer(path.read_bytes())
+    if stored.equals(contents):
+        return True
+    try:
+        old, new = (
+            as_parquet(pyarrow.parquet.read_table(pa.BufferReader(file)))
+            for file in (stored, contents)
+        )
+    except (pa.ArrowException, OSError):
+        return False
+    return old.equals(new)

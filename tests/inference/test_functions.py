@@ -76,6 +76,9 @@ def test_a_run_on_tables_resumes_moves_and_keeps_its_data(in_memory, frames, tmp
         changed = {**in_memory, "data": in_memory["data"] | {"train": frames["train"][1:]}}
         with pytest.raises(UserError, match=r"data\.train: .* holds a run on another table"):
             recpatch.train(changed)
+        # As after an upgrade of pyarrow, the stored file has the same rows in other bytes.
+        stored = f"{in_memory['output_dir']}/input-tables/data.train.parquet"
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(stored), stored, compression="none")
         in_memory["data"]["train"] = pd.concat([frames["train"][:7], frames["train"][7:]])
         assert recpatch.train(in_memory)["test"] == whole["test"]
 
