@@ -17,6 +17,7 @@ from recpatch.inference.segment_columns import SegmentColumns
 from recpatch.runs.run_folder import replace_non_finite
 from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.torchrec_setup import torchrec_session
+from recpatch.tasks.segments import non_finite_notes
 from recpatch.utils.filesystem import find_files
 from recpatch.utils.formatting import printable
 
@@ -59,7 +60,7 @@ def evaluate_in(
         from recpatch.inference.evaluate import evaluate_run
 
         result = {"step": run.step, **evaluate_run(data, world, importance), "skipped_rows": 0}
-    notes = data.notes()
+    notes = data.notes() + non_finite_notes(sum(result[name]["loss"] for name in data.set_names))
     if isinstance(data, NewData):
         _print_reading_remarks(world, [data.stream])
         result["skipped_rows"] = data.stream.rows_skipped

@@ -19,7 +19,7 @@ from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.tasks.bootstrap import MIN_UNITS, difference_margins, resampling_units
 from recpatch.tasks.evaluation import ScoredSet, Segments
-from recpatch.tasks.segments import NO_VALUE
+from recpatch.tasks.segments import NO_VALUE, non_finite_notes
 
 # A difference of less than this share of the metric may be rounding, however sure it is.
 _ROUNDING = 1e-6
@@ -60,6 +60,9 @@ def compare_runs(
     a, b = gathered
     with sync_errors(world.control):
         check_same_rows(a, b, set_name, tasks)
+        # Such a B would pass a release gate. Such an A must not keep its successor out.
+        if problems := non_finite_notes(b.scored.loss):
+            raise UserError(f"for B, {problems[0]}")
 
     config_a, config_b = data_a.run.config, data_b.run.config
     user = user_column(config_a) or user_column(config_b)
@@ -82,7 +85,11 @@ def compare_runs(
                 "resampled": {"user": user_name, "units": units},
                 "segments": pair.compare_segments(segments_a, segments_b, segments),
                 "config": differing_values(config_a, config_b),
-                "notes": _notes(data_a, data_b, tasks) + _resampling_notes(user_name, units),
+                "notes": [
+                    *_notes(data_a, data_b, tasks),
+                    *(f"for A, {note}" for note in non_finite_notes(a.scored.loss)),
+                    *_resampling_notes(user_name, units),
+                ],
             }
             text = json.dumps(result)
     return json.loads(broadcast_string(text, 0, world.control))

@@ -1,5 +1,7 @@
 """Tell known users and items from new ones, and say what an evaluation's results leave out."""
 
+import math
+
 import numpy as np
 
 from recpatch.config.root import Config
@@ -38,6 +40,16 @@ def known_or_new_notes(encoder: Encoder, profile: TrainingProfile) -> list[str]:
             consequence = "those of its vocabulary count as known"
         notes.append(f"the run has no list of the training rows' {column.name}, so {consequence}")
     return notes
+
+
+def non_finite_notes(loss: float) -> list[str]:
+    """A metric of the scores' order, such as the AUC, does not show that some are NaN."""
+    if math.isfinite(loss):
+        return []
+    return [
+        f"the loss is {loss}, so some scores are not finite and no metric can be trusted; "
+        "`recpatch predict` shows the rows, which may hold numbers far from those of training"
+    ]
 
 
 def weighting_notes(config: Config) -> list[str]:

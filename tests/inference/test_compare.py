@@ -219,3 +219,20 @@ def test_a_refusal_advises_what_works(good, clicks, tmp_path, refusal):
     rows.to_csv(traffic)
     assert "A skipped 2 bad rows and B 0" in refusal(*words)
     assert "column 'signal'" in refusal(*words, "--set=data.on_bad_row=error")
+
+
+def test_a_run_that_scores_nan_does_not_pass_the_gate(clicks, tmp_path, refusal):
+    config, log = clicks
+    settings = ["model={type: dcnv2, embedding_dim: 4}", "train.max_steps=2"]
+    finite = train(config, *settings, "features.signal=null", name="finite")
+    overflowing = train(config, *settings, name="overflowing")
+    rows = log[1300:].copy()
+    rows.loc[1310, "signal"] = 1e38
+    rows.to_csv(data := tmp_path / "rows.csv")
+    assert predictions(overflowing, rows).clicked.isna().sum() == 1
+
+    gate = data, "--fail-if-worse", "--metric=auc"
+    assert "for B, the loss is nan" in refusal("compare", finite.folder, overflowing.folder, *gate)
+    result, _ = on_ranks(2, compared, overflowing, finite, data)
+    assert "for A, the loss is nan" in result["notes"][0]
+    assert "the loss is nan" in written_json("eval", overflowing.folder, data)["notes"][0]
