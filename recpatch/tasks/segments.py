@@ -33,6 +33,11 @@ def known_or_new_notes(encoder: Encoder, profile: TrainingProfile) -> list[str]:
     """Name the columns whose training ids the run did not record."""
     notes = []
     for column in filter(None, entity_columns(encoder.config)):
+        if profile.lacks_older_ids(column):
+            notes.append(
+                f"a run that this one was warm-started from has no list of its {column.name}, "
+                "so ids that only that run had count as new"
+            )
         if profile.has_known_ids(column):
             continue
         consequence = "its known and new ids cannot be told apart"

@@ -30,7 +30,7 @@ from recpatch.runs.trainer_state import Progress, TrainerCheckpoint, trainer_sta
 from recpatch.sharding.sharded_model import ShardedModel
 from recpatch.tasks.evaluation import CURVES, ScoredSet, score_set
 from recpatch.tasks.head import ModelOutputs
-from recpatch.tasks.segments import known_or_new, weighting_notes
+from recpatch.tasks.segments import known_or_new, known_or_new_notes, weighting_notes
 from recpatch.training.early_stopping import improvements, plateau_cuts, should_stop
 from recpatch.training.lr_schedule import LearningRateSchedule
 from recpatch.training.meters import TrainingMeter
@@ -301,6 +301,7 @@ class Trainer:
 
         evaluation = best or self.progress.current_evaluation
         encoder, profile = self.dataset.encoder, self.dataset.profile
+        notes = known_or_new_notes(encoder, profile) + weighting_notes(self.config)
         baselines, segments = {}, {}
         for name, scored in self._final_scores.items():
             baselines[name] = scored.baseline_values()
@@ -318,7 +319,7 @@ class Trainer:
             "test": metrics_of(test),
             "baselines": baselines,
             "segments": segments,
-            "notes": weighting_notes(self.config) if baselines else [],
+            "notes": notes if baselines else [],
             "skipped_rows": self.dataset.report.skipped_rows,
             "calibration": (test or evaluation or {}).get(CURVES, {}),
             "sharding": self.model.sharding,

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from sklearn import metrics
 
 import recpatch
@@ -147,6 +148,7 @@ def test_a_warm_start_knows_the_ids_of_the_older_run(run, clicks):
     is_known = log.user_id[1300:].isin([*log.user_id[:TRAINING_ROWS], *log.user_id[1280:1300]])
     segments = later.result["segments"]["test"]["user_id (known or new)"]
     assert (segments["known"]["rows"], segments["new"]["rows"]) == (sum(is_known), sum(~is_known))
+    assert later.result["notes"] == []
 
 
 def test_metrics_follow_sample_weights_only_if_asked_to(clicks, tmp_path, capfd):
@@ -264,3 +266,18 @@ def test_a_run_of_the_last_release_says_what_it_lacks(tmp_path):
     assert "earlier release" in notes
     assert new["drift"]["item"]["unseen"] == 0
     assert new["drift"]["user"]["unseen"] is new["drift"]["user"]["training_missing"] is None
+
+
+def test_warm_starts_from_a_run_of_the_last_release_say_whose_ids_are_lost(tmp_path):
+    sample = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "sample")
+    config = yaml.safe_load((sample / "run/config.yaml").read_text())
+    config["data"] |= {"root": str(sample), "cache": str(tmp_path / "cache")}
+    older = sample / "run"
+    for day in ("monday", "tuesday"):
+        config["output_dir"] = str(tmp_path / day)
+        run = train(config, f"train.warm_start={older}")
+        # The items have a vocabulary, and the users do not.
+        (note,) = run.result["notes"]
+        assert "has no list of its user, so ids that only that run had count as new" in note
+        older = run.folder
+    assert written_json("eval", older, sample / "events.csv")["notes"] == [note]

@@ -65,6 +65,7 @@ class TrainingProfile:
     sums/FEATURE            the `power_sums` of a sparse feature that is made from a number
     sample/FEATURE          an `IdSample` of a table without a vocabulary
     known/COLUMN            the sorted codes of the users, or of the items
+    partial/COLUMN          present if those lack the ids of a warm start's run
     weighted/TASK           under `data.sample_weight`, the labels' mean or each class's share
     """
 
@@ -104,6 +105,9 @@ class TrainingProfile:
 
     def has_known_ids(self, column: IdColumn) -> bool:
         return f"known/{column.name}" in self.arrays
+
+    def lacks_older_ids(self, column: IdColumn) -> bool:
+        return f"partial/{column.name}" in self.arrays
 
     def known_ids(self, encoder: Encoder, column: IdColumn) -> np.ndarray | None:
         """Return a column's sorted codes in training. Its vocabulary stands in if need be."""
@@ -157,10 +161,14 @@ class ProfileBuilder:
         for key, sample in self._samples.items():
             if key in profile.arrays:
                 sample.merge(IdSample(profile.arrays[key]))
-        for column in filter(None, entity_columns(older.config)):
-            key, codes = f"known/{column.name}", profile.known_ids(older, column)
-            if key in self._known and codes is not None:
-                self._known[key].add(codes)
+        older_columns = {column.name: column for column in entity_columns(older.config) if column}
+        for column in filter(None, entity_columns(self._config)):
+            old = older_columns.get(column.name)
+            codes = profile.known_ids(older, old) if old else None
+            if codes is not None:
+                self._known[f"known/{column.name}"].add(codes)
+            if codes is None or profile.lacks_older_ids(column):
+                self._sums[f"partial/{column.name}"] = np.ones(1)
 
     def add_weighted_labels(self, encoder: Encoder, slices: Iterable[Rows]) -> None:
         """Record the weighted mean of all encoded training rows' labels."""
