@@ -19,7 +19,7 @@ from recpatch.runs.trained_run import TrainedRun
 from recpatch.sharding.torchrec_setup import torchrec_session
 from recpatch.tasks.bootstrap import MIN_UNITS, difference_margins, resampling_units
 from recpatch.tasks.evaluation import ScoredSet, Segments
-from recpatch.tasks.segments import NO_VALUE
+from recpatch.tasks.segments import NO_VALUE, non_finite_notes
 
 # A difference of less than this share of the metric may be rounding, however sure it is.
 _ROUNDING = 1e-6
@@ -36,10 +36,10 @@ def shared_tasks(a: TrainedRun, b: TrainedRun) -> list[str]:
         )
         raise UserError(f"the runs share no task of one name and type: A has {of_a}, B has {of_b}")
     if a.config.weighs_metrics != b.config.weighs_metrics:
-        raise UserError(
-            "only one run's metrics follow data.sample_weight; "
-            "add --set evaluation.weighted=true, or false, which holds for both"
-        )
+        remedy = "add --set evaluation.weighted=false to count each row once in both"
+        if a.config.data.sample_weight and b.config.data.sample_weight:
+            remedy += ", or true to weigh the rows in both"
+        raise UserError(f"only one run's metrics follow data.sample_weight; {remedy}")
     return tasks
 
 
@@ -60,6 +60,9 @@ def compare_runs(
     a, b = gathered
     with sync_errors(world.control):
         check_same_rows(a, b, set_name, tasks)
+        # Such a B would pass a release gate. Such an A must not keep its successor out.
+        if problems := non_finite_notes(b.scored.loss):
+            raise UserError(f"for B, {problems[0]}")
 
     config_a, config_b = data_a.run.config, data_b.run.config
     user = user_column(config_a) or user_column(config_b)
@@ -82,7 +85,11 @@ def compare_runs(
                 "resampled": {"user": user_name, "units": units},
                 "segments": pair.compare_segments(segments_a, segments_b, segments),
                 "config": differing_values(config_a, config_b),
-                "notes": _notes(data_a, data_b, tasks, units),
+                "notes": [
+                    *_notes(data_a, data_b, tasks),
+                    *(f"for A, {note}" for note in non_finite_notes(a.scored.loss)),
+                    *_resampling_notes(user_name, units),
+                ],
             }
             text = json.dumps(result)
     return json.loads(broadcast_string(text, 0, world.control))
@@ -170,7 +177,7 @@ def _metrics_to_compare(
 
     metrics: dict[str, dict[str, Direction | None]] = {}
     for task in tasks:
-        directions = a.tasks[task].metric_directions() | a.tasks[task].own_metric_directions()
+        directions = a.metric_directions(task)
         metrics[task] = {
             name: directions.get(name)
             for name in values_a[task]
@@ -194,15 +201,21 @@ def _joint_known_or_new(of_a: Segments, of_b: Segments) -> Segments:
     return segments
 
 
-def _notes(a: EvaluationData, b: EvaluationData, tasks: list[str], units: int) -> list[str]:
+def _notes(a: EvaluationData, b: EvaluationData, tasks: list[str]) -> list[str]:
     notes_a, notes_b = a.notes(), b.notes()
     notes = [note if note in notes_b else f"for A, {note}" for note in notes_a]
     notes += [f"for B, {note}" for note in notes_b if note not in notes_a]
     others = [name for name in {**a.run.config.tasks, **b.run.config.tasks} if name not in tasks]
     if others:
         notes.append(f"the runs do not share these tasks, which are left out: {', '.join(others)}")
-    if units < MIN_UNITS:
-        notes.append(
-            f"an interval needs {MIN_UNITS} users or rows to resample, and there are {units}"
-        )
     return notes
+
+
+def _resampling_notes(user: str | None, units: int) -> list[str]:
+    remedy = "name the users' column with --set evaluation.user=COLUMN"
+    if units < MIN_UNITS:
+        problem = f"an interval needs {MIN_UNITS} users or rows to resample, and there are {units}"
+        return [f"{problem}. If {user!r} holds no users, {remedy}" if user else problem]
+    if user is None:
+        return [f"the intervals are too narrow if a user has several rows; if so, {remedy}"]
+    return []

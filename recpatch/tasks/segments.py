@@ -1,5 +1,7 @@
 """Tell known users and items from new ones, and say what an evaluation's results leave out."""
 
+import math
+
 import numpy as np
 
 from recpatch.config.root import Config
@@ -31,6 +33,11 @@ def known_or_new_notes(encoder: Encoder, profile: TrainingProfile) -> list[str]:
     """Name the columns whose training ids the run did not record."""
     notes = []
     for column in filter(None, entity_columns(encoder.config)):
+        if profile.lacks_older_ids(column):
+            notes.append(
+                f"a run that this one was warm-started from has no list of its {column.name}, "
+                "so ids that only that run had count as new"
+            )
         if profile.has_known_ids(column):
             continue
         consequence = "its known and new ids cannot be told apart"
@@ -38,6 +45,16 @@ def known_or_new_notes(encoder: Encoder, profile: TrainingProfile) -> list[str]:
             consequence = "those of its vocabulary count as known"
         notes.append(f"the run has no list of the training rows' {column.name}, so {consequence}")
     return notes
+
+
+def non_finite_notes(loss: float) -> list[str]:
+    """A metric of the scores' order, such as the AUC, does not show that some are NaN."""
+    if math.isfinite(loss):
+        return []
+    return [
+        f"the loss is {loss}, so some scores are not finite and no metric can be trusted; "
+        "`recpatch predict` shows the rows, which may hold numbers far from those of training"
+    ]
 
 
 def weighting_notes(config: Config) -> list[str]:

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+import recpatch
 from recpatch.distributed.world import join_world
 from recpatch.inference.api import compare_in
 from recpatch.runs.trained_run import TrainedRun
@@ -168,3 +169,70 @@ def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path,
     assert {entry["low"] for entry in found["clicked"].values()} == {None}
     assert found["clicked"]["logloss"]["difference"] == 0
     assert "an interval needs 10 users or rows" in capfd.readouterr().out
+
+
+def test_an_own_metric_named_pr_auc_takes_nothing_from_the_shipped_one(clicks, tmp_path):
+    own = "tasks.clicked.metrics={pr_auc: {function: 'sklearn.metrics:brier_score_loss'}}"
+    a = train(clicks[0], own, "train.max_steps=1", name="own-poor")
+    b = train(clicks[0], own, name="own-good")
+    (result,) = on_ranks(0, compared, a, b)
+    assert result["metrics"]["clicked"]["pr_auc"]["high"] < 0
+    assert "clicked/pr_auc" not in result["better"] + result["worse"]
+    result = written_json("eval", b.folder, "--importance")
+    assert "pr_auc" in result["test"]["clicked"]
+    assert "pr_auc" not in result["baselines"]["test"]["clicked"]
+    assert "pr_auc" not in result["importance"]["test"]["signal"]["clicked"]
+    settings = [own, "train.early_stopping.metric=clicked.pr_auc", f"output_dir={tmp_path}"]
+    assert "unknown metric" in mistake(recpatch.train, clicks[0], settings)
+
+
+def test_a_users_column_of_an_unusual_name_is_asked_for(clicks, tmp_path, capfd):
+    config, log = clicks
+    rows = log.drop(columns=["shelf", "tags"]).rename(columns={"user_id": "shopper"})
+    rows.to_csv(tmp_path / "log.csv")
+    settings = [f"data.train={tmp_path / 'log.csv'}", "train.max_steps=1"]
+    settings += ["features.user_id=null", "features.shopper={type: id}"]
+    run = train(config, *settings, name="shoppers")
+    capfd.readouterr()
+    assert cli("compare", run.folder, run.folder) == 0
+    assert "--set evaluation.user=COLUMN" in capfd.readouterr().out
+    assert cli("compare", run.folder, run.folder, "--set=evaluation.user=shopper") == 0
+    printed = capfd.readouterr().out
+    assert f"resample the {log.user_id[1300:].nunique()} users (shopper)" in printed
+    assert "Note" not in printed
+
+
+def test_a_refusal_advises_what_works(good, clicks, tmp_path, refusal):
+    config, log = clicks
+    settings = ["data.sample_weight=w", "evaluation.weighted=true", "features.signal=null"]
+    other = train(config, *settings, "train.max_steps=1", name="sampled")
+    log[1300:].drop(columns="w").to_csv(traffic := tmp_path / "traffic.csv")
+    words = "compare", good.folder, other.folder, traffic
+    message = refusal(*words)
+    assert "evaluation.weighted=false" in message
+    assert "true" not in message
+    words += ("--set=evaluation.weighted=false",)
+    assert cli(*words) == 0
+
+    rows = log[1300:].astype({"signal": object})
+    rows.loc[[1310, 1320], "signal"] = "high"
+    rows.to_csv(traffic)
+    assert "A skipped 2 bad rows and B 0" in refusal(*words)
+    assert "column 'signal'" in refusal(*words, "--set=data.on_bad_row=error")
+
+
+def test_a_run_that_scores_nan_does_not_pass_the_gate(clicks, tmp_path, refusal):
+    config, log = clicks
+    settings = ["model={type: dcnv2, embedding_dim: 4}", "train.max_steps=2"]
+    finite = train(config, *settings, "features.signal=null", name="finite")
+    overflowing = train(config, *settings, name="overflowing")
+    rows = log[1300:].copy()
+    rows.loc[1310, "signal"] = 1e38
+    rows.to_csv(data := tmp_path / "rows.csv")
+    assert predictions(overflowing, rows).clicked.isna().sum() == 1
+
+    gate = data, "--fail-if-worse", "--metric=auc"
+    assert "for B, the loss is nan" in refusal("compare", finite.folder, overflowing.folder, *gate)
+    result, _ = on_ranks(2, compared, overflowing, finite, data)
+    assert "for A, the loss is nan" in result["notes"][0]
+    assert "the loss is nan" in written_json("eval", overflowing.folder, data)["notes"][0]
