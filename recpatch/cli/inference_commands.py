@@ -46,13 +46,26 @@ def compare(arguments: Namespace) -> int:
         result = compare_in(world, a, b, arguments.data, by=arguments.by)
         values = comparison_json(result, arguments.by)
         _show_and_write(world, format_comparison(result), values, arguments.output)
-        gating = _chosen_metrics(arguments.metric, result["metrics"])
-        return FAILED if arguments.fail_if_worse and gating & set(result["worse"]) else 0
+        return FAILED if arguments.fail_if_worse and _fails_gate(result, arguments.metric) else 0
 
     if arguments.metric and not arguments.fail_if_worse:
         raise UserError("--metric goes with --fail-if-worse")
     _check_is_json(arguments.output)
     return run_on_ranks(arguments, work)
+
+
+def _fails_gate(result: dict[str, Any], names: list[str]) -> bool:
+    """Raise UserError if the gate could not have failed, so that it lets no run pass unjudged."""
+    gating = _chosen_metrics(names, result["metrics"])
+    if gating & set(result["worse"]):
+        return True
+    unjudged = gating - set(result["judged"])
+    if unjudged == gating or (names and unjudged):
+        raise UserError(
+            f"--fail-if-worse cannot judge {', '.join(sorted(unjudged))}: it needs a metric "
+            "with a 95% interval, in which either more or less is better"
+        )
+    return False
 
 
 def _chosen_metrics(names: list[str], by_task: dict[str, Any]) -> set[str]:

@@ -113,12 +113,13 @@ class _Pair:
     def compare(
         self, values_a: dict[str, Any], values_b: dict[str, Any], flags: np.ndarray
     ) -> dict[str, Any]:
-        """Compare the metrics of the flagged rows, and name those that surely differ."""
+        """Compare the metrics of the flagged rows, and name those that can and do surely differ."""
         result: dict[str, Any] = {
             "rows": int(flags.sum()),
             "metrics": {},
             "better": [],
             "worse": [],
+            "judged": [],
         }
         for task, directions in self._directions.items():
             of_a = self._a.of_segment(self._a.metrics[task], flags)
@@ -128,6 +129,8 @@ class _Pair:
             for name, direction in directions.items():
                 entry = _entry(values_a[task][name], values_b[task][name], margins.get(name))
                 result["metrics"][task][name] = entry
+                if direction and entry["low"] is not None:
+                    result["judged"].append(f"{task}/{name}")
                 if verdict := _verdict(entry, direction):
                     result[verdict].append(f"{task}/{name}")
         return result

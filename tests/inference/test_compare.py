@@ -99,9 +99,18 @@ def test_the_command_writes_its_json_and_gates_a_release(good, poor, capfd):
 def test_the_gate_can_be_kept_to_some_metrics(good, poor, refusal):
     words = "compare", good.folder, poor.folder, "--fail-if-worse"
     assert cli(*words, "--metric=auc") == cli(*words, "--metric=clicked/logloss") == 1
-    assert cli(*words, "--metric=calibration") == 0  # Neither more nor less is better.
+    assert "cannot judge clicked/calibration:" in refusal(*words, "--metric=calibration")
     assert "did you mean 'clicked/auc'" in refusal(*words, "--metric=clicked.auc")
     assert "goes with --fail-if-worse" in refusal(*words[:-1], "--metric=auc")
+
+
+def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path, refusal):
+    _, log = clicks
+    log[log.user_id.isin(log.user_id.unique()[:5])].to_csv(data := tmp_path / "five_users.csv")
+    words = "compare", good.folder, poor.folder, data
+    assert cli(*words) == 0
+    assert "cannot judge clicked/auc" in refusal(*words, "--fail-if-worse")
+    assert cli(*words, "--fail-if-worse", ranks=2) == 2
 
 
 def test_the_launcher_passes_the_verdict_on(good, poor):
