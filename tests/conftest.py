@@ -72,6 +72,14 @@ def _tiny_tables_are_sharded(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _unpatched_parent():
+    """Some files apply the patches in this process, and the next file's ranks are its forks."""
+    yield
+    if _uses_ranks():
+        sys.modules["tests.support.fast_forks"].reset_patches()
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _ranks_of_the_file(request):
     with _sharing_ranks(not request.node.get_closest_marker("new_ranks")):
         yield

@@ -93,12 +93,16 @@ def restoring_process():
     _changes.undo()
     if comm_ops := sys.modules.get("torchrec.distributed.comm_ops"):
         comm_ops.set_gradient_division(True)
+    reset_patches()
+    # The patches keep weak references to pipelines and tables.
+    gc.collect()
+
+
+def reset_patches():
     if _registry._choices != _registry._Choices():
         _registry.revert()
         _registry._choices = _registry._Choices()
     _record._warned.clear()
-    # The patches keep weak references to pipelines and tables.
-    gc.collect()
 
 
 def search_every_module():
