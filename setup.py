@@ -39,7 +39,7 @@ setup(
             f"fbgemm-gpu=={pinned.fbgemm}",
         ],
         "onnx": onnx,
-        "s3": ["s3fs>=2024.2"],
+        "s3": ["s3fs>=2025.9"],
         "serve": serve,
         "test": [
             *onnx,

@@ -37,7 +37,7 @@ def test_the_id_of_bytes_beside_some_that_are_not_utf8(read, version, spelling):
 
 
 def test_int96_times_in_the_first_and_the_last_year(read):
-    times = [datetime(1, 1, 1, 5), datetime(9999, 12, 31, 23), datetime(2024, 1, 31, 0, 0, 0, 7)]
+    times = [datetime(1, 1, 1), datetime(9999, 12, 31, 23), datetime(2024, 1, 31, 0, 0, 0, 7)]
     data = parquet(times, use_deprecated_int96_timestamps=True, store_schema=False)
     assert values_of(read("d.parquet", data, ["x"]), "x") == times
     (old,) = read("d.parquet", data, ["x"], version=1)
