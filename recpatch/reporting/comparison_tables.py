@@ -81,6 +81,8 @@ def _show(value: Any) -> str:
 
 
 def _conclusion(comparison: dict[str, Any]) -> str:
+    if not comparison["judged"]:
+        return "No metric can tell which run is better."
     parts = [
         f"surely {verdict} in {', '.join(comparison[verdict])}"
         for verdict in ("better", "worse")

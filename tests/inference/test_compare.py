@@ -104,13 +104,15 @@ def test_the_gate_can_be_kept_to_some_metrics(good, poor, refusal):
     assert "goes with --fail-if-worse" in refusal(*words[:-1], "--metric=auc")
 
 
-def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path, refusal):
+def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path):
     _, log = clicks
     log[log.user_id.isin(log.user_id.unique()[:5])].to_csv(data := tmp_path / "five_users.csv")
     words = "compare", good.folder, poor.folder, data
     assert cli(*words) == 0
-    assert "cannot judge clicked/auc" in refusal(*words, "--fail-if-worse")
-    assert cli(*words, "--fail-if-worse", ranks=2) == 2
+    finished = command("python", "-m", "recpatch", *words, "--fail-if-worse", "--nproc=2")
+    assert finished.returncode == 2
+    assert finished.stderr.count("cannot judge clicked/auc") == 1
+    assert finished.stdout.endswith("No metric can tell which run is better.\n")
 
 
 def test_the_launcher_passes_the_verdict_on(good, poor):
