@@ -81,6 +81,7 @@ def test_optuna_prunes_a_trial_and_finds_the_best_run(shop_data, tmp_path):
     assert best == min(losses, key=losses.get)
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_metrics_and_the_report(shop_data, tmp_path):
     def log():
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

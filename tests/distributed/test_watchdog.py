@@ -39,6 +39,7 @@ def before_each_block(monkeypatch, function):
     monkeypatch.setattr(Recipe, "fill", fill)
 
 
+@pytest.mark.slow
 def test_a_rank_without_a_shard_waits_while_another_draws(shop, monkeypatch):
     before_each_block(monkeypatch, lambda: time.sleep(2 * LIMIT_S / BLOCKS))
     started = time.monotonic()
@@ -46,6 +47,7 @@ def test_a_rank_without_a_shard_waits_while_another_draws(shop, monkeypatch):
     assert time.monotonic() - started > 2 * LIMIT_S
 
 
+@pytest.mark.slow
 def test_the_rank_that_has_drawn_most_is_named_if_it_stalls(shop, monkeypatch, capfd):
     drawn = []
 

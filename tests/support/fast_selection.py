@@ -7,13 +7,11 @@ from tests.support.processes import started
 from tests.support.runs import command, killed, train
 from tests.support.servers import running_server
 
-_FUNCTIONS_OF_A_FILE_THAT_TRAINS = 2
-
 
 def select_fast(items):
     """Pick the first case of each test function that is not slow.
 
-    Of a file whose tests train whole models, only the first few such functions count.
+    Of a file whose tests train whole models, only the first such function counts.
     """
     selected = []
     functions_by_file = defaultdict(set)
@@ -22,7 +20,7 @@ def select_fast(items):
             continue
         functions = functions_by_file[item.path]
         trains = getattr(item.module, "train", None) is train
-        if trains and len(functions) == _FUNCTIONS_OF_A_FILE_THAT_TRAINS:
+        if trains and functions:
             continue
         if item.originalname not in functions:
             functions.add(item.originalname)

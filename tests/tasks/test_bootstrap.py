@@ -47,6 +47,7 @@ def shares_covered(trials, user_count, by_user):
 
 
 @pytest.mark.parametrize("users", [15, 50])
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_about_95_times_in_100(users):
     (by_user,) = on_ranks(0, shares_covered, 1000, users, True, deadline_s=300)
     # Three standard errors of a share of 0.95 in 1,000 trials.

@@ -68,6 +68,7 @@ def test_a_model_is_one_graph_for_all_steps(shop, model):
         ([*MODELS["mmoe"], "model.dropout=0.2", "model.batch_norm=true"], False),
     ],
 )
+@pytest.mark.slow
 def test_gradients_on_several_ranks(shop, overrides, is_one_graph):
     losses, graphs = compiled_run(shop, [*overrides, *SGD], 2, "aot_eager", is_one_graph)
     assert losses == pytest.approx(train(shop, *overrides, *SGD).losses, abs=1e-5)
