@@ -55,7 +55,7 @@ def compare(arguments: Namespace) -> int:
 
 
 def _fails_gate(result: dict[str, Any], names: list[str]) -> bool:
-    """Raise UserError if the gate could not have failed, so that it lets no run pass unjudged."""
+    """Return whether B is surely worse. Raises UserError if the chosen metrics cannot tell."""
     gating = _chosen_metrics(names, result["metrics"])
     if gating & set(result["worse"]):
         return True

@@ -52,17 +52,20 @@ def check_entities(config: Config) -> None:
 
 
 def _find(config: Config, named: str | None, words: str) -> IdColumn | None:
-    """A bare `member` or `video` may hold a flag, so `customer_id` or `sku` goes before it."""
+    """Return the named column, or the one whose name has the earliest of `words`.
+
+    Names without `id` come last, except for the first word, since `member` may be a flag.
+    """
     columns = _id_columns(config)
     if named:
         return columns.get(named)
-    doubts = {}
+    sort_keys = {}
     for place, word in enumerate(words.split()):
         for name in columns:
             if match := re.fullmatch(word + _ID_SUFFIX, name, re.IGNORECASE):
                 is_bare = not match["id"]
-                doubts[name] = is_bare and place > 0, place, is_bare
-    return columns[min(doubts, key=doubts.__getitem__)] if doubts else None
+                sort_keys[name] = is_bare and place > 0, place, is_bare
+    return columns[min(sort_keys, key=sort_keys.__getitem__)] if sort_keys else None
 
 
 def _id_columns(config: Config) -> dict[str, IdColumn]:

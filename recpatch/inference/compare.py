@@ -60,7 +60,7 @@ def compare_runs(
     a, b = gathered
     with sync_errors(world.control):
         check_same_rows(a, b, set_name, tasks)
-        # Such a B would pass a release gate. Such an A must not keep its successor out.
+        # NaN scores would let B pass a release gate. In A they get a note, so B can replace it.
         if problems := non_finite_notes(b.scored.loss):
             raise UserError(f"for B, {problems[0]}")
 
@@ -113,7 +113,10 @@ class _Pair:
     def compare(
         self, values_a: dict[str, Any], values_b: dict[str, Any], flags: np.ndarray
     ) -> dict[str, Any]:
-        """Compare the metrics of the flagged rows, and name those that can and do surely differ."""
+        """Compare the metrics of the flagged rows.
+
+        `judged` names those with a direction and an interval. `better` and `worse` are among them.
+        """
         result: dict[str, Any] = {
             "rows": int(flags.sum()),
             "metrics": {},
@@ -129,8 +132,9 @@ class _Pair:
             for name, direction in directions.items():
                 entry = _entry(values_a[task][name], values_b[task][name], margins.get(name))
                 result["metrics"][task][name] = entry
-                if direction and entry["low"] is not None:
-                    result["judged"].append(f"{task}/{name}")
+                if direction is None or entry["low"] is None:
+                    continue
+                result["judged"].append(f"{task}/{name}")
                 if verdict := _verdict(entry, direction):
                     result[verdict].append(f"{task}/{name}")
         return result
@@ -156,8 +160,8 @@ def _entry(a: float | None, b: float | None, margin: float | None) -> dict[str, 
     return entry
 
 
-def _verdict(entry: dict[str, Any], direction: Direction | None) -> str | None:
-    if direction is None or entry["low"] is None or entry["low"] <= 0 <= entry["high"]:
+def _verdict(entry: dict[str, Any], direction: Direction) -> str | None:
+    if entry["low"] <= 0 <= entry["high"]:
         return None
     if abs(entry["difference"]) <= _ROUNDING * abs(entry["a"]):
         return None

@@ -73,7 +73,7 @@ def _store(config: Config, key: KeyPath, table: Any, path: Path, run_folder: Pat
     except UserError as error:
         raise config.error(key, str(error)) from None
     if path.exists():
-        if _holds(path, contents):
+        if _has_same_rows(path, contents):
             return
         has_checkpoints = is_run(run_folder) and any(run_folder.glob(f"{CHECKPOINTS_FOLDER}/*"))
         if has_checkpoints or is_running(run_folder):
@@ -85,8 +85,8 @@ def _store(config: Config, key: KeyPath, table: Any, path: Path, run_folder: Pat
             temporary.write_bytes(contents)
 
 
-def _holds(path: Path, contents: pa.Buffer) -> bool:
-    """Each release of pyarrow writes the same rows as other bytes, so both are written anew."""
+def _has_same_rows(path: Path, contents: pa.Buffer) -> bool:
+    """The bytes depend on pyarrow's version, so files that differ are rewritten and compared."""
     stored = pa.py_buffer(path.read_bytes())
     if stored.equals(contents):
         return True

@@ -48,7 +48,7 @@ def known_or_new_notes(encoder: Encoder, profile: TrainingProfile) -> list[str]:
 
 
 def non_finite_notes(loss: float) -> list[str]:
-    """A metric of the scores' order, such as the AUC, does not show that some are NaN."""
+    """Warn of NaN or infinite scores, which a ranking metric such as the AUC does not reveal."""
     if math.isfinite(loss):
         return []
     return [
