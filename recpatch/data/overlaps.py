@@ -22,21 +22,21 @@ def repeated_events(
     """Say which of a run's events are among new rows with these users, times and items."""
     history = encoder.layout.data.history
     assert history is not None
-    old_users, old_times = events.users_and_times()
     old_codes, codes = _comparable_items(encoder, events, codes)
-    if history.time:
-        old_seconds, seconds = seconds_of(old_times), seconds_of(times)
-        # Most of a long history is older than every new row.
-        first = seconds.min(initial=np.finfo(float).max)
-        is_repeat = old_seconds >= first - _ROUNDING * abs(first)
-        if is_repeat.any():
-            late = old_seconds[is_repeat], old_codes[is_repeat], old_users[is_repeat]
-            is_repeat[is_repeat.copy()] = _has_twin(late, (seconds, codes, users))
-        return is_repeat
     is_repeat = np.zeros(events.count, bool)
-    for start, old, new in _lists_of_shared_users(old_users, old_codes, users, codes):
-        overlap = _overlap(old, new)
-        is_repeat[start + overlap.start : start + overlap.stop] = True
+    if history.time and len(times):
+        # Most of a long history is older than every new row.
+        first = int(times.min())
+        earliest = np.searchsorted(events.times, first - int(2 * _ROUNDING * abs(first)) - 1)
+        if len(late := np.flatnonzero(events.indices()[1] >= earliest)):
+            old_users, old_times = events.users_and_times(late)
+            old = seconds_of(old_times), old_codes[late], old_users
+            is_repeat[late] = _has_twin(old, (seconds_of(times), codes, users))
+    elif not history.time:
+        old_users = events.users[events.indices()[0]]
+        for start, items, new in _lists_of_shared_users(old_users, old_codes, users, codes):
+            overlap = _overlap(items, new)
+            is_repeat[start + overlap.start : start + overlap.stop] = True
     return is_repeat
 
 
@@ -77,13 +77,13 @@ class Replayed:
             yield range(start + found.start, start + found.stop), start + len(old)
 
 
-def blocks_of_users(users: np.ndarray, events: Events | None) -> list[tuple[slice, slice]]:
+def blocks_of_users(users: np.ndarray, events: Events) -> list[tuple[slice, slice]]:
     """Part sorted users and the events into the same few whole users. MISSING is first, alone."""
     size = spill.BLOCK_ROWS
-    of_events = events.users_and_times(slice(None, None, size))[0] if events else users[:0]
+    of_events = events.users_and_times(slice(None, None, size))[0]
     firsts = np.unique(np.concatenate([[MISSING], users[::size], of_events]).clip(MISSING + 1))
     new = [0, *np.searchsorted(users, firsts), len(users)]
-    old = [0, *events.starts_of(firsts), events.count] if events else [0] * len(new)
+    old = [0, *events.starts_of(firsts), events.count]
     return list(zip(map(slice, new, new[1:]), map(slice, old, old[1:]), strict=True))
 
 

@@ -7,13 +7,14 @@ from itertools import chain
 
 import numpy as np
 
+from recpatch.data.merge import Merge
 from recpatch.data.overlaps import Replayed, blocks_of_users, repeated_events
 from recpatch.data.prepare.events import event_columns
 from recpatch.data.spill import Spill
 from recpatch.features.encoder import Encoder
 from recpatch.features.events import CARRIED, CODES, INSTANTS, POSITIONS, Events
 from recpatch.features.rows import Rows
-from recpatch.read.ids import MISSING, positions_among
+from recpatch.read.ids import MISSING
 
 log = logging.getLogger(__name__)
 
@@ -68,23 +69,18 @@ class Replay:
             return None
 
         owners = disk.array(np.where(is_timed[b], users[b], MISSING) for b in blocks())
-        is_repeat = _repeats(encoder, stored, rows, owners, disk)
+        kept = disk.array(_not_repeated(encoder, stored, rows, owners, disk))
         if not own:
-            no_rows = rows.take(np.arange(0))
-            events, _ = _merged(stored, is_repeat, no_rows, owners[:0], times[:0], disk)
+            events, *_ = _merged(stored, kept, rows, owners[:0], times[:0], disk)
             spans = disk.array(events.before(users[b]) for b in blocks())
             return cls(events, numbers, spans, times, own)
 
         earliest = times.min(where=is_timed, initial=np.iinfo(np.int64).max)
         instants = disk.array(np.where(is_timed[b], times[b], earliest) for b in blocks())
-        events, of_events = _merged(stored, is_repeat, rows, owners, instants, disk)
+        events, order, places = _merged(stored, kept, rows, owners, instants, disk)
         spans = disk.zeros((len(rows), 2), np.int64)
-        nobodys, *of_users = (part for _, part in blocks_of_users(owners[:0], events))
-        for part in chain(disk.blocks(nobodys.stop), of_users):
-            disk.on_progress()
-            found = replace(events, keys=events.keys[part]).before_each(encoder.layout.hides_ties)
-            is_new = of_events[part] >= 0
-            spans[of_events[part][is_new]] = part.start + found[is_new]
+        for block in blocks():
+            spans[order[block]] = events.before_each(places[block], encoder.layout.hides_ties)
         for block in blocks() if untimed else ():
             new = block.start + np.flatnonzero(~is_timed[block])
             spans[new] = events.before(users[new], instants[new])
@@ -122,67 +118,36 @@ def _as_events(encoder: Encoder, numbers: np.ndarray, parsed: Rows) -> Rows:
     return Rows(columns.matrices | added, columns.bags)
 
 
-def _repeats(
+def _not_repeated(
     encoder: Encoder, stored: Events, rows: Rows, owners: np.ndarray, disk: Spill
-) -> np.ndarray:
-    """Flag the stored events that the new rows repeat, a few users at a time."""
+) -> Iterator[np.ndarray]:
+    """Yield the positions of the stored events that no new row repeats, a few users at a time."""
     has_times = encoder.layout.data.history and encoder.layout.data.history.time
     times, codes = rows.matrices[_INSTANTS], rows.matrices[CODES]
-    is_repeat, replayed = disk.zeros((stored.count,), bool), Replayed(encoder)
     users, order = disk.sorted(owners)
-    _, *of_users = blocks_of_users(users, stored)
-    blocks = [(new, old) for new, old in of_users if new.stop > new.start and old.stop > old.start]
+    (_, nobodys), *blocks = blocks_of_users(users, stored)
+    yield from (np.arange(block.start, block.stop) for block in disk.blocks(nobodys.stop))
+    replayed = Replayed(encoder)
     for new, old in () if has_times else blocks:
         disk.on_progress()
         replayed.count(stored.part(old), users[new], codes[order[new]])
     for new, old in blocks:
-        disk.on_progress()
         part, own = stored.part(old), order[new]
         if has_times:
-            is_repeat[old] = repeated_events(encoder, part, users[new], times[own], codes[own])
+            is_repeat = repeated_events(encoder, part, users[new], times[own], codes[own])
         else:
-            is_repeat[old] = replayed.flags(part, users[new], codes[own])
-    return is_repeat
+            is_repeat = replayed.flags(part, users[new], codes[own])
+        yield old.start + np.flatnonzero(~is_repeat)
 
 
 def _merged(
-    stored: Events,
-    is_dropped: np.ndarray,
-    rows: Rows,
-    users: np.ndarray,
-    times: np.ndarray,
-    disk: Spill,
-) -> tuple[Events, np.ndarray]:
-    """Return the events with new rows among them, and each one's row, or a negative number.
-
-    A new row follows the stored events of the same user and time.
-    """
-
-    def in_blocks(values: np.ndarray) -> Iterator[np.ndarray]:
-        return (values[block] for block in disk.blocks(len(values)))
-
-    def union(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Also return the places of the old values."""
-        both = disk.distinct(disk.sorted(disk.array(chain(in_blocks(old), in_blocks(new))))[0])
-        return both, disk.array(np.searchsorted(both, part) for part in in_blocks(old))
-
-    def kept() -> Iterator[np.ndarray]:
-        return (b.start + np.flatnonzero(~is_dropped[b]) for b in disk.blocks(stored.count))
-
-    def all_keys() -> Iterator[np.ndarray]:
-        for places in kept():
-            of_users, of_times = np.divmod(stored.keys[places], len(stored.times) + 1)
-            yield user_places[of_users] * span + time_places[of_times]
-        for of_users, of_times in zip(in_blocks(users), in_blocks(times), strict=True):
-            yield positions_among(all_users, of_users) * span + positions_among(all_times, of_times)
-
-    all_users, user_places = union(stored.users, users)
-    all_times, time_places = union(stored.times, times)
-    span = len(all_times) + 1
-    keys, order = disk.sorted(disk.array(all_keys()))
+    stored: Events, kept: np.ndarray, rows: Rows, users: np.ndarray, times: np.ndarray, disk: Spill
+) -> tuple[Events, np.ndarray, np.ndarray]:
+    """Return the kept events with new rows among them, those rows in order, and their places."""
+    users, times, order = disk.sorted(users, times)
+    merge = Merge(users, times, disk, stored, kept)
     carried = rows.select([*stored.columns.matrices, *stored.columns.bags])
-    new = (carried.take(np.arange(b.start, b.stop)) for b in disk.blocks(len(users)))
-    columns = disk.take(disk.rows(chain(map(stored.columns.take, kept()), new)), order)
+    columns = merge.columns(carried, order, stored.columns.take)
     as_stored = stored.stored or (None if stored.horizons is None else stored)
-    events = Events(columns, all_users, all_times, keys, trend=stored.trend, stored=as_stored)
-    return events, disk.array(part - (len(keys) - len(users)) for part in in_blocks(order))
+    events = replace(merge.events, columns=columns, trend=stored.trend, stored=as_stored)
+    return events, order, merge.places

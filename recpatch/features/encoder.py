@@ -65,6 +65,8 @@ class Encoder:
         self._item_features = []
         if layout.retrieval and layout.samples_negatives:
             self._item_features = [layout.retrieval.item, *layout.item_readers]
+        # By an older encoder and a feature, the id here of each of its ids, and last of MISSING.
+        self._new_ids: dict[tuple[Encoder, str], np.ndarray] = {}
         self._id_groups = self._group_id_columns()
         self._dense_features, self._number_slices = dense_features(layout), _number_slices(layout)
         self._number_groups = list(map(self._number_group, _encoding_groups(self._dense_features)))
@@ -255,16 +257,19 @@ class Encoder:
 
     def decode_ids(self, name: str, ids: np.ndarray) -> np.ndarray | None:
         """Undo `encode_ids`. Returns None where that cannot be done, as after hashing."""
-        lookup = self.layout.table_owner(name).lookup
-        if name in self._item_features:
-            codes = self._item_codes
-        elif lookup == "vocabulary":
-            codes = self.fitted_of(self.layout.table_of(name))["vocabulary"]
-        else:
-            return ids if lookup in ("zch", "size") else None
+        if (codes := self.codes_of_ids(name)) is None:
+            return ids if self.layout.table_owner(name).lookup in ("zch", "size") else None
         is_known, decoded = ids != MISSING, np.full(ids.shape, MISSING)
         decoded[is_known] = codes[ids[is_known]]
         return decoded
+
+    def codes_of_ids(self, name: str) -> np.ndarray | None:
+        """Return the code of each id, if the ids are positions in a list of codes."""
+        if name in self._item_features:
+            return self._item_codes
+        if self.layout.table_owner(name).lookup == "vocabulary":
+            return self.fitted_of(self.layout.table_of(name))["vocabulary"]
+        return None
 
     @cached_property
     def _item_codes(self) -> np.ndarray:
@@ -293,6 +298,10 @@ class Encoder:
             return None
         if (feature.has_bags, feature.has_weights) != (old.has_bags, old.has_weights):
             return None
+        if (codes := older.codes_of_ids(name)) is not None:
+            if (older, name) not in self._new_ids:
+                self._new_ids[older, name] = self.encode_ids(name, np.append(codes, MISSING))
+            return self._new_ids[older, name][np.maximum(values, -1)]
         if (codes := older.decode_ids(name, values)) is not None:
             return self.encode_ids(name, codes)
         is_same_lookup = layout.table_owner(name).lookup == old_layout.table_owner(name).lookup

@@ -69,22 +69,21 @@ class Events:
     stored: "Events | None" = None
     indexes: dict[tuple[str, str], Any] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, users: np.ndarray, times: np.ndarray, columns: Rows) -> "Events":
-        """Sort events, of which each has a user, a time and a row of the columns."""
-        users, user_indices = np.unique(users, return_inverse=True)
-        times, time_indices = np.unique(times, return_inverse=True)
-        keys = user_indices * (len(times) + 1) + time_indices
-        order = np.argsort(keys, kind="stable")
-        return cls(columns.take(order), users, times, keys[order])
-
     @property
     def count(self) -> int:
         return len(self.keys)
 
-    def users_and_times(self, events: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        user_indices, time_indices = np.divmod(self.keys[events], len(self.times) + 1)
-        return self.users[user_indices], self.times[time_indices]
+    def indices(self, events: slice | np.ndarray = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Return the events' indices in `users`, and in `times`."""
+        keys, span = self.keys[events], len(self.times) + 1
+        of_users = keys // span  # This is vectorized, and `divmod` is not.
+        return of_users, keys - of_users * span
+
+    def users_and_times(
+        self, events: slice | np.ndarray = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        of_users, of_times = self.indices(events)
+        return self.users[of_users], self.times[of_times]
 
     def starts_of(self, users: np.ndarray) -> np.ndarray:
         """Return where each user's events start, or would."""
@@ -96,8 +95,7 @@ class Events:
 
     def part(self, events: slice) -> "Events":
         """It shares `users` and `times`, so it costs only its own size."""
-        columns = self.columns.take(np.arange(*events.indices(self.count)))
-        return Events(columns, self.users, self.times, self.keys[events])
+        return Events(self.columns.part(events), self.users, self.times, self.keys[events])
 
     def with_columns(self, columns: Rows) -> "Events":
         return replace(self, columns=columns, indexes={})
@@ -121,12 +119,12 @@ class Events:
         is_known = (self.users[user_indices] == users) & (users != MISSING)
         return np.where(is_known[:, None], np.searchsorted(self.keys, keys), 0)
 
-    def before_each(self, hides_ties: bool) -> np.ndarray:
-        """Return `before` for each event. Unless ties are hidden, it sees all that precede it."""
-        places = np.arange(self.count)
-        starts = _run_starts(self.keys // (len(self.times) + 1))
-        stops = _run_starts(self.keys) if hides_ties else places
-        is_nobodys = self.users_and_times()[0] == MISSING
+    def before_each(self, places: np.ndarray, hides_ties: bool) -> np.ndarray:
+        """Return `before` for some events. Unless ties are hidden, one sees all that precede it."""
+        of_users, _ = self.indices(places)
+        starts = np.searchsorted(self.keys, of_users * (len(self.times) + 1))
+        stops = np.searchsorted(self.keys, self.keys[places]) if hides_ties else places
+        is_nobodys = self.users[of_users] == MISSING
         return np.where(is_nobodys[:, None], places[:, None], np.stack([starts, stops], axis=1))
 
     # Reading a past.
@@ -196,12 +194,6 @@ class Events:
             trend=Trend.from_arrays(arrays),
             horizons=arrays.get("history/horizons"),
         )
-
-
-def _run_starts(values: np.ndarray) -> np.ndarray:
-    """For each of the sorted values, return where the first that equals it stands."""
-    is_first = np.diff(values, prepend=-1) != 0
-    return np.maximum.accumulate(np.where(is_first, np.arange(len(values)), 0))
 
 
 def _newest(spans: np.ndarray, kept: np.ndarray | None, limit: int) -> Bags:

@@ -141,13 +141,16 @@ class Rows:
             {name: self.bags[name] for name in names if name in self.bags},
         )
 
+    def part(self, rows: slice) -> "Rows":
+        """Like `take`, but the matrices are views."""
+        matrices = {name: matrix[rows] for name, matrix in self.matrices.items()}
+        bags = {name: of.take(np.arange(rows.start, rows.stop)) for name, of in self.bags.items()}
+        return Rows(matrices, bags, self.events)
+
     def slices(self) -> Iterator[tuple[int, "Rows"]]:
         """Yield each slice's first row number and its rows, so that memory stays bounded."""
         for start in range(0, len(self), _SLICE_ROWS):
-            stop = min(start + _SLICE_ROWS, len(self))
-            matrices = {name: matrix[start:stop] for name, matrix in self.matrices.items()}
-            bags = {name: bags.take(np.arange(start, stop)) for name, bags in self.bags.items()}
-            yield start, Rows(matrices, bags, self.events)
+            yield start, self.part(slice(start, min(start + _SLICE_ROWS, len(self))))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Flatten all but the events into named arrays. The names are a stored format."""

@@ -98,7 +98,7 @@ def _of_users(rows: Rows, name: str, codes: np.ndarray | None, rate: float) -> _
     if (tally := events.indexes.get((name, "tally"))) is None:
         columns = events.columns.matrices
         kept = np.flatnonzero(columns.get(name, np.ones(events.count)))
-        owners = events.keys[kept] // (len(events.times) + 1)
+        owners, _ = events.indices(kept)
         times = columns[TIMES][kept] if TIMES in columns else np.zeros(len(kept))
         items = np.zeros_like(kept) if codes is None else columns[CODES][kept]
         tally = events.indexes[name, "tally"] = _Tally.of(items, kept, owners, times, rate)
@@ -134,7 +134,7 @@ def _of_items(rows: Rows, name: str, codes: np.ndarray, rate: float) -> _Found:
     if (tally := events.indexes.get((name, "tally"))) is None:
         columns = events.columns.matrices
         kept = np.flatnonzero(columns.get(name, np.ones(events.count)))
-        places = events.keys[kept] % (len(events.times) + 1)
+        _, places = events.indices(kept)
         times, owners = seconds_of(events.times[places]), np.zeros_like(kept)
         tally = _Tally.of(columns[CODES][kept], places, owners, times, rate)
         events.indexes[name, "tally"] = tally

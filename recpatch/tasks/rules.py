@@ -201,7 +201,7 @@ def _cuts(events: Events, row_times: np.ndarray) -> np.ndarray:
     """Return the times at which the rules count all earlier events."""
     by_time = np.zeros(len(events.times), np.int64)
     for block in _blocks(events):
-        np.add.at(by_time, events.keys[block] % (len(events.times) + 1), 1)
+        np.add.at(by_time, events.indices(block)[1], 1)
     earlier = np.cumsum(by_time) - by_time
     cuts = [row_times.min(initial=np.iinfo(np.int64).max)]
     place = np.searchsorted(events.times, cuts[0])

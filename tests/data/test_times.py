@@ -16,6 +16,7 @@ from recpatch.migration.arrays import upgrade_context
 from recpatch.read.times import instants_of, read_exact_times, read_times, seconds_of, times_reader
 from recpatch.read.values import BadValue
 from tests.data.conftest import everything
+from tests.support import seams
 
 # They cross a microsecond and a second. Item n comes at the n-th, and files list them backwards.
 COUNTS = [1_700_000_000 * 10**9 + step for step in (-1001, -1000, -2, -1, 0, 1, 100, 999, 1000)]
@@ -90,7 +91,7 @@ def test_events_that_were_stored_as_seconds_are_not_taken_for_others(load_log, f
     dataset = load_log(FORMS[form])
     seconds, instants = read_exact_times(FORMS[form])
     users, new = np.ones(9, np.int64), events_of(dataset)
-    arrays = Events.of(users, seconds, new.columns).to_arrays()
+    arrays = seams.events_of(users, seconds, new.columns).to_arrays()
     arrays["history/times"] = arrays.pop("history/instants")
     old = Events.from_arrays(upgrade_context(arrays, dataset.encoder))
     assert (np.array(earlier_events(old, FORMS[form])) <= np.arange(9)).all()

@@ -223,7 +223,19 @@ def listed_targets(batch, window):
     return zip(*(ids.split(lengths.tolist())[window].tolist() for ids, lengths in bags))
 
 
+def events_of(users, times, columns):
+    """Sort events in memory, of which each has a user, a time and a row of the columns."""
+    (users, of_users), (times, of_times) = (
+        np.unique(x, return_inverse=True) for x in (users, times)
+    )
+    keys = of_users * (len(times) + 1) + of_times
+    order = np.argsort(keys, kind="stable")
+    return Events(columns.take(order), users, times, keys[order])
+
+
 def show_ties(patch):
     """Plant a leak: rows see the earlier rows of their own time, whatever the config says."""
     before_each = Events.before_each
-    patch.setattr(Events, "before_each", lambda events, hides_ties: before_each(events, False))
+    patch.setattr(
+        Events, "before_each", lambda events, places, _: before_each(events, places, False)
+    )

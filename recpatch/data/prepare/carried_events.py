@@ -2,16 +2,18 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from recpatch.config.layout import IS_TARGET, Layout
-from recpatch.data.overlaps import repeated_events
+from recpatch.data import spill
+from recpatch.data.overlaps import blocks_of_users, repeated_events
 from recpatch.features.encoder import Encoder, EncoderWarmStart
 from recpatch.features.events import AS_HISTORY, CARRIED, CODES, TIMES, Events
 from recpatch.features.rows import Bags, Rows
-from recpatch.features.statistics import sorted_distinct
 from recpatch.read.ids import MISSING
 from recpatch.read.table import folded
 from recpatch.read.times import seconds_of
@@ -19,7 +21,7 @@ from recpatch.read.times import seconds_of
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Carrier:
     """Chooses among the older run's `events` and encodes them anew, a part at a time."""
 
@@ -27,37 +29,59 @@ class Carrier:
     start: EncoderWarmStart
     events: Events
     _counts: Counter[str] = field(default_factory=Counter)
+    _has_warned: bool = False
 
     @classmethod
     def of(cls, layout: Layout, start: EncoderWarmStart) -> "Carrier | None":
         events = _events_of_older_run(layout, start)
         return cls(layout, start, events) if events else None
 
-    def choose(
-        self, part: slice, users: np.ndarray, times: np.ndarray, codes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Drop the events that the new rows have too, and each user's oldest beyond the bound.
+    def kept(
+        self, users: np.ndarray, times: np.ndarray, codes: np.ndarray, numbers: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Yield the positions of the events that go on. The new rows are sorted by user and time.
 
-        `part` has whole users, or a period of the events without one, and the new rows are all of
-        those. Returns the users, the times and the positions of the events that are kept.
+        Each has the item `codes[numbers]`.
         """
-        events = self.events.part(part)
-        old_users, old_times = events.users_and_times()
-        if self.start.is_resumed:  # These are its own events, and it chose when it began.
-            is_kept = events.columns.matrices.get(CARRIED, np.zeros(events.count)) > 0
+        (rows, stored), *of_users = blocks_of_users(users, self.events)
+        for new, old in [*self._blocks_without_user(times[rows], stored.stop), *of_users]:
+            events = self.events.part(old)
+            if self.start.is_resumed:  # These are its own events, and it chose when it began.
+                kept = np.flatnonzero(events.columns.matrices.get(CARRIED, []))
+            else:
+                kept = self._choose(events, users[new], times[new], codes[numbers[new]])
+            self._counts.update(events=len(kept))
+            yield old.start + kept
+
+    def _blocks_without_user(self, times: np.ndarray, count: int) -> Iterator[tuple[slice, slice]]:
+        """These may be most of a log, so they come by period. Only counts by the item use them."""
+        if not (count and self.layout.counts_by_item):
+            return
+        older, size = self.events, spill.BLOCK_ROWS
+        firsts = np.union1d(times[::size], older.users_and_times(slice(0, count, size))[1])
+        starts = np.searchsorted(times, firsts)
+        old_starts = np.searchsorted(older.keys, np.searchsorted(older.times, firsts))
+        bounds = pairwise([*starts, len(times)]), pairwise([*old_starts, count])
+        for new, old in zip(*bounds, strict=True):
+            yield slice(*new), slice(*old)
+
+    def _choose(
+        self, events: Events, users: np.ndarray, times: np.ndarray, codes: np.ndarray
+    ) -> np.ndarray:
+        """Drop the events that the new rows have too, and each user's oldest beyond the bound."""
+        assert self.layout.data.history is not None
+        limit = self.layout.data.history.carried_limit
+        once = np.flatnonzero(~repeated_events(self.start.encoder, events, users, times, codes))
+        owners, _ = events.indices(once)
+        if len(once) and events.users[owners[0]] == MISSING:  # Each may be of another person.
+            kept = once if limit else once[:0]
         else:
-            assert self.layout.data.history is not None
-            is_kept = ~repeated_events(self.start.encoder, events, users, times, codes)
-            before = np.append(0, np.cumsum(is_kept))
-            from_here_on = before[np.searchsorted(old_users, old_users, "right")] - before[:-1]
-            from_here_on[old_users == MISSING] = 1  # Each may be of another person.
-            is_too_old = is_kept & (from_here_on > self.layout.data.history.carried_limit)
-            self._counts.update(repeats=int(np.sum(~is_kept)), too_old=int(is_too_old.sum()))
-            is_kept &= ~is_too_old
-        kept = np.flatnonzero(is_kept)
-        of_users = sorted_distinct(old_users[kept])
-        self._counts.update(events=len(kept), users=int(np.sum(of_users != MISSING)))
-        return old_users[kept], old_times[kept], part.start + kept
+            is_kept = np.ones(len(once), bool)
+            is_kept[: len(owners[limit:])] = owners[limit:] != owners[: len(owners[limit:])]
+            kept = once[is_kept]
+            self._counts.update(users=np.count_nonzero(np.diff(owners[is_kept], prepend=-1)))
+        self._counts.update(repeats=events.count - len(once), too_old=len(once) - len(kept))
+        return kept
 
     def tell(self) -> None:
         if self.start.is_resumed:
@@ -71,11 +95,13 @@ class Carrier:
             note += f"; {counts['too_old']:,} are dropped, by data.history.max_carried"
         log.warning(note)
 
-    def reencoded(self, encoder: Encoder, part: slice, like: Rows) -> Rows:
-        events = self.events.part(part)
+    def reencoded(self, encoder: Encoder, like: Rows, kept: np.ndarray) -> Rows:
+        """Return the columns of the events at these positions."""
+        old = self.events
+        events = Events(old.columns.take(kept), old.users, old.times, old.keys[kept])
         if not self.start.is_resumed or CARRIED not in events.columns.matrices:
-            events.columns.matrices[CARRIED] = np.full(events.count, AS_HISTORY)
-        warns = not part.start and self._counts["events"] > 0
+            events.columns.matrices[CARRIED] = np.full(events.count, AS_HISTORY, np.int8)
+        warns, self._has_warned = not self._has_warned, True
         return _Reencoder(self.start.encoder, events, encoder).columns(like, warns)
 
 
@@ -122,7 +148,7 @@ class _Reencoder:
             if values is None:
                 lacking.append(name)
                 values = np.full((count, *new.shape[1:]), MISSING if new.dtype == np.int64 else 0)
-            matrices[name] = values.astype(new.dtype)
+            matrices[name] = values.astype(new.dtype, copy=False)
         for name, new_bags in like.bags.items():
             if name in self._features.bags:
                 bags[name] = self._features.bags[name]
@@ -153,6 +179,8 @@ class _Reencoder:
             return old[same[0]] if same else None
         if name == item:
             # Some were unknown to the older run. Where it had no code, a hashed id may still hold.
-            fallback = self._features.matrices.get(name, MISSING)
-            return np.where(old[CODES] == MISSING, fallback, encoder.encode_ids(name, old[CODES]))
+            ids = np.array(self._features.matrices.get(name, np.full(len(old[CODES]), MISSING)))
+            unknown = np.flatnonzero(ids == MISSING)
+            ids[unknown] = encoder.encode_ids(name, old[CODES][unknown])
+            return ids
         return self._features.matrices.get(name)

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from recpatch.config.layout import IS_TARGET
-from recpatch.features.events import NOW, TIMES, Events
+from recpatch.features.events import NOW, TIMES
 from recpatch.features.repeats import Repeats
 from recpatch.features.rows import Rows
 from recpatch.features.trend import HALF_LIVES, Trend
 from recpatch.read.ids import MISSING
 from recpatch.read.times import NO_TIME, instants_of
+from tests.support import seams
 
 COUNT = 300
 random = np.random.default_rng(0)
@@ -72,7 +73,7 @@ def features_by_loop(past, item, now):
 
 def test_repeats_describe_each_item_of_a_rows_past():
     columns = Rows({"item": ITEMS, TIMES: SECONDS, IS_TARGET: BOUGHT}, {})
-    events = Events.of(USERS, instants_of(SECONDS), columns)
+    events = seams.events_of(USERS, instants_of(SECONDS), columns)
     users, seconds = np.append(USERS[:40], [1, 99]), np.append(SECONDS[:40], [SECONDS.max(), 0])
     instants = instants_of(seconds)
     instants[-2] = NO_TIME
