@@ -20,6 +20,7 @@ from recpatch.features.catalogue import Catalogue
 from recpatch.features.encoder import Encoder
 from recpatch.features.events import by_feature
 from recpatch.features.rows import Rows
+from recpatch.features.statistics import is_among
 from recpatch.features.vocabulary import store_added_ids
 from recpatch.read.ids import MISSING
 from recpatch.read.join import SideTable
@@ -37,7 +38,7 @@ def current_items(
     if not columns:
         return encoder, before
     listed, joined = codes_of(columns), joined_features(source, items)
-    added = np.setdiff1d(listed, np.append(before.trained, MISSING))
+    added = listed[~is_among(listed, np.append(before.trained, MISSING))]
     if not (items or listed_items(layout, source.side_tables)):
         added = added[:0]
     if len(added) and not joined:
@@ -60,7 +61,9 @@ def current_items(
     if before.features and layout.has_item_tower:
         now = now.with_features(_with_added_items(encoder, before.rows, old_positions))
         side_tables = [items, *source.side_tables] if items else source.side_tables
-        join_features(encoder, now, np.flatnonzero(np.isin(now.codes, listed)), side_tables, joined)
+        join_features(
+            encoder, now, np.flatnonzero(is_among(now.codes, listed)), side_tables, joined
+        )
     if joined:
         changed = count_changed(
             by_feature(layout, before.rows, joined).take(old_positions[kept]),
@@ -77,11 +80,11 @@ def _is_available(
 ) -> np.ndarray:
     """Unless the list `is_whole`, an item that was never on it stays as it was."""
     codes, trained = now.codes, len(now.trained)
-    is_listed = np.isin(codes, listed)
+    is_listed = is_among(codes, listed)
     was_available = np.append(before.is_available[:trained], np.zeros(len(now.added), bool))
     if is_whole:
         was_available &= is_listed
-    was_available &= is_listed | ~np.isin(codes, before.listed)
+    was_available &= is_listed | ~is_among(codes, before.listed)
     # With `size`, a row that no item had may have one now.
     return was_available | (is_listed & (has_features | (now.total_counts > 0)))
 

@@ -12,6 +12,7 @@ from recpatch.data.windows import listed_targets
 from recpatch.features.events import NOW
 from recpatch.features.repeats import WIDTH, Repeats
 from recpatch.features.rows import Rows
+from recpatch.features.statistics import sorted_distinct
 from recpatch.read.ids import MISSING
 
 # One in so many training rows goes without its user's id.
@@ -76,7 +77,7 @@ class Pairs:
 
         size = max(items.max(initial=0), own.items.max(initial=0)) + 1
         own_keys, target_keys = own.rows * size + own.items, queries * size + items[known]
-        keys = np.union1d(own_keys, target_keys)
+        keys = sorted_distinct(own_keys, target_keys)
         places = np.searchsorted(keys, own_keys)
         is_own, repeats = np.zeros(len(keys), bool), np.zeros((len(keys), WIDTH), np.float32)
         is_own[places], repeats[places] = True, own.features

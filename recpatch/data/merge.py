@@ -9,7 +9,6 @@ from recpatch.data import spill
 from recpatch.data.spill import Arrays, Spill
 from recpatch.features.events import Events
 from recpatch.features.rows import Rows, concatenate_rows
-from recpatch.read.ids import positions_among
 
 _NOTHING = np.empty(0, np.int64)
 _NO_EVENTS = Events(Rows({}, {}), _NOTHING, _NOTHING, _NOTHING)
@@ -35,19 +34,19 @@ class Merge:
         self._disk, self._kept = disk, kept
         used_users, used_times = _used(stored, kept, disk)
         all_users, user_places = _union(stored.users, used_users, users, disk)
-        all_times, time_places = _union(stored.times, used_times, disk.sorted(times)[0], disk)
+        times, by_time = disk.sorted(times)
+        all_times, time_places = _union(stored.times, used_times, times, disk)
         span = len(all_times) + 1
+        new = disk.zeros(users.shape, np.int64)
+        for block in disk.blocks(len(new)):
+            new[block] += np.searchsorted(all_users, users[block]) * span
+            new[by_time[block]] += np.searchsorted(all_times, times[block])
 
         def old_keys(block: slice) -> np.ndarray:
             of_users, of_times = stored.indices(kept[block])
             return user_places[of_users] * span + time_places[of_times]
 
-        def new_keys(block: slice) -> np.ndarray:
-            of_users = positions_among(all_users, users[block])
-            return of_users * span + positions_among(all_times, times[block])
-
         old = disk.array(map(old_keys, disk.blocks(len(kept))))
-        new = disk.array(map(new_keys, disk.blocks(len(users))))
         self.places = disk.array(
             np.arange(block.start, block.stop) + np.searchsorted(old, new[block], "right")
             for block in disk.blocks(len(new))

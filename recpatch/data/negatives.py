@@ -18,6 +18,7 @@ from recpatch.data.windows import TARGETS
 from recpatch.features.catalogue import Catalogue
 from recpatch.features.events import ITEM_CODES, by_feature
 from recpatch.features.rows import Rows
+from recpatch.features.statistics import sorted_distinct
 from recpatch.hashing import splitmix64
 from recpatch.read.ids import MISSING, positions_among
 
@@ -59,7 +60,7 @@ class NegativeSampler:
             negatives,
             targets[:0] if more_items is None else more_items,
         ]
-        positions = np.unique(np.concatenate(needed))
+        positions = sorted_distinct(*needed)
 
         # How often each item is expected among the draws. A batch's targets follow the frequencies.
         frequencies = self._counts[positions].clip(min=1) / self._cumulative_counts[-1]
@@ -114,7 +115,7 @@ def with_query_items(layout: Layout, catalogue: Catalogue, batch: Batch) -> Batc
     """For scoring: add the items that this rank's queries read, if the model needs any."""
     if catalogue.is_table or batch.items:
         return batch
-    positions = np.unique(_ids_of(batch, layout.item_readers))
+    positions = sorted_distinct(_ids_of(batch, layout.item_readers))
     return _with_items(layout, catalogue, batch, positions)
 
 

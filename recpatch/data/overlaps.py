@@ -7,6 +7,7 @@ import numpy as np
 from recpatch.data import spill
 from recpatch.features.encoder import Encoder
 from recpatch.features.events import CODES, Events
+from recpatch.features.statistics import is_among, sorted_distinct
 from recpatch.read.ids import MISSING
 from recpatch.read.times import seconds_of
 
@@ -98,7 +99,7 @@ def _comparable_items(
     # Rows are moved to the lowest numbers, where they cannot be taken for codes.
     old_rows = MISSING + 1 + events.columns.matrices[item].clip(-1)
     new_rows = MISSING + 1 + encoder.encode_ids(item, codes).clip(-1)
-    is_kept = np.isin(codes, old[~is_lost])
+    is_kept = is_among(codes, old[~is_lost])
     return np.where(is_lost, old_rows, old), np.where(is_kept, codes, new_rows)
 
 
@@ -129,7 +130,8 @@ def _lists_of_shared_users(
     """For each user that both have, yield where the old items start, those, and the new ones."""
     order = np.argsort(users, kind="stable")
     users, ids = users[order], ids[order]
-    both = np.intersect1d(old_users, users[users != MISSING])
+    distinct = sorted_distinct(users[users != MISSING])
+    both = distinct[is_among(distinct, old_users)]
     bounds = [
         places
         for of in (old_users, users)

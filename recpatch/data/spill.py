@@ -54,6 +54,8 @@ class Spill:
             yield slice(start, stop)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        if not math.prod(shape):  # An empty file cannot be mapped.
+            return np.zeros(shape, dtype)
         with self.new_file() as file:
             # A full disk then raises here, and does not kill the process at some later write.
             os.posix_fallocate(file.fileno(), 0, math.prod(shape) * np.dtype(dtype).itemsize)

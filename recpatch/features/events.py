@@ -9,7 +9,7 @@ import numpy as np
 from recpatch.config.layout import Layout, columns_of
 from recpatch.features.rows import Bags, Rows, arrays_under, concatenate_rows
 from recpatch.features.trend import Trend
-from recpatch.read.ids import MISSING
+from recpatch.read.ids import MISSING, places_among
 
 # The events' columns that are no feature's. No feature has these names. They are a stored format.
 TIMES = "\0times"
@@ -112,12 +112,12 @@ class Events:
         """
         if not self.count:
             return np.zeros((len(users), 2), np.int64)
-        user_indices = np.searchsorted(self.users, users).clip(max=len(self.users) - 1)
+        user_indices = places_among(self.users, users).clip(max=len(self.users) - 1)
         first_keys = user_indices * (len(self.times) + 1)
-        earlier = len(self.times) if times is None else np.searchsorted(self.times, times)
+        earlier = len(self.times) if times is None else places_among(self.times, times)
         keys = np.stack([first_keys, first_keys + earlier], axis=1)
         is_known = (self.users[user_indices] == users) & (users != MISSING)
-        return np.where(is_known[:, None], np.searchsorted(self.keys, keys), 0)
+        return np.where(is_known[:, None], places_among(self.keys, keys.ravel()).reshape(-1, 2), 0)
 
     def before_each(self, places: np.ndarray, hides_ties: bool) -> np.ndarray:
         """Return `before` for some events. Unless ties are hidden, one sees all that precede it."""

@@ -57,6 +57,11 @@ def sorted_distinct(*codes: np.ndarray, are_sorted: bool = False) -> np.ndarray:
     return values.compress(np.append(True, values[1:] != values[:-1])) if len(values) else values
 
 
+def is_among(codes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Like `np.isin`, which puts many `others` through that hash table too."""
+    return positions_among(np.sort(others), codes) != MISSING
+
+
 class IdSet:
     """The distinct codes, but for MISSING."""
 

@@ -19,6 +19,7 @@ from recpatch.distributed.failures import fail_together
 from recpatch.distributed.groups import Group
 from recpatch.distributed.world import World
 from recpatch.errors import UserError, suggest
+from recpatch.features.statistics import is_among
 from recpatch.inference.evaluation_data import EvaluationData
 from recpatch.messages import collecting
 from recpatch.read.ids import MISSING
@@ -62,11 +63,11 @@ def share_negatives(a: TrainedRun, b: TrainedRun) -> None:
     if not (a.layout.data.negatives and b.layout.data.negatives):
         return
     of_a, of_b = (run.catalogue.codes[run.catalogue.counts > 0] for run in (a, b))
-    shared = np.intersect1d(of_a, of_b)
+    shared = of_a[is_among(of_a, of_b)]
     if len(shared) < 2:
         raise UserError("data.negatives needs two items that both runs were trained on")
     for run in (a, b):
-        is_shared = np.isin(run.catalogue.codes, shared)[: len(run.catalogue.trained_counts)]
+        is_shared = is_among(run.catalogue.codes, shared)[: len(run.catalogue.trained_counts)]
         run.catalogue = replace(run.catalogue, trained_counts=is_shared.astype(np.int64))
 
 

@@ -15,6 +15,7 @@ from recpatch.config.layout import Layout
 from recpatch.console import printable
 from recpatch.data.distinct_ids import distinct_ids, last_rows
 from recpatch.errors import UserError, suggest
+from recpatch.features.statistics import is_among
 from recpatch.features.vocabulary import answered_item_ids, codes_as_raw_ids, raw_ids
 from recpatch.files.publish import scratch_beside, writing_to
 from recpatch.inference.export import write_bundle, write_tables
@@ -138,8 +139,8 @@ def _ids_from_data(run: TrainedRun, owner: str, table: StoredTable) -> tuple[np.
         codes, texts = distinct_ids(run.source, owner)
     if resident is None:
         return codes, texts
-    texts = texts.filter(np.isin(codes[is_hashed(codes)], resident))
-    codes = resident[~is_hashed(resident) | np.isin(resident, codes)]
+    texts = texts.filter(is_among(codes[is_hashed(codes)], resident))
+    codes = resident[~is_hashed(resident) | is_among(resident, codes)]
     if left_out := len(resident) - len(codes):
         log.warning(f"{left_out:,} ids are left out, as their text is not in the data")
     return codes, texts

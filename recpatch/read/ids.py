@@ -121,17 +121,21 @@ def codes_as_text(codes: np.ndarray) -> pa.Array:
     return pc.if_else(is_hashed(codes), pc.binary_join_element_wise(_CODE_MARK, digits, ""), digits)
 
 
+def places_among(in_order: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Like `np.searchsorted`, but quick for many values too."""
+    if values.ndim != 1 or min(len(values), len(in_order)) <= _FEW_CODES:
+        return np.searchsorted(in_order, values)
+    # In order, each search finds the last one's path in the CPU's cache.
+    order, places = values.argsort(), np.empty(len(values), np.intp)
+    places[order] = np.searchsorted(in_order, values[order])
+    return places
+
+
 def positions_among(sorted_codes: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Return each code's position in `sorted_codes`, or MISSING if it is not there."""
     if not len(sorted_codes):
         return np.full_like(codes, MISSING)
-    if codes.ndim == 1 and min(len(codes), len(sorted_codes)) > _FEW_CODES:
-        # In order, each search finds the last one's path in the CPU's cache.
-        order, positions = codes.argsort(), np.empty(len(codes), np.intp)
-        positions[order] = np.searchsorted(sorted_codes, codes[order])
-    else:
-        positions = np.searchsorted(sorted_codes, codes)
-    positions = np.minimum(positions, len(sorted_codes) - 1)
+    positions = np.minimum(places_among(sorted_codes, codes), len(sorted_codes) - 1)
     return np.where(sorted_codes[positions] == codes, positions, MISSING)
 
 

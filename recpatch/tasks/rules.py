@@ -17,6 +17,7 @@ from recpatch.data.batch import Batch
 from recpatch.features.catalogue import Catalogue
 from recpatch.features.events import CODES, INSTANTS, POSITIONS, Events
 from recpatch.features.rows import Bags, Rows
+from recpatch.features.statistics import is_among, sorted_distinct
 from recpatch.read.ids import MISSING, positions_among
 
 POPULAR, RECENT, OWN, COVISITED = "popular", "recently_popular", "own_items", "covisited"
@@ -131,7 +132,7 @@ class Rules:
         wanted, items = np.unique(codes, return_inverse=True)
         had = positions_among(wanted, past.values)
         pairs = (_owners(past) * len(wanted) + had)[had != MISSING]
-        is_repeat = np.isin(queries.ravel() * len(wanted) + items, pairs)
+        is_repeat = is_among(queries.ravel() * len(wanted) + items, pairs)
         return torch.from_numpy(is_repeat & (codes != MISSING))
 
     def _scores(self, spans: np.ndarray, period: int) -> Iterator[tuple[str, "_Order", _Scores]]:
@@ -272,23 +273,24 @@ class _Lists:
     def __init__(self, order: _Order, scores: _Scores, excluded: list[Bags], count: int) -> None:
         self._order = order
         self._size = size = max(1, len(order.items))
-        left_out = np.concatenate([[-1], *(order.keys(_owners(of), of.values) for of in excluded)])
+        pairs = (order.keys(_owners(of), of.values) for of in excluded)
+        left_out = sorted_distinct(np.array([-1]), *pairs)
         keys, sums = _sums_by_key(order.keys(scores.queries, scores.items), scores.values)
-        is_kept = ~np.isin(keys, left_out)
+        is_kept = positions_among(left_out, keys) == MISSING
         self._scored, sums = keys[is_kept], sums[is_kept]
         starts = np.arange(count + 1) * size
         by_score = np.lexsort([-sums, self._scored // size])
         self._first = Bags(np.searchsorted(self._scored, starts), self._scored[by_score] % size)
         self._scored_places = _steps_in(self._first)[np.argsort(by_score)]
         # The pairs that do not follow in the order.
-        taken = np.union1d(self._scored, left_out)[1:]
+        taken = sorted_distinct(self._scored, left_out, are_sorted=True)[1:]
         self._taken = Bags(np.searchsorted(taken, starts), taken)
 
     def places(self, queries: np.ndarray, items: np.ndarray) -> np.ndarray:
         keys, taken = self._order.keys(queries, items), self._taken
         taken_before = np.searchsorted(taken.values, keys) - taken.offsets[queries]
         places = self._first.lengths[queries] + keys % self._size - taken_before + 1.0
-        places[(keys < 0) | np.isin(keys, taken.values)] = np.inf
+        places[(keys < 0) | (positions_among(taken.values, keys) != MISSING)] = np.inf
         among_scored = positions_among(self._scored, keys)
         is_scored = among_scored != MISSING
         places[is_scored] = self._scored_places[among_scored[is_scored]] + 1

@@ -17,7 +17,7 @@ from recpatch.features.encoder import Encoder, EncoderWarmStart
 from recpatch.features.events import CODES, POSITIONS
 from recpatch.features.pretrained import read_pretrained
 from recpatch.features.rows import Rows, codes_by_feature
-from recpatch.features.statistics import IdCounts
+from recpatch.features.statistics import IdCounts, is_among, sorted_distinct
 from recpatch.read.ids import MISSING, id_codes, is_hashed
 from recpatch.read.join import SideTable
 from recpatch.read.source import DataSource
@@ -49,7 +49,7 @@ def _item_tables(layout: Layout, side_tables: Sequence[SideTable]) -> list[SideT
 
 def codes_of(columns: Iterable[pa.Array], *more: np.ndarray) -> np.ndarray:
     """Return the distinct codes of some columns of raw ids, and of `more`, sorted."""
-    return np.unique(np.concatenate([np.empty(0, np.int64), *map(id_codes, columns), *more]))
+    return sorted_distinct(np.empty(0, np.int64), *map(id_codes, columns), *more)
 
 
 def with_items(
@@ -198,7 +198,7 @@ def _describe_items_without_rows(
     if start and len(catalogue.absent):
         old = start.encoder.catalogue.with_stored_features(start.context, None)
         if old.features and carry_features(encoder, catalogue, start.encoder, old, others):
-            items = np.setdiff1d(items, catalogue.absent)
+            items = items[~is_among(items, catalogue.absent)]
     if others and len(items):
         log.warning(f"{len(items):,} items have no training row, and so lack {', '.join(others)}")
 
@@ -231,10 +231,10 @@ def _is_delisted(layout: Layout, catalogue: Catalogue, tables: list[SideTable]) 
     ((name, task),) = layout.tasks.items()
     assert isinstance(task, RetrievalTask)
     codes, has_rows = catalogue.codes, catalogue.total_counts > 0
-    was_listed = np.isin(codes, catalogue.listed)
+    was_listed = is_among(codes, catalogue.listed)
     lists_most = 2 * np.count_nonzero(was_listed & has_rows) > np.count_nonzero(has_rows)
     drops = task.unlisted == "drop" if task.unlisted else lists_most
-    is_unlisted = ~np.isin(codes, codes_of(side.keys for side in tables))
+    is_unlisted = ~is_among(codes, codes_of(side.keys for side in tables))
     is_out = is_unlisted & (was_listed | drops)
 
     files = " or ".join(Path(side.name).name for side in tables)
