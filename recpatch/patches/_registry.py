@@ -25,7 +25,7 @@ from recpatch.patches._record import (
     Patch,
     warn_once,
 )
-from recpatch.patches._sites import Site, owner_of
+from recpatch.patches._sites import Site, owner_of, rebind_imports
 
 # The folders that hold the patches, in the order of docs/patches.md.
 TOPICS = (
@@ -245,8 +245,8 @@ def _install_hooks() -> StatusReport:
     wrappers = defaultdict(list)
     for hook in sorted(dict.fromkeys(hooks), key=lambda hook: hook.stage):  # Patches may share one.
         wrappers[hook.target].append(hook.wrapper)
+    rebind_imports([new for at, site in _sites.items() for new in site.install(wrappers[at])])
     for target, site in list(_sites.items()):
-        site.install(wrappers[target])
         if not site.is_installed:
             del _sites[target]  # Other code may change the target before it is next needed.
 

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from importlib import import_module
-from itertools import repeat
-from operator import is_
 from types import ModuleType
 from typing import Any
 
 Wrapper = Callable[..., Any]
+# Each function of a module that has been replaced, with its replacement.
+Replaced = list[tuple[Wrapper, Wrapper]]
 
 
 class Site:
@@ -44,10 +44,13 @@ class Site:
         difference = _difference_in_parameters(self._original, wrapper)
         return difference and f"{self._label} has changed: {difference}"
 
-    def install(self, wrappers: list[Wrapper]) -> None:
-        """Make `wrappers`, outermost first, the only ones here. With none, restore the original."""
+    def install(self, wrappers: list[Wrapper]) -> Replaced:
+        """Make `wrappers`, outermost first, the only ones here. With none, restore the original.
+
+        The result is for `rebind_imports`.
+        """
         if wrappers and wrappers == self._wrappers:
-            return
+            return []
         self._wrappers = wrappers
         self._chain = self._call_parent if self._is_inherited else self._original
         for wrapper in reversed(wrappers):
@@ -55,15 +58,15 @@ class Site:
             _keep_from_compiling_alone(wrapper)
 
         if wrappers and not self.is_installed:
-            self._replace(self._original, self._patched)
             self.is_installed = True
+            return self._replace(self._original, self._patched)
         # If other code has wrapped `_patched` since, it stays in place and only passes calls on.
-        elif not wrappers and self._current() is self._patched:
-            if self._is_inherited:
-                delattr(self.owner, self._name)
-            else:
-                self._replace(self._patched, self._original)
+        if not wrappers and self._current() is self._patched:
             self.is_installed = False
+            if not self._is_inherited:
+                return self._replace(self._patched, self._original)
+            delattr(self.owner, self._name)
+        return []
 
     def bypasses(
         self, torchrec_overrides: bool = False, any_overrides: bool = False
@@ -92,10 +95,9 @@ class Site:
         """Look the inherited method up at each call, since the parent may be patched too."""
         return getattr(super(self.owner, instance), self._name)(*args, **kwargs)
 
-    def _replace(self, old: Wrapper, new: Wrapper) -> None:
+    def _replace(self, old: Wrapper, new: Wrapper) -> Replaced:
         setattr(self.owner, self._name, classmethod(new) if self._is_classmethod else new)
-        if isinstance(self.owner, ModuleType):
-            _rebind_imports(old, new)
+        return [(old, new)] if isinstance(self.owner, ModuleType) else []
 
     def _is_called_by(self, subclass: type) -> bool:
         """Guess, from the names in its code, whether a subclass calls the target."""
@@ -152,11 +154,12 @@ def _all_subclasses(parent: type) -> Iterator[type]:
         yield from _all_subclasses(child)
 
 
-def _rebind_imports(old: Wrapper, new: Wrapper) -> None:
-    """Replace `old` in every module that has taken it by `from x import old`."""
-    for module in list(sys.modules.values()):
+def rebind_imports(replaced: Replaced) -> None:
+    """Replace each old function in every module that has taken it by `from x import old`."""
+    new = {id(old): function for old, function in reversed(replaced)}
+    for module in list(sys.modules.values()) if new else ():
         if type(module) is not ModuleType:  # A lazy module would load if it were inspected.
             continue
         namespace = vars(module)
-        if any(map(is_, namespace.values(), repeat(old))):  # Thousands of modules have no copy.
-            namespace.update({name: new for name, value in list(namespace.items()) if value is old})
+        if not new.keys().isdisjoint(map(id, namespace.values())):  # Thousands have no copy.
+            namespace.update({k: new[id(v)] for k, v in list(namespace.items()) if id(v) in new})
