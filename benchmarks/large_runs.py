@@ -80,8 +80,11 @@ def histories(folder: Path, rows: int) -> Steps:
 
 
 def windows(folder: Path, rows: int) -> Steps:
-    days = write_days(folder, rows, range(DAYS))
-    yield "windows and a trend", training(folder / "run", SASREC, PAST, train=days, **HISTORY)
+    *days, today = write_days(folder, rows, range(DAYS + 1))
+    first, second = folder / "first", folder / "second"
+    yield "windows and a trend", training(first, SASREC, PAST, train=days, **HISTORY)
+    warm = f"train.warm_start={first}"
+    yield "a 21st day, warm", training(second, SASREC, PAST, warm, train=today, **HISTORY)
 
 
 def vocabulary(folder: Path, rows: int) -> Steps:
