@@ -178,7 +178,8 @@ def shop(shop_data, tmp_path):
         },
         "model": {"type": "deepfm", "embedding_dim": 6, "hidden": [16]},
         # 3,200 training rows: neither 2 nor 3 ranks divide a batch, and an epoch's last has 2 rows.
-        "train": {"batch_size": 533, "max_steps": 8, "log_every": 1},
+        # Few tests read the checkpoint of that epoch.
+        "train": {"batch_size": 533, "max_steps": 8, "log_every": 1, "checkpoint_every": 100},
     }
 
 

@@ -13,6 +13,7 @@ from tests.support.evaluation import (
     write_clicks,
     written_json,
 )
+from tests.support.processes import started
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, mistake, train
 
@@ -139,10 +140,12 @@ def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path):
     log[log.user_id.isin(log.user_id.unique()[:5])].to_csv(data := tmp_path / "five_users.csv")
     words = "compare", good.folder, poor.folder, data
     assert cli(*words) == 0
-    finished = command("python", "-m", "recpatch", *words, "--fail-if-worse", "--nproc=2")
-    assert finished.returncode == 2
-    assert finished.stderr.count("cannot judge clicked/auc") == 1
-    assert finished.stdout.endswith("No metric can tell which run is better.\n")
+    with started("recpatch", *words, "--fail-if-worse", "--nproc=2") as running:
+        assert running.exit_code() == 2
+        verdict, error = running.output.splitlines()[-2:]
+        assert verdict == "No metric can tell which run is better."
+        assert "cannot judge clicked/auc" in error
+        assert running.output.count("cannot judge") == 1
 
 
 def test_the_launcher_passes_the_verdict_on(good, poor):
@@ -217,7 +220,7 @@ def test_a_run_of_the_last_release_with_too_few_users_gets_no_interval(tmp_path,
 
 
 def test_an_own_metric_named_pr_auc_takes_nothing_from_the_shipped_one(clicks, tmp_path):
-    own = "tasks.clicked.metrics={pr_auc: {function: 'sklearn.metrics:brier_score_loss'}}"
+    own = "tasks.clicked.metrics={pr_auc: {function: 'tests.support.evaluation:brier_score'}}"
     a = train(clicks[0], own, "train.max_steps=1", name="own-poor")
     b = train(clicks[0], own, name="own-good")
     (result,) = on_ranks(0, seams.whole_comparison, a, b)

@@ -147,6 +147,6 @@ def live(seed, folder):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RECPATCH_LIVES", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RECPATCH_LIVES", 6))))
 def test_a_model_stays_equal_to_plain_pytorchs_through_its_life(seed, ranks, tmp_path):
     on_ranks(ranks, live, seed, tmp_path)

@@ -111,6 +111,11 @@ def sklearn_metrics(rows, scores, weights=None):
     }
 
 
+def brier_score(labels, scores):
+    """scikit-learn's checks its input for a millisecond, in each resample."""
+    return np.mean((labels - scores) ** 2)
+
+
 def flat(values):
     """Flatten nested dicts, which `pytest.approx` does not take."""
     return pd.json_normalize(values, sep="/").iloc[0].to_dict()

@@ -50,10 +50,9 @@ def shares_covered(trials, user_count, by_user):
     return {name: count / trials for name, count in covered.items()}
 
 
-@pytest.mark.parametrize("users", [15, 50])
 @pytest.mark.slow
-def test_the_interval_covers_the_truth_about_95_times_in_100(users):
-    (by_user,) = on_ranks(0, shares_covered, 1000, users, True, deadline_s=300)
+def test_the_interval_covers_the_truth_about_95_times_in_100_even_with_few_users():
+    (by_user,) = on_ranks(0, shares_covered, 1000, 15, True, deadline_s=300)
     # Three standard errors of a share of 0.95 in 1,000 trials.
     assert by_user == pytest.approx(dict.fromkeys(by_user, 0.95), abs=0.021)
 

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -28,7 +29,8 @@ def stop(record):
 
 def count_tensors():
     time.sleep(0.02)
-    return sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
+    by_type = Counter(map(type, gc.get_objects()))
+    return sum(count for kind, count in by_type.items() if issubclass(kind, torch.Tensor))
 
 
 def leftovers():

@@ -23,7 +23,9 @@ def test_twenty_losses_agree_with_one_ranks(shop, model):
         )
         for setting in settings
     ]
-    for ranks, optimizers in ((2, []), (3, SGD)):
+    # Adam has a state to split too, which is alike for all models with the same kind of layer.
+    with_adam = [(2, [])] * (model in ("deepfm", "mmoe", "sasrec"))
+    for ranks, optimizers in (*with_adam, (3, SGD)):
         alone = train(shop, *unsplit, *optimizers, name=f"alone-{ranks}")
         run = train(shop, *settings, *optimizers, ranks=ranks, name=f"split-{ranks}")
         assert len(run.losses) == 20

@@ -20,11 +20,13 @@ MMOE = ["model={type: mmoe, hidden: [8], tower_hidden: [4], expert_parallel: tru
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["model.dropout=0.2", "train.schedule={warmup_steps: 12, decay: cosine}"],
-        ["features.user.zch=18", "features.user.evict_every=3", "features.user.eviction=lru"],
+        [
+            *("model.dropout=0.2", "train.schedule={warmup_steps: 12, decay: cosine}"),
+            *("features.user.zch=18", "features.user.evict_every=3", "features.user.eviction=lru"),
+        ],
         [*MMOE, "sharding={user: data_parallel, item: column_wise}"],
     ],
-    ids=["dropout", "zch", "experts"],
+    ids=["dropout-zch", "experts"],
 )
 def test_on_the_same_ranks_a_resumed_run_is_bit_identical(shop, overrides):
     overrides = [*LONGER, "train.log_every=4", *overrides]
@@ -170,7 +172,7 @@ def test_two_live_runs_cannot_share_a_folder(shop):
 
 
 def test_by_default_each_epoch_is_saved_and_long_ones_on_the_way(shop, monkeypatch):
-    overrides = ["train.max_steps=16", "train.keep_checkpoints=99"]
+    overrides = ["train.max_steps=16", "train.keep_checkpoints=99", "train.checkpoint_every=null"]
     plain = train(shop, *overrides, ranks=2)
     assert plain.checkpoints == [7, 14, 16]
     monkeypatch.setattr(seams.SECONDS_BETWEEN_CHECKPOINTS, 0)

@@ -135,31 +135,10 @@ def test_a_config_that_cannot_work_says_why(shop, model, override, message):
     assert re.search(message, config_mistake(shop, *MODELS[model], override))
 
 
-# The full softmax over 9,700 movies would take five times as long.
-SHORT_SASREC = [
-    *("tasks.next_movie.negatives=256", "model.temperature=0.1", "model.dropout=0.1"),
-    *("train.dense_optimizer.lr=0.005", "train.sparse_optimizer.lr=0.2"),
-    *("train.epochs=4", "train.batch_size=16"),
-]
-
-
-@pytest.mark.parametrize(
-    ("model", "short", "ranks", "least"),
-    [
-        ("sasrec", SHORT_SASREC, 1, 2 * 0.0197),
-        ("two_tower", ["train.epochs=1"], 2, 0.0197),
-    ],
-    ids=["sasrec", "two_tower"],
-)
-def test_movielens_beats_popularity_even_in_a_short_run(
-    real_data, tmp_path, model, short, ranks, least
-):
-    config = {
-        "extends": str(ROOT / f"configs/movielens_{model}.yaml"),
-        "output_dir": str(tmp_path / "run"),
-    }
-    test = train(config, f"data.root={real_data}/ml-latest-small", *short, ranks=ranks).result[
-        "test"
-    ]
-    assert test["rows"] == 610
-    assert test["next_movie"]["hr@10"] > least
+def test_two_towers_beat_popularity_on_movielens_in_one_epoch(real_data, tmp_path):
+    """The tutorial holds `sasrec` against the rules on this data."""
+    config = {"extends": str(ROOT / "configs/movielens_two_tower.yaml")}
+    config["output_dir"] = str(tmp_path / "run")
+    run = train(config, f"data.root={real_data}/ml-latest-small", "train.epochs=1", ranks=2)
+    assert run.result["test"]["rows"] == 610
+    assert run.result["test"]["next_movie"]["hr@10"] > 0.0197

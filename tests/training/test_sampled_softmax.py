@@ -77,16 +77,18 @@ def test_training_equals_plain_pytorch(shop, shop_data, model, ties):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", SEQUENCE_MODELS)
-def test_fifty_losses_agree_on_any_ranks_and_after_resuming(shop, model):
-    settings = [*SEQUENCE_MODELS[model], *SGD, "train.eval_every=50"]
+def test_the_losses_agree_on_any_ranks_and_after_resuming(shop, model):
+    # These two have most of the parts, so they show whether rounding adds up.
+    steps = 50 if model in ("sasrec-sampled", "two_tower-sampled") else 10
+    settings = [*SEQUENCE_MODELS[model], *SGD, "train.eval_every=50", f"train.max_steps={steps}"]
     # A cosine's gradient is large for vectors this short, and large steps amplify rounding.
     settings += ["train.sparse_optimizer.lr=0.004"]
-    alone = train(shop, *settings, "train.max_steps=50", name="alone")
+    alone = train(shop, *settings, name="alone")
     plans = ["sharding={item: row_wise}", "sharding={item: column_wise}"]
     first, second = ["sharding={}"] * 2 if model == "hstu-full" else plans
-    train(shop, *settings, "train.max_steps=20", first, ranks=3)
-    run = train(shop, *settings, "train.max_steps=50", second, ranks=2)
-    assert len(set(alone.losses)) == 50
+    train(shop, *settings, f"train.max_steps={steps * 2 // 5}", first, ranks=3)
+    run = train(shop, *settings, second, ranks=2)
+    assert len(set(alone.losses)) == steps
     assert run.losses == pytest.approx(alone.losses, abs=1e-4)
     (test,), expected = run.records("test")[-1:], alone.records("test")[-1]
     assert test["loss"] == pytest.approx(expected["loss"], abs=1e-4)
