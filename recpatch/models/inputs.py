@@ -131,7 +131,8 @@ class InputMaker:
         if len(group.numbers):
             return inputs
         embeddings = {name: pad(values, (0, 0, 0, 1)) for name, values in inputs.embeddings.items()}
-        return ModelInputs(embeddings, pad(inputs.numbers, (0, 0, 0, 1)), is_filler=True)
+        numbers = inputs.numbers.new_zeros(1, inputs.numbers.shape[1])
+        return ModelInputs(embeddings, numbers, is_filler=True)
 
     def _events(self, name: str, batch: Batch, looked_up: dict[str, torch.Tensor]) -> JaggedEvents:
         values, lengths = batch.feature(name)
