@@ -73,7 +73,7 @@ class ShardedModel:
         self.catalogue = catalogue or encoder.catalogue
         with world.fail_together():
             unsplit = measure_dense_model(encoder, topology_of(world), trains)
-            torch.manual_seed(self.layout.seed)
+            _seed(self.layout.seed, world)
             self.dense_model = DenseModel(encoder, RankGroup())
             self.tables = describe_tables(encoder)
             self.network = Network(self.layout, self.tables, self.dense_model)
@@ -271,7 +271,14 @@ def _pinned(batch: Batch, device: torch.device) -> Batch:
 
 def _seed_ranks_apart(seed: int, step: int, world: World) -> None:
     """With one seed, all ranks would draw the same noise for their rows."""
-    torch.manual_seed((seed + 1 + world.rank + (step << 24)) % 2**63)
+    _seed((seed + 1 + world.rank + (step << 24)) % 2**63, world)
+
+
+def _seed(seed: int, world: World) -> None:
+    """`torch.manual_seed` would also seed the other GPUs, whose state a run does not put back."""
+    torch.default_generator.manual_seed(seed)
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _gather_random_states(world: World) -> dict[str, torch.Tensor]:
