@@ -12,6 +12,7 @@ from recpatch.data.batch import Batch
 from recpatch.distributed.exchange import sum_over_ranks
 from recpatch.distributed.groups import on_cpu
 from recpatch.errors import UserError
+from recpatch.install.matched_sets import release
 from recpatch.models.inputs import PackedEmbeddings
 from recpatch.models.interface import ModelInputs
 from recpatch.models.jagged import JaggedEvents, JaggedInputs
@@ -112,6 +113,11 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, None, *(gradient.mul_(scale) for gradient in ctx.gradients)
+
+
+def can_compile() -> bool:
+    """Earlier releases cannot trace a `RowScope`."""
+    return release(torch.__version__) >= (2, 13)
 
 
 class Compiled:

@@ -33,6 +33,7 @@ from recpatch.runs.checkpoints import CheckpointManager, Progress, TrainerCheckp
 from recpatch.runs.metrics_log import Record
 from recpatch.runs.run_folder import FORMAT_VERSION
 from recpatch.sharded.checkpoint.folder import DamagedCheckpoint
+from recpatch.tasks.dense_step import can_compile
 from recpatch.tasks.evaluation import (
     CURVES,
     Baselines,
@@ -88,7 +89,9 @@ class Trainer:
 
         self.model = ShardedModel(dataset.encoder, world, dataset.catalogue)
         self.model.write_pretrained(dataset.pretrained, features=dataset.pretrained)
-        if layout.train.compile:
+        if layout.train.compile and not can_compile():
+            log.warning("train.compile needs torch 2.13 or later, so this run goes without it")
+        elif layout.train.compile:
             batch_rows = min(layout.train.batch_size, batches.epoch_rows or sys.maxsize)
             self.model.dense_model.compile_training(batch_rows)
         self.schedule = LearningRateSchedule(

@@ -31,6 +31,8 @@ FEW_EVENTS = [
 
 def compiled_run(config, overrides, ranks, backend="eager", fullgraph=True):
     """Return the losses, and on each rank how many graphs there were after each step."""
+    if torch.__version__ < "2.13":
+        pytest.skip("it takes torch 2.13")
     config = {**config, "output_dir": config["output_dir"] + "-compiled"}
 
     def run():
@@ -104,3 +106,11 @@ def test_a_run_resumes_with_torchs_own_compiler(shop):
     killed(shop, *overrides, at=3)
     resumed = train(shop, *overrides, "train.compile=true")
     assert resumed.losses == pytest.approx(train(shop, *overrides, name="plain").losses, abs=1e-5)
+
+
+def test_an_older_torch_trains_without_it(shop, monkeypatch, capfd):
+    plain = train(shop, name="plain")
+    monkeypatch.setattr(torch, "__version__", "2.10.0")
+    monkeypatch.setattr(torch, "compile", None)
+    assert train(shop, "train.compile=true").losses == plain.losses
+    assert "train.compile needs torch 2.13" in capfd.readouterr().out
