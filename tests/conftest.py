@@ -28,6 +28,8 @@ sys.dont_write_bytecode = False
 # No test cuts the power, and a small run would wait for the disk for a third of its time.
 os.fsync = os.fstat
 
+_OF_THE_TRAINER = {"bundle", "inference", "runs", "serving", "tasks", "training"}
+
 
 def pytest_sessionstart(session):
     """Tests look for phrases and paths in the output, so its lines must not be wrapped."""
@@ -93,8 +95,10 @@ def _unpatched_parent():
 @pytest.fixture(autouse=True, scope="module")
 def _ranks_of_the_file(request):
     """Files share the ranks of their folder, if the fixtures above treat them alike."""
-    folder = request.path.parent.relative_to(Path(__file__).parent).parts[:1]
+    folder = "".join(request.path.parent.relative_to(Path(__file__).parent).parts[:1])
     owner = folder, _draws_charts(request), _keeps_small_tables(request)
+    if _uses_ranks():
+        sys.modules["tests.support.fast_forks"].patches_may_stay = folder in _OF_THE_TRAINER
     with _sharing_ranks(None if request.node.get_closest_marker("new_ranks") else owner):
         yield
 

@@ -41,6 +41,8 @@ _MODULES_OF_A_LARGE_LIBRARY = 20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
+# The trainer applies the patches anyway, so its tests need not start on stock TorchRec.
+patches_may_stay = False
 _changes, _until_the_fork_ends = pytest.MonkeyPatch(), pytest.MonkeyPatch()
 # On a rank, sets an attribute until the function that `on_ranks` called has returned.
 patch_for_this_call = _changes.setattr
@@ -110,7 +112,7 @@ def restoring_process():
     _changes.undo()
     if comm_ops := sys.modules.get("torchrec.distributed.comm_ops"):
         comm_ops.set_gradient_division(True)
-    seams.reset_patches()
+    seams.reset_patches(patches_may_stay)
     # The patches keep weak references to pipelines and tables.
     gc.collect()
     if len(sys.modules) > module_count + _MODULES_OF_A_LARGE_LIBRARY:

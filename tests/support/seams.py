@@ -137,8 +137,9 @@ def hooked_functions():
     return [hook.target for patch in _registry.catalogue().values() for hook in patch.hooks]
 
 
-def reset_patches():
-    if _registry._choices != _registry._Choices():
+def reset_patches(may_stay=False):
+    """With `may_stay`, they stay applied if that is all that has been chosen."""
+    if _registry._choices not in (_registry._Choices(), may_stay and _registry._Choices("on")):
         _registry.revert()
         _registry._choices = _registry._Choices()
     _record._warned.clear()
