@@ -64,7 +64,7 @@ class Run:
             for key, entry in reader.read_metadata().state_dict_metadata.items()
             if key.startswith("model.")
         }
-        dcp.load(state, storage_reader=reader, no_dist=True)
+        dcp.load(state, storage_reader=reader)
         return {key.removeprefix("model."): value for key, value in state.items()}
 
 
