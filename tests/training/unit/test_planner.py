@@ -197,8 +197,8 @@ def test_a_cache_takes_what_fbgemm_allocates_for_it(dtype, share, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
     cached = [kernels.EmbeddingLocation.MANAGED_CACHING]
-    construct = getattr(kernels.CacheState, "construct", None) or kernels.construct_cache_state
-    state = construct([table.rows], cached, [0])
+
+    state = kernels.construct_cache_state([table.rows], cached, [0])
     del kernel.total_cache_hash_size
     kernel._apply_cache_state(state, kernels.CacheAlgorithm.LRU, share, 0, 0, SparseType(dtype))
     allocated = sum(buffer.nbytes for buffer in kernel.buffers() if buffer.numel() > 100)
