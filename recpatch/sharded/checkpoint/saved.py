@@ -31,6 +31,8 @@ _RECORDS = {
     f"{_DCP}.metadata.TensorStorageMetadata",
     f"{_DCP}.metadata._MEM_FORMAT_ENCODING",
     "torch.serialization._get_layout",
+    # Python 3.11.2, which Debian 12 has, pickles a member of an enum by its name.
+    "builtins.getattr",
     # The folder that it was saved to, as Python 3.13 and the others name it.
     "pathlib._local.PosixPath",
     "pathlib.PosixPath",

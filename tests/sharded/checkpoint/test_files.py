@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 
 import numpy as np
@@ -140,6 +141,13 @@ def rewrite(folder, name, contents):
     marker = json.loads((folder / "complete.json").read_text())
     marker["xxh3_64"][name] = xxh3_64_hexdigest(contents)
     (folder / "complete.json").write_text(json.dumps(marker))
+
+
+def test_an_index_opens_that_names_the_members_of_its_enums(tmp_path, monkeypatch):
+    monkeypatch.setattr(Enum, "__reduce_ex__", lambda own, _: (getattr, (type(own), own.name)))
+    on_ranks(0, save, tmp_path, 7)
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+    assert on_ranks(0, loaded_value, tmp_path) == [7]
 
 
 def test_no_pickle_in_a_checkpoint_can_call_a_function(tmp_path):
