@@ -179,7 +179,7 @@ def test_what_needs_the_whole_batch_refuses_micro_batches(shop, overrides, cause
 def test_a_plateau_cuts_the_rates_also_after_resuming(shop):
     recipe = ["train.schedule={decay: plateau, factor: 0.5, patience: 2, final_factor: 0.1}"]
     recipe += ["train.eval_every=1", "train.max_steps=30", "train.dense_optimizer.lr=0.3"]
-    killed(shop, *recipe, at=12)
+    assert killed(shop, *recipe, "train.checkpoint_every=7", at=12).checkpoints == [7]
     run = train(shop, *recipe, ranks=2)
     expected, best, stalled = [0.3], float("inf"), 0
     for record in run.records("eval")[:-1]:
