@@ -28,6 +28,7 @@ from recpatch.features.rows import (
 from recpatch.features.statistics import IdCounts
 from recpatch.read.ids import MISSING
 
+_BLOCK_IDS = 2**20
 _STORABLE_TYPES = ("float32", "float64", "int8", "uint8", "int64")
 # The encoder stores arrays of its own under these, so no feature type may.
 _RESERVED_NAMES = ("mean", "std", "spellings", "spelling_ends")
@@ -300,7 +301,9 @@ class Encoder:
             return None
         if (codes := older.codes_of_ids(name)) is not None:
             if (older, name) not in self._new_ids:
-                self._new_ids[older, name] = self.encode_ids(name, np.append(codes, MISSING))
+                blocks = np.array_split(np.append(codes, MISSING), 1 + len(codes) // _BLOCK_IDS)
+                ids = [self.encode_ids(name, block) for block in blocks]
+                self._new_ids[older, name] = np.concatenate(ids)
             return self._new_ids[older, name][np.maximum(values, -1)]
         if (codes := older.decode_ids(name, values)) is not None:
             return self.encode_ids(name, codes)

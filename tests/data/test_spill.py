@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from examples.frequency_feature import Frequency
 from recpatch.config_io.loader import load_config
 from recpatch.data import spill
 from recpatch.data.dataset import prepare_dataset
 from recpatch.data.prepare.resolve_config import open_source
 from recpatch.features.encoder import EncoderWarmStart
+from recpatch.features.events import CODES
 from recpatch.messages import collecting
 from tests.support.ranks import on_new_ranks
 
@@ -114,6 +116,16 @@ def test_small_parts_give_what_one_part_gives(tmp_path, monkeypatch, case):
                 del arrays[key]
     np.testing.assert_equal(in_parts, whole)
     assert "are dropped, by data.history.max_carried" in str(whole["second"]["warnings"])
+
+
+def test_carried_items_follow_a_feature_that_is_fitted_anew(tmp_path, monkeypatch):
+    monkeypatch.setattr(Frequency, "inherit", lambda self, fitted, old, old_fitted: fitted)
+    write_days(tmp_path)
+    own = "features.item={type: 'examples.frequency_feature:Frequency'}"
+    context = two_days(tmp_path, [own], "run")["second"]["context"]
+    codes, ids = (context[f"timeline/{name}"].tolist() for name in (CODES, "item"))
+    assert len(set(zip(codes, ids))) == len(set(codes))
+    assert len(set(ids)) > 1
 
 
 def sorts_on_disk(folder):

@@ -180,7 +180,8 @@ class _Reencoder:
         if name == item:
             # Some were unknown to the older run. Where it had no code, a hashed id may still hold.
             ids = np.array(self._features.matrices.get(name, np.full(len(old[CODES]), MISSING)))
-            unknown = np.flatnonzero(ids == MISSING)
-            ids[unknown] = encoder.encode_ids(name, old[CODES][unknown])
+            is_computed = layout.table_owner(name).lookup == "computed"  # It may be fitted anew.
+            stale = np.flatnonzero(((ids == MISSING) | is_computed) & (old[CODES] != MISSING))
+            ids[stale] = encoder.encode_ids(name, old[CODES][stale])
             return ids
         return self._features.matrices.get(name)
