@@ -112,7 +112,7 @@ def _union(
             places = np.zeros(stop - start, np.int64)
             where = slice(None) if is_used is None else is_used[start:stop]
             places[where] = (count - 1 + np.cumsum(is_first))[order < len(used)]
-            count += np.count_nonzero(is_first)
+            count += int(np.count_nonzero(is_first))
             yield {"values": values[is_first], "places": places}
 
     both = disk.arrays(parts())

@@ -79,7 +79,7 @@ class Carrier:
             is_kept = np.ones(len(once), bool)
             is_kept[: len(owners[limit:])] = owners[limit:] != owners[: len(owners[limit:])]
             kept = once[is_kept]
-            self._counts.update(users=np.count_nonzero(np.diff(owners[is_kept], prepend=-1)))
+            self._counts.update(users=int(np.count_nonzero(np.diff(owners[is_kept], prepend=-1))))
         self._counts.update(repeats=events.count - len(once), too_old=len(once) - len(kept))
         return kept
 
