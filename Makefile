@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# A third worker uses the time that tests wait, and an idle one takes tests from the others.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+# Each worker forks up to three ranks, and an idle one takes tests from the other.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 ROUNDS ?= 3
-TESTS ?= --numprocesses 3 --dist worksteal
+TESTS ?= --numprocesses 2 --dist worksteal
 MATRIX ?= 1.1.0 1.5.1 1.8.0 1.9.2
 
 .PHONY: setup demo test test-fast test-gpu soak test-matrix test-lowest test-install bench bench-sequences lint docs site

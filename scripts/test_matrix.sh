@@ -11,7 +11,7 @@ for version in "$@"; do
     "${PYTHON:-python3}" -m venv --clear .matrix
     PIP_QUIET=1 .matrix/bin/python -m recpatch.install "$version"
     .matrix/bin/python -m pip install --quiet --editable '.[test]'
-    .matrix/bin/python -m pytest --quiet --numprocesses 3 --dist worksteal \
+    .matrix/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal \
         tests/{patches,sharded,training} || failed+=("$version")
 done
 
