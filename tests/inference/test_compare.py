@@ -13,7 +13,6 @@ from tests.support.evaluation import (
     write_clicks,
     written_json,
 )
-from tests.support.processes import started
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, mistake, train
 
@@ -140,12 +139,10 @@ def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path):
     log[log.user_id.isin(log.user_id.unique()[:5])].to_csv(data := tmp_path / "five_users.csv")
     words = "compare", good.folder, poor.folder, data
     assert cli(*words) == 0
-    with started("recpatch", *words, "--fail-if-worse", "--nproc=2") as running:
-        assert running.exit_code() == 2
-        verdict, error = running.output.splitlines()[-2:]
-        assert verdict == "No metric can tell which run is better."
-        assert "cannot judge clicked/auc" in error
-        assert running.output.count("cannot judge") == 1
+    finished = command("python", "-m", "recpatch", *words, "--fail-if-worse", "--nproc=2")
+    assert finished.returncode == 2
+    assert finished.stderr.count("cannot judge clicked/auc") == 1
+    assert finished.stdout.endswith("No metric can tell which run is better.\n")
 
 
 def test_the_launcher_passes_the_verdict_on(good, poor):
