@@ -66,7 +66,7 @@ class Encoder:
         self._item_features = []
         if layout.retrieval and layout.samples_negatives:
             self._item_features = [layout.retrieval.item, *layout.item_readers]
-        # By an older encoder and a feature, the id here of each of its ids, and last of MISSING.
+        # By older encoder and feature, the new id of each old one. The last is for MISSING.
         self._new_ids: dict[tuple[Encoder, str], np.ndarray] = {}
         self._id_groups = self._group_id_columns()
         self._dense_features, self._number_slices = dense_features(layout), _number_slices(layout)

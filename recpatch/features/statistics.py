@@ -58,7 +58,7 @@ def sorted_distinct(*codes: np.ndarray, are_sorted: bool = False) -> np.ndarray:
 
 
 def is_among(codes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Like `np.isin`, which puts many `others` through that hash table too."""
+    """Like `np.isin`, but it sorts `others`, which is much quicker if they are many."""
     return positions_among(np.sort(others), codes) != MISSING
 
 
