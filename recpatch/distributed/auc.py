@@ -12,6 +12,7 @@ import torch
 
 from recpatch.distributed.exchange import (
     all_gather_json,
+    route_to,
     send_rows,
     stack_over_ranks,
     sum_over_ranks,
@@ -173,9 +174,9 @@ def grouped_auc(
     group: Group,
 ) -> float | None:
     """Return the mean AUC of the keys that have both classes, weighted by their rows."""
-    owners = owners_of(keys, group)
-    values = send_rows(torch.stack([scores, labels, weights], dim=1), owners, group).numpy()
-    order = ScoreOrder(values[:, 0], values[:, 1], send_rows(keys, owners, group).numpy())
+    send = route_to(owners_of(keys, group), group)
+    values = send(torch.stack([scores, labels, weights], dim=1)).numpy()
+    order = ScoreOrder(values[:, 0], values[:, 1], send(keys).numpy())
     sums = torch.tensor(order.grouped_auc_terms(values[:, 2]).sum(axis=0))
     weight, total = sum_over_ranks(sums, group).tolist()
     return total / weight if weight else None

@@ -5,7 +5,7 @@ All of it also works without a process group.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,21 +21,43 @@ from recpatch.distributed.groups import (
     members,
 )
 
+# Up to so many bytes from all ranks, one round of an all-to-all beats the steps around a ring.
+_ONE_ROUND_BYTES = 2**14
+
 
 def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
     """Return the sum of all ranks' `values` as a new CPU tensor. Every rank must call this."""
-    total = values.detach().to("cpu", copy=True)
-    if group_size(group) > 1:
-        dist.all_reduce(total, group=group)
+    total, size = values.detach().to("cpu", copy=True), group_size(group)
+    if size == 1:
+        return total
+    if total.nbytes * size <= _ONE_ROUND_BYTES:
+        return stack_over_ranks(total, group).sum(dim=0, dtype=total.dtype)
+    dist.all_reduce(total, group=group)
     return total
 
 
 def stack_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
-    """Stack all ranks' `values` along a new first dimension. Every rank must call this."""
-    per_rank = [values.clone() for _ in range(group_size(group))]
-    if len(per_rank) > 1:
-        dist.all_gather(per_rank, values, group)
-    return torch.stack(per_rank)
+    """Stack all ranks' small `values` along a new first dimension. Every rank must call this."""
+    copies = torch.stack([values] * group_size(group))
+    if len(copies) == 1:
+        return copies
+    stacked = torch.empty_like(copies)
+    dist.all_to_all_single(stacked, copies, group=group)
+    return stacked
+
+
+def route_to(destinations: torch.Tensor, group: Group) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a `send_rows` for several columns of the same rows. Every rank must call this."""
+    if group_size(group) == 1:
+        return lambda rows: rows
+    send_counts = torch.bincount(destinations, minlength=group_size(group))
+    receive_counts = torch.empty_like(send_counts)
+    dist.all_to_all_single(receive_counts, send_counts, group=group)
+    order, counts = (
+        destinations.argsort(stable=True),
+        (send_counts.tolist(), receive_counts.tolist()),
+    )
+    return lambda rows: RankGroup(group).all_to_all(rows[order], *counts)
 
 
 def send_rows(rows: torch.Tensor, destinations: torch.Tensor, group: Group) -> torch.Tensor:
@@ -43,18 +65,7 @@ def send_rows(rows: torch.Tensor, destinations: torch.Tensor, group: Group) -> t
 
     They come by sender, each one's in order. Every rank must call this.
     """
-    if group_size(group) == 1:
-        return rows
-    send_counts = torch.bincount(destinations, minlength=group_size(group))
-    receive_counts = torch.empty_like(send_counts)
-    dist.all_to_all_single(receive_counts, send_counts, group=group)
-
-    sorted_rows = rows[destinations.argsort(stable=True)]
-    received = rows.new_empty(int(receive_counts.sum()), *rows.shape[1:])
-    dist.all_to_all_single(
-        received, sorted_rows, receive_counts.tolist(), send_counts.tolist(), group
-    )
-    return received
+    return route_to(destinations, group)(rows)
 
 
 def gather_bytes(

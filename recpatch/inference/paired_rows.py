@@ -9,7 +9,7 @@ import torch
 
 from recpatch.config.layout import columns_of
 from recpatch.data.batch import NO_ID, Batch
-from recpatch.distributed.exchange import send_rows, sum_over_ranks
+from recpatch.distributed.exchange import route_to, sum_over_ranks
 from recpatch.distributed.world import World
 from recpatch.errors import UserError
 from recpatch.features.encoder import Encoder
@@ -63,9 +63,9 @@ def score_and_gather(data: EvaluationData, set_name: str, world: World) -> Gathe
         values = scored.values()
 
     def mover(numbers: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        owners = numbers * world.size // scored.rows
-        order = send_rows(numbers, owners, group).argsort()
-        return lambda values: send_rows(values, owners, group)[order]
+        send = route_to(numbers * world.size // scored.rows, group)
+        order = send(numbers).argsort()
+        return lambda values: send(values)[order]
 
     move = mover(torch.from_numpy(scored.numbers))
 

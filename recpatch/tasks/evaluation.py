@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -60,6 +60,8 @@ class ScoredSet:
     baselines: dict[str, Metric]
     rules: dict[str, RetrievalMetrics]
     is_repeat: np.ndarray | None
+    # The log, the result and a segment that has all rows ask for the same values.
+    _computed: dict[Metric, MetricValues] = field(default_factory=dict, init=False)
 
     def values(self) -> dict[str, Any]:
         """Return `loss`, `rows`, and each task's metrics under its name."""
@@ -67,6 +69,11 @@ class ScoredSet:
 
     def baseline_values(self) -> dict[str, MetricValues]:
         return self._compute(self.baselines)
+
+    def values_of(self, metric: Metric) -> MetricValues:
+        if metric not in self._computed:
+            self._computed[metric] = metric.compute(self.group)
+        return dict(self._computed[metric])
 
     def warn_of_masked_answers(self, set_name: str) -> None:
         flags = [m.column("masked") for m in self.metrics.values() if m.has_column("masked")]
@@ -87,10 +94,11 @@ class ScoredSet:
             for name, flags in flags_by_name.items():
                 rows = int(sum_over_ranks(torch.tensor(np.count_nonzero(flags)), self.group))
                 if rows:
+                    part = flags if rows < self.rows else None
                     results.setdefault(title, {})[name] = {
                         "rows": rows,
-                        "metrics": self._compute(self.metrics, flags),
-                        "baseline": self._compute(self.baselines, flags),
+                        "metrics": self._compute(self.metrics, part),
+                        "baseline": self._compute(self.baselines, part),
                     }
         return results
 
@@ -104,10 +112,9 @@ class ScoredSet:
     def _compute(
         self, metrics: dict[str, Metric], flags: np.ndarray | None = None
     ) -> dict[str, MetricValues]:
-        return {
-            task: (metric if flags is None else self.of_segment(metric, flags)).compute(self.group)
-            for task, metric in metrics.items()
-        }
+        if flags is None:
+            return {task: self.values_of(metric) for task, metric in metrics.items()}
+        return {task: self.of_segment(m, flags).compute(self.group) for task, m in metrics.items()}
 
 
 def take_rows(metric: Metric, rows: np.ndarray) -> Metric:
@@ -172,7 +179,7 @@ def beside_the_rules(layout: Layout, scored: ScoredSet) -> dict[str, Any]:
     """Return a set's entry in a result's `rules`. Every rank must call this."""
     (model,) = scored.metrics.values()
     metrics, group = {"model": model, **scored.rules}, scored.group
-    values = {name: metric.compute(group) for name, metric in metrics.items()}
+    values = {name: scored.values_of(metric) for name, metric in metrics.items()}
     parts = {"all": {"rows": scored.rows, **values}}
     if scored.is_repeat is not None:
         for part, flags in (("repeats", scored.is_repeat), ("new", ~scored.is_repeat)):

@@ -20,7 +20,7 @@ from recpatch.distributed.auc import (
     owners_of,
     range_owners,
 )
-from recpatch.distributed.exchange import gather_tensors, send_rows, sum_over_ranks
+from recpatch.distributed.exchange import gather_tensors, route_to, send_rows, sum_over_ranks
 from recpatch.distributed.groups import Group
 from recpatch.errors import UserError
 from recpatch.features.catalogue import Catalogue
@@ -86,9 +86,8 @@ class Metric(RowValues, ABC):
         self, keys: torch.Tensor, units: np.ndarray, group: Group
     ) -> tuple[Self, np.ndarray]:
         """Bring the rows of each key together on one rank. Returns those here, and their units."""
-        owners = owners_of(keys, group)
-        rows = self.map_rows(lambda column: send_rows(column, owners, group))
-        return rows, send_rows(torch.from_numpy(units), owners, group).numpy()
+        send = route_to(owners_of(keys, group), group)
+        return self.map_rows(send), send(torch.from_numpy(units)).numpy()
 
     def calibration_curve(self, group: Group) -> list[dict[str, float]]:
         """For bins of rows by score, return `rows`, and the `predicted` and the `actual` rate.
@@ -361,8 +360,7 @@ class RetrievalMetrics(Metric):
     def compute(self, group: Group) -> MetricValues:
         values = self.compute_by_row(group)
         if self._by_user:
-            owners = owners_of(self.column("users"), group)
-            of_own_users = self.map_rows(lambda column: send_rows(column, owners, group))
+            of_own_users = self.map_rows(route_to(owners_of(self.column("users"), group), group))
             names, terms, _ = of_own_users.user_terms()
             values |= mean_over_ranks(names, torch.from_numpy(terms), group)
         for k in self._cutoffs:

@@ -18,7 +18,7 @@ from recpatch.config.layout import Layout
 from recpatch.config.user_code import import_object
 from recpatch.data.batch import NO_ID
 from recpatch.distributed.auc import owners_of
-from recpatch.distributed.exchange import send_rows, sum_over_ranks
+from recpatch.distributed.exchange import route_to, sum_over_ranks
 from recpatch.distributed.failures import fail_together
 from recpatch.distributed.groups import Group
 from recpatch.errors import UserError
@@ -58,8 +58,7 @@ class OwnMetric(Metric):
         self.add_columns({"groups": groups, "weights": weights})
 
     def compute(self, group: Group) -> MetricValues:
-        owners = owners_of(self._group_keys(), group)
-        whole = self.map_rows(lambda column: send_rows(column, owners, group))
+        whole = self.map_rows(route_to(owners_of(self._group_keys(), group), group))
         with fail_together(group):
             values = [whole.value_of(rows) for rows in whole.groups()]
         defined = [value for value in values if math.isfinite(value)]
