@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -162,6 +163,15 @@ def parse_document(text: str, source: str, *, numbered: bool = True, at: KeyPath
     return Document(values, source, {path: place(line) for path, line in expansion.lines.items()})
 
 
+def as_document(values: dict[str, Any], source: str) -> Document:
+    """Treat plain values as those of a file: with its ranges and its limits."""
+    expansion = _Expansion()
+    try:
+        return Document(expansion.of(values, (), 0), source, dict.fromkeys(expansion.lines, source))
+    except _Refusal as error:
+        raise UserError(f"{source}: {error.problem}") from None
+
+
 def _describe_syntax_error(error: MarkedYAMLError) -> str:
     problem = ", ".join(filter(None, [error.context, error.problem]))
     if "'\\t'" in problem:
@@ -184,21 +194,24 @@ class _Expansion:
             raise _Refusal(line, f"aliases and ranges expand to over {MAX_VALUES:,} values")
         if len(path) > MAX_DEPTH:
             raise _Refusal(line, f"nested more than {MAX_DEPTH} levels deep")
-        if isinstance(value, CommentedSeq):
-            return [self._at(item, (*path, n), value.lc.item(n)[0]) for n, item in enumerate(value)]
-        return self._of_mapping(value, path, line) if isinstance(value, CommentedMap) else value
+        if isinstance(value, list):
+            return [self._at(item, (*path, n), _line(value, n)) for n, item in enumerate(value)]
+        return self._of_mapping(value, path, line) if isinstance(value, dict) else value
 
     def _at(self, value: Any, path: KeyPath, line: int) -> Any:
         self.lines[path] = line
         return self.of(value, path, line)
 
-    def _of_mapping(self, mapping: CommentedMap, path: KeyPath, line: int) -> dict[str, Any]:
+    def _of_mapping(self, mapping: dict[str, Any], path: KeyPath, line: int) -> dict[str, Any]:
         values, own_lines = dict[str, Any](), dict[str, int]()
-        # What `<<` brings in comes first, since the features' order is that of their keys.
-        for parent in reversed(list(mapping.merge)):
-            values |= self.of(parent, path, line)
-        for key, value in mapping.non_merged_items():
-            line, _ = mapping.lc.key(key)
+        items: Iterable[tuple[str, Any]] = mapping.items()
+        if isinstance(mapping, CommentedMap):
+            items = mapping.non_merged_items()
+            # What `<<` brings in comes first, since the features' order is that of their keys.
+            for parent in reversed(list(mapping.merge)):
+                values |= self.of(parent, path, line)
+        for key, value in items:
+            line = _line(mapping, key)
             try:
                 names = expand_range(key, path)
             except ValueError as error:
@@ -209,6 +222,10 @@ class _Expansion:
                 own_lines[name] = line
                 values[name] = self._at(value, (*path, name), line)
         return values
+
+
+def _line(container: Any, key: str | int) -> int:
+    return container.lc.key(key)[0] if isinstance(container, CommentedMap | CommentedSeq) else 0
 
 
 _MAX_ANCESTORS = 32

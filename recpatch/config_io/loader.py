@@ -25,9 +25,9 @@ from recpatch.config.schema.base import (
 from recpatch.config.user_code import check_importable, screening, trusting
 from recpatch.config_io.documents import (
     Document,
+    as_document,
     or_shipped,
     override,
-    parse_document,
     read_document,
     with_parents,
     without_nulls,
@@ -129,13 +129,11 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def _read(source: ConfigSource) -> tuple[Document, str]:
     """Return the config merged with its parents, and its name."""
     if isinstance(source, Mapping):
-        # Through YAML, so that a mapping follows the same rules and limits as a file.
         try:
             values = json.loads(json.dumps(source, default=_to_json_value))
         except (TypeError, ValueError) as error:
             raise UserError(f"the config holds a value that YAML cannot: {error}") from None
-        text = yaml.dump(values, Dumper=_Dumper, sort_keys=False)
-        return with_parents(parse_document(text, "the config", numbered=False), Path()), "run"
+        return with_parents(as_document(values, "the config"), Path()), "run"
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"the config must be a path or a dict, not {type(source).__name__}")
     path = or_shipped(local_path(source), Path(source))
