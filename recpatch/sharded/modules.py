@@ -21,8 +21,9 @@ _WRAPPED = (
 def is_sharded_collection(module: Any) -> bool:
     """Return whether `module` is a sharded EmbeddingBagCollection or EmbeddingCollection."""
     # A module that wraps one, as ZCH's does, has its lookups too, but not its configs.
-    has_configs = hasattr(module, "_embedding_bag_configs") or hasattr(module, "_embedding_configs")
-    return has_configs and hasattr(module, "_lookups")
+    return hasattr(module, "_lookups") and (
+        hasattr(module, "_embedding_bag_configs") or hasattr(module, "_embedding_configs")
+    )
 
 
 def layers_of(module: Any) -> list[Any]:
