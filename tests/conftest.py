@@ -28,7 +28,8 @@ sys.dont_write_bytecode = False
 # No test cuts the power, and a small run would wait for the disk for a third of its time.
 os.fsync = os.fstat
 
-_OF_THE_TRAINER = {"bundle", "inference", "runs", "serving", "tasks", "training"}
+# Each call of their ranks starts on stock TorchRec.
+_OF_THE_LIBRARY = {"distributed", "gpu", "parallel", "patches", "sharded", "test_shared_ranks.py"}
 
 
 def pytest_sessionstart(session):
@@ -94,11 +95,11 @@ def _unpatched_parent():
 
 @pytest.fixture(autouse=True, scope="module")
 def _ranks_of_the_file(request):
-    """Files share the ranks of their folder, if the fixtures above treat them alike."""
-    folder = "".join(request.path.parent.relative_to(Path(__file__).parent).parts[:1])
-    owner = folder, _draws_charts(request), _keeps_small_tables(request)
+    """Files share their ranks, if they need the same patches and the fixtures above agree."""
+    is_of_trainer = request.path.relative_to(Path(__file__).parent).parts[0] not in _OF_THE_LIBRARY
+    owner = is_of_trainer, _draws_charts(request), _keeps_small_tables(request)
     if _uses_ranks():
-        sys.modules["tests.support.fast_forks"].patches_may_stay = folder in _OF_THE_TRAINER
+        sys.modules["tests.support.fast_forks"].patches_may_stay = is_of_trainer
     with _sharing_ranks(None if request.node.get_closest_marker("new_ranks") else owner):
         yield
 

@@ -13,8 +13,9 @@ from tests.support.evaluation import (
     write_clicks,
     written_json,
 )
+from tests.support.processes import forked_command
 from tests.support.ranks import on_ranks
-from tests.support.runs import ROOT, command, mistake, train
+from tests.support.runs import ROOT, mistake, train
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +140,7 @@ def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path):
     log[log.user_id.isin(log.user_id.unique()[:5])].to_csv(data := tmp_path / "five_users.csv")
     words = "compare", good.folder, poor.folder, data
     assert cli(*words) == 0
-    finished = command("python", "-m", "recpatch", *words, "--fail-if-worse", "--nproc=2")
+    finished = forked_command("recpatch", *words, "--fail-if-worse", "--nproc=2")
     assert finished.returncode == 2
     assert finished.stderr.count("cannot judge clicked/auc") == 1
     assert finished.stdout.endswith("No metric can tell which run is better.\n")
@@ -147,7 +148,7 @@ def test_a_gate_without_an_interval_does_not_pass(clicks, good, poor, tmp_path):
 
 def test_the_launcher_passes_the_verdict_on(good, poor):
     words = "compare", good.folder, poor.folder, "--fail-if-worse", "--nproc=2"
-    finished = command("python", "-m", "recpatch", *words)
+    finished = forked_command("recpatch", *words)
     assert (finished.returncode, finished.stderr) == (1, "")
     assert finished.stdout.count("B is surely worse") == 1
 

@@ -36,8 +36,6 @@ _PACKAGES_WITH_COPIES = (
     *("torchrec", "fbgemm_gpu", "recpatch", "tests", "examples"),
     *("torch.nn", "torch.quantization", "torch.ao.quantization"),
 )
-# Once a rank has imported as many, the collector would spend most of each search on them.
-_MODULES_OF_A_LARGE_LIBRARY = 20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -84,6 +82,7 @@ def _let_patches_search(stand_in):
 def prepare_child():
     # The collector must not visit the parent's objects.
     gc.freeze()
+    gc.set_threshold(50_000)
     # With frozen objects every search is a full one. Each call would count them to find that out.
     _until_the_fork_ends.setattr(seams.CALLS_PER_FULL_SEARCH, 1)
     # glibc would hand each step's tensors back to the kernel, and fault them in again.
@@ -99,7 +98,6 @@ def collect_garbage_as_outside_the_tests():
 @contextmanager
 def restoring_process():
     """Undo what a test's function usually changes, so that the next one starts as in a new fork."""
-    module_count = len(sys.modules)
     with (
         chdir("."),
         mock.patch.dict(os.environ),
@@ -115,8 +113,7 @@ def restoring_process():
     seams.reset_patches(patches_may_stay)
     # The patches keep weak references to pipelines and tables.
     gc.collect()
-    if len(sys.modules) > module_count + _MODULES_OF_A_LARGE_LIBRARY:
-        gc.freeze()
+    gc.freeze()  # What is left stays, as a library's caches do, and would slow each search.
 
 
 def search_every_module():

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 
-from tests.support.processes import started
+from tests.support.processes import forked_command, started
 from tests.support.runs import command, killed, train
 from tests.support.servers import running_server
 
@@ -35,4 +35,5 @@ def _is_slow(item):
     if item.get_closest_marker("slow") or {"real_data", "server_of"} & set(item.fixturenames):
         return True
     used_names = item.function.__code__.co_names
-    return any(start.__name__ in used_names for start in (command, killed, started, running_server))
+    starts = command, forked_command, killed, started, running_server
+    return any(start.__name__ in used_names for start in starts)

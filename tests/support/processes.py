@@ -11,6 +11,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from torch.distributed import run as torchrun
+
 from recpatch.cli import main
 from tests.support import fast_forks
 from tests.support.ranks import redirected
@@ -31,18 +33,24 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class _ForkedCommand:
-    """`recpatch WORDS` in a fork, with as much of Popen's interface as the tests use."""
+# The programs that can run in a fork, which saves their imports.
+_MAINS = {"recpatch": main, "torchrun": torchrun.main}
 
-    def __init__(self, words, cwd, environment, output):
+
+class _ForkedCommand:
+    """A command in a fork, with as much of Popen's interface as the tests use."""
+
+    def __init__(self, words, cwd, environment, output, errors):
+        program, *arguments = map(str, words)
+
         def run():
             os.setsid()
             os.chdir(cwd)
             os.environ.update(environment)
             tempfile.tempdir = None  # It follows TMPDIR again.
             fast_forks.prepare_child()
-            sys.stdout, sys.stderr = (redirected(n, output.fileno()) for n in (1, 2))
-            sys.exit(main(list(map(str, words))))
+            sys.stdout, sys.stderr = redirected(1, output.fileno()), redirected(2, errors.fileno())
+            sys.exit(_MAINS[program](arguments))
 
         fast_forks.prepare_parent()
         self._process = multiprocessing.get_context("fork").Process(target=run)
@@ -62,17 +70,17 @@ class _ForkedCommand:
 
 
 class BackgroundCommand:
-    def __init__(self, words, cwd, environment, output):
-        self._output = output
-        if words[0] == "recpatch":
-            self.process = _ForkedCommand(words[1:], cwd, environment, output)
+    def __init__(self, words, cwd, environment, output, errors):
+        self._output, self._errors = output, errors
+        if words[0] in _MAINS:
+            self.process = _ForkedCommand(words, cwd, environment, output, errors)
             return
         self.process = subprocess.Popen(
             command_line(words),
             cwd=cwd,
             env=os.environ | environment,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
             start_new_session=True,
         )
 
@@ -86,7 +94,7 @@ class BackgroundCommand:
     def processes(self):
         """Return the ids of the command's processes that are still alive."""
         # Ranks get sessions of their own, so the file that they print to identifies them.
-        pids, output = [], os.path.realpath(self._output.name)
+        pids, output = [], os.path.realpath(self._errors.name)
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if os.readlink(process / "fd/2") == output:
@@ -105,12 +113,24 @@ class BackgroundCommand:
 def started(*words, cwd=ROOT, **environment):
     """Start a command, and kill what is left of it at the end of the block.
 
-    `recpatch` runs in a fork, which saves its imports. `python -m recpatch` is a new Python.
+    `recpatch` and `torchrun` run in a fork. `python -m recpatch` is a new Python.
     """
     with tempfile.NamedTemporaryFile("w") as output:
-        running = BackgroundCommand(words, cwd, environment, output)
+        running = BackgroundCommand(words, cwd, environment, output, output)
         try:
             yield running
         finally:
             running.kill_all()
             print(running.output)
+
+
+def forked_command(*words):
+    """Like `command`, for a test that is not about what a new Python does."""
+    with tempfile.NamedTemporaryFile("w") as output, tempfile.NamedTemporaryFile("w") as errors:
+        running = BackgroundCommand(words, ROOT, {}, output, errors)
+        try:
+            code = running.exit_code()
+        finally:
+            running.kill_all()
+        printed = running.output, Path(errors.name).read_text()
+        return subprocess.CompletedProcess(words, code, *printed)

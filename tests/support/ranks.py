@@ -1,7 +1,7 @@
 """Run a function on real gloo ranks.
 
 They are forked, so that torch is imported only once. A new fork still costs more than most tests
-do, so the tests of one folder share their ranks; `conftest.py` says which tests get new ones.
+do, so tests share their ranks; `conftest.py` says which tests get new ones.
 """
 
 import faulthandler
@@ -36,8 +36,7 @@ _SECONDS_TO_FIND_THE_LOST_PEER = 5
 _SECONDS_TO_FAIL_TOO = 0.5
 # The idle ranks, by their number and how they were started. None while no ranks are shared.
 _shared = None
-# Who may share ranks at present, and those ranks.
-_owner, _owners_ranks = None, {}
+_ranks_by_owner = {}
 
 
 class RankError(AssertionError):
@@ -122,11 +121,8 @@ def sharing_ranks(owner):
 
     With None, each call gets new ones.
     """
-    global _shared, _owner
-    if owner not in (None, _owner):
-        close_shared_ranks()
-        _owner = owner
-    previous, _shared = _shared, None if owner is None else _owners_ranks
+    global _shared
+    previous, _shared = _shared, None if owner is None else _ranks_by_owner.setdefault(owner, {})
     try:
         yield
     finally:
@@ -134,8 +130,9 @@ def sharing_ranks(owner):
 
 
 def close_shared_ranks():
-    while _owners_ranks:
-        _owners_ranks.popitem()[1].close()
+    for idle in _ranks_by_owner.values():
+        while idle:
+            idle.popitem()[1].close()
 
 
 def _pickled(function):

@@ -16,7 +16,8 @@ from tests.support.processes import free_port, started, wait_until
 from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import BIN, ROOT, Run, train, write_config
 
-TORCHRUN = ["torchrun", "--local-addr=127.0.0.1", "--monitor-interval=0.1"]
+# It forks its ranks, since a restart would otherwise be mostly imports.
+TORCHRUN = ["torchrun", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
 # By config. Most tests here have the same one, so one run serves them.
 STRAIGHT_LOSSES = {}
 
@@ -193,7 +194,7 @@ def test_two_machines_lose_one_and_finish_on_the_other(shop, tmp_path):
     (first := tmp_path / "first").mkdir()
     (second := tmp_path / "second").mkdir()
     write_config(shop, first / "shop.yaml")
-    meeting = "last_call_timeout=8,keep_alive_interval=2,keep_alive_max_attempt=3"
+    meeting = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=5"
     words = [*TORCHRUN, "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d"]
     words += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=shop"]
     with ExitStack() as stack:

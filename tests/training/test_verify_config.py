@@ -3,7 +3,8 @@ import re
 import pytest
 import torch
 
-from tests.support.runs import command, verified, write_config
+from tests.support.processes import forked_command
+from tests.support.runs import verified, write_config
 
 MIXED = "sharding={user: data_parallel, item: table_wise, tags: row_wise}"
 
@@ -43,7 +44,7 @@ def test_the_command_finds_the_leak_in_stock_torchrec(shop, tmp_path):
     shop["train"]["batch_size"] = 100
     shop["sharding"] = {"tags": "row_wise", "labels": "table_wise"}
     config = write_config(shop, tmp_path / "shop.yaml")
-    done = command("recpatch", "verify", config, "--nproc", 2, "--stock")
+    done = forked_command("recpatch", "verify", config, "--nproc", 2, "--stock")
     assert (done.returncode, done.stderr) == (1, "")
     assert "The output of table 'labels', feature 'labels' differs in step 1" in done.stdout
     assert verified(shop)
