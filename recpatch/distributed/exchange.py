@@ -30,7 +30,7 @@ def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
     total, size = values.detach().to("cpu", copy=True), group_size(group)
     if size == 1:
         return total
-    if total.nbytes * size <= _ONE_ROUND_BYTES:
+    if not total.is_sparse and total.nbytes * size <= _ONE_ROUND_BYTES:
         return stack_over_ranks(total, group).sum(dim=0, dtype=total.dtype)
     dist.all_reduce(total, group=group)
     return total
