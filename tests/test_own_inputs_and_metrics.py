@@ -14,6 +14,7 @@ from torch import nn
 
 import recpatch
 from tests.support.commands import cli, read_rows, write_rows
+from tests.support.fast_forks import patch_for_this_call
 from tests.support.ranks import RankError, on_ranks
 from tests.support.runs import ROOT, mistake, train, verified
 
@@ -91,7 +92,7 @@ class Echo(nn.Module):
         }
 
 
-def test_raw_columns_are_exact_everywhere(shop, shop_data, tmp_path, monkeypatch, refusal):
+def test_raw_columns_are_exact_everywhere(shop, shop_data, tmp_path):
     rows = read_rows(shop_data / "events.csv")[:200]
     for n, row in enumerate(rows):
         when = f"2023-11-14T23:13:20.{n:03}+01:00"
@@ -129,10 +130,11 @@ def test_raw_columns_are_exact_everywhere(shop, shop_data, tmp_path, monkeypatch
     for predicted in (pq.read_table(output).to_pandas(), *on_ranks(0, serve)[0]):
         np.testing.assert_allclose(predicted, [[0.007, 7, 7], [0.008, 8, 8]], rtol=0, atol=1e-6)
 
-    monkeypatch.setattr(Echo, "trillion", 1e12)
-    assert "use a float64 tensor" in refusal(
-        "export", "--allow-code", run.folder, tmp_path / "bundle", "--onnx"
-    )
+    def export_with_a_python_number():
+        patch_for_this_call(Echo, "trillion", 1e12)
+        recpatch.export(run.folder, tmp_path / "bundle", onnx=True, allow_code=True)
+
+    assert "use a float64 tensor" in mistake(export_with_a_python_number, ranks=0)
 
 
 class UnknownKind(nn.Module):

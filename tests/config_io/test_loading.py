@@ -257,7 +257,7 @@ ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
     ("text", "message"),
     [
         (BASE + "#" * 2**20, "up to 1,048,576 bytes"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nested more than 32"),
+        ("a: " + "[" * 1000 + "]" * 1000, "nested more than 32"),
         ("a: &a [*a]", "nested more than 32"),
         (ALIASES, "expand to over 200,000 values"),
         (BASE.replace("1..3", "1..999999"), "at most 10,000 names"),

@@ -9,7 +9,11 @@ from recpatch.data.prepare.resolve_config import open_source
 
 @pytest.fixture
 def load(tmp_path):
-    """Write files, and prepare them under a config of the given sections."""
+    return loader(tmp_path)
+
+
+def loader(tmp_path):
+    """Return a function that writes files, and prepares them under a config of some sections."""
 
     def load(files, *overrides, **sections):
         for name, content in files.items():

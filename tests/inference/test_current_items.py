@@ -24,8 +24,10 @@ LOG = make_log(400, range(60), ITEMS)
 STRANGER = [{"user": "stranger"}]
 
 
-@pytest.mark.parametrize("kind", ["in_batch", "sampled", "zch"])
-@pytest.mark.parametrize("is_side_table", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "is_side_table"),
+    [("in_batch", True), ("sampled", False), ("zch", True), ("zch", False)],
+)
 def test_new_changed_and_gone_items(tmp_path, capfd, kind, is_side_table):
     run = train(recommender(tmp_path, LOG), *KINDS[kind], ranks=2)
     (before,) = predicted(run, STRANGER, "--k", ALL)

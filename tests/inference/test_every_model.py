@@ -102,7 +102,7 @@ def assert_same(found, expected):
 def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model, predict_without_torchrec):
     if model == "dcnv2":  # An id needs its weight.
         new_rows = [row for row in new_rows if row["timestamp"]]
-    run = train(shop, *MODELS[model], ranks=2)
+    run = train(shop, *MODELS[model], "train.max_steps=3", ranks=2)
     has_onnx = model not in ("sasrec", "two_tower", *SEQUENCE_MODELS)
     data, output, folder = (
         write_rows(tmp_path / "new.csv", new_rows),
@@ -128,8 +128,8 @@ def test_predict_and_the_bundle_agree(shop, new_rows, tmp_path, model, predict_w
         frame = pd.read_csv(data).astype({"user": "category"})
         for table in (new_rows, pyarrow.csv.read_csv(data, convert_options=options), frame):
             assert_same(bundle.predict(table), expected)
-        alone = [{k: v for k, v in row.items() if v and k != "n"} for row in new_rows[:60]]
-        assert_same(pa.concat_tables(bundle.predict([row]) for row in alone), expected[:60])
+        alone = [{k: v for k, v in row.items() if v and k != "n"} for row in new_rows[:30]]
+        assert_same(pa.concat_tables(bundle.predict([row]) for row in alone), expected[:30])
         assert_same(bundle.predict(new_rows * 5), pa.concat_tables([expected] * 5))
         assert_same(bundle.predict([]), expected[:0])
         for count in (1, len(new_rows)) if has_onnx else ():

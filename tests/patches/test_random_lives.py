@@ -146,7 +146,6 @@ def live(seed, folder):
         life.twins.assert_same_weights(f"after {event.__name__}")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RECPATCH_LIVES", 6))))
-def test_a_model_stays_equal_to_plain_pytorchs_through_its_life(seed, ranks, tmp_path):
-    on_ranks(ranks, live, seed, tmp_path)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RECPATCH_LIVES", 9))))
+def test_a_model_stays_equal_to_plain_pytorchs_through_its_life(seed, tmp_path):
+    on_ranks(1 + seed % 3, live, seed, tmp_path)

@@ -15,7 +15,7 @@ from recpatch import UserError
 from recpatch.read import table as base
 from recpatch.read import text as text_decoding
 from recpatch.read.ids import id_codes
-from tests.data.conftest import everything
+from tests.data.conftest import everything, loader
 
 NAMES = ["user", "city", "price", "note", "y"]
 ROWS = [
@@ -156,8 +156,9 @@ def contents(dataset):
     return vars(everything(dataset).map_tensors(lambda tensor: tensor.tolist()))
 
 
-@pytest.fixture
-def clean(load):
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    load = loader(tmp_path_factory.mktemp("clean"))
     batch = contents(load({"clean.csv": CLEAN}, features=FEATURES))
     assert batch["ids"][:4] == [12, 2**53 + 1, 2**53, 12]
     assert batch["lengths"] == [1, 1, 0, 1, 1, 1, 1, 1, 1, 0]

@@ -82,7 +82,6 @@ def _let_patches_search(stand_in):
 def prepare_child():
     # The collector must not visit the parent's objects.
     gc.freeze()
-    gc.set_threshold(50_000)
     # With frozen objects every search is a full one. Each call would count them to find that out.
     _until_the_fork_ends.setattr(seams.CALLS_PER_FULL_SEARCH, 1)
     # glibc would hand each step's tensors back to the kernel, and fault them in again.

@@ -124,13 +124,14 @@ class Verdict(NamedTuple):
         return self.exit_code == 0
 
 
-def verified(config, *overrides, ranks=2):
-    """Run `recpatch verify` for 7 steps of a config."""
+def verified(config, *overrides, ranks=2, steps=7):
+    """Run `recpatch verify` on a config."""
     path = write_config(config, Path(config["output_dir"]).with_name("verified.yaml"))
 
     def run():
         with redirect_stdout(io.StringIO()) as output:
-            return Verdict(main(["verify", str(path), "--steps=7", *overrides]), output.getvalue())
+            code = main(["verify", str(path), f"--steps={steps}", *overrides])
+            return Verdict(code, output.getvalue())
 
     return on_ranks(ranks, run)[0]
 

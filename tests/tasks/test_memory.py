@@ -85,8 +85,9 @@ def test_any_number_of_ranks_and_a_resumed_run_agree(tmp_path, model):
     three = train(config, *SGD, ranks=3)
     assert three.losses == pytest.approx(one.losses, rel=1e-4)
     assert three.result["test"]["y"] == pytest.approx(one.result["test"]["y"])
+    weights = three.weights()
     for key, weight in one.weights().items():
-        np.testing.assert_allclose(three.weights()[key], weight, atol=1e-5, err_msg=key)
+        np.testing.assert_allclose(weights[key], weight, atol=1e-5, err_msg=key)
 
 
 def test_verify_passes(tmp_path):

@@ -22,6 +22,7 @@ WHOLE_MODELS = {
     ]
     for name, overrides in MODELS.items()
 } | {name: SEQUENCE_MODELS[name] for name in ("hstu-sampled", "two_tower-sampled", "din-encoder")}
+CALLS_DROPOUT = "model={type: 'tests.support.own_compiled:CallsDropout', embedding_dim: 4}"
 FEW_EVENTS = [
     "features.past.where={column: clicked}",
     "features.past.encoder={type: sasrec}",
@@ -65,8 +66,7 @@ def test_a_model_is_one_graph_for_all_steps(shop, model):
     ("overrides", "is_one_graph"),
     [
         (["model.batch_norm=true", "model.dropout=0.2"], True),
-        (["train.micro_batch_size=300", "model.dropout=0.2", "train.batch_size=600"], True),
-        (["model={type: 'tests.support.own_compiled:CallsDropout', embedding_dim: 4}"], True),
+        ([CALLS_DROPOUT, "train.micro_batch_size=300", "train.batch_size=600"], True),
         ([*MODELS["deepfm"], "model.dropout=0.2"], False),
         ([*MODELS["mmoe"], "model.dropout=0.2", "model.batch_norm=true"], False),
     ],

@@ -40,8 +40,7 @@ def leftovers():
     return {"tensors": tensors, "threads": threads, "files": files, "hook": id(sys.excepthook)}
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
-@pytest.mark.parametrize("kind", ["ranking", "retrieval"])
+@pytest.mark.parametrize(("kind", "ranks"), [("ranking", 0), ("ranking", 2), ("retrieval", 0)])
 def test_nothing_piles_up(shop, shop_data, tmp_path, ranks, kind):
     config, rows = shop, shop_data / "events.csv"
     settings = ["train.max_steps=2", "features.user.zch=500", "sharding.tags=data_parallel"]

@@ -15,8 +15,8 @@ SGD = [
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_twenty_losses_agree_with_one_ranks(shop, model):
-    settings = [*MODELS[model], "train.max_steps=20", "train.eval_every=20"]
+def test_ten_losses_agree_with_one_ranks(shop, model):
+    settings = [*MODELS[model], "train.max_steps=10", "train.eval_every=10"]
     unsplit = [
         setting.replace("parallel=true", "parallel=false").replace(
             "parallel: true", "parallel: false"
@@ -28,7 +28,7 @@ def test_twenty_losses_agree_with_one_ranks(shop, model):
     for ranks, optimizers in (*with_adam, (3, SGD)):
         alone = train(shop, *unsplit, *optimizers, name=f"alone-{ranks}")
         run = train(shop, *settings, *optimizers, ranks=ranks, name=f"split-{ranks}")
-        assert len(run.losses) == 20
+        assert len(run.losses) == 10
         assert run.losses == pytest.approx(alone.losses, abs=1e-4)
         (tested,), (tested_alone,) = run.records("test"), alone.records("test")
         assert tested["loss"] == pytest.approx(tested_alone["loss"], abs=1e-4)

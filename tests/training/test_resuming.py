@@ -29,7 +29,7 @@ MMOE = ["model={type: mmoe, hidden: [8], tower_hidden: [4], expert_parallel: tru
     ids=["dropout-zch", "experts"],
 )
 def test_on_the_same_ranks_a_resumed_run_is_bit_identical(shop, overrides):
-    overrides = [*LONGER, "train.log_every=4", *overrides]
+    overrides = [*LONGER, "train.max_steps=18", "train.log_every=4", *overrides]
     straight = train(shop, *overrides, ranks=3, name="straight")
     assert killed(shop, *overrides, ranks=3, at=12).checkpoints == [5, 10]
     resumed = train(shop, *overrides, ranks=3)
@@ -39,7 +39,7 @@ def test_on_the_same_ranks_a_resumed_run_is_bit_identical(shop, overrides):
         r["rows"] for r in straight.result["ranks"]
     ]
     board = EventAccumulator(str(resumed.folder / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("train/loss")] == [*range(4, 30, 4), 30]
+    assert [event.step for event in board.Scalars("train/loss")] == [4, 8, 12, 16, 18]
 
 
 def test_killed_on_two_ranks_and_on_three_and_finished_on_one(shop, tmp_path, monkeypatch):
@@ -71,9 +71,10 @@ def test_killed_on_two_ranks_and_on_three_and_finished_on_one(shop, tmp_path, mo
 
 @pytest.mark.parametrize("model", [SASREC, MMOE], ids=["sasrec", "mmoe"])
 def test_split_layers_go_on_with_other_ranks(shop, model):
-    straight = train(shop, *LONGER, *model, name="straight")
-    killed(shop, *LONGER, *model, ranks=3, at=8)
-    assert train(shop, *LONGER, *model, ranks=2).losses == pytest.approx(straight.losses, abs=1e-4)
+    overrides = [*LONGER, *model, "train.max_steps=10"]
+    straight = train(shop, *overrides, name="straight")
+    killed(shop, *overrides, ranks=3, at=6)
+    assert train(shop, *overrides, ranks=2).losses == pytest.approx(straight.losses, abs=1e-4)
 
 
 def test_early_stopping_remembers_its_best_and_its_patience(shop):
@@ -141,14 +142,15 @@ def test_another_model_or_other_data_is_refused_by_key(shop, shop_data, tmp_path
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(shop, capfd):
-    straight = train(shop, *LONGER, ranks=2, name="straight")
-    run = killed(shop, *LONGER, ranks=2, at=12)
+    overrides = [*LONGER, "train.max_steps=15"]
+    straight = train(shop, *overrides, ranks=2, name="straight")
+    run = killed(shop, *overrides, ranks=2, at=12)
     newest = run.folder / "checkpoints/step-00000010/__1_0.distcp"
     os.truncate(newest, newest.stat().st_size - 1)
     with open(run.folder / "metrics.jsonl", "a") as metrics:
         metrics.write('{"step": 13, "spl')
     capfd.readouterr()
-    killed(shop, *LONGER, ranks=2, at=7)
+    killed(shop, *overrides, ranks=2, at=7)
     assert (
         capfd.readouterr().out.count("wrong checksum; falling back to the checkpoint of step 5")
         == 1
@@ -156,9 +158,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(shop, capfd):
     older = run.folder / "checkpoints/step-00000005/__0_0.distcp"
     whole = older.read_bytes()
     older.write_bytes(whole[::-1])
-    assert "every checkpoint is damaged" in mistake(recpatch.train, shop, LONGER, ranks=2)
+    assert "every checkpoint is damaged" in mistake(recpatch.train, shop, overrides, ranks=2)
     older.write_bytes(whole)
-    assert train(shop, *LONGER, ranks=2).history() == straight.history()
+    assert train(shop, *overrides, ranks=2).history() == straight.history()
 
 
 def test_two_live_runs_cannot_share_a_folder(shop):

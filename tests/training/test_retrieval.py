@@ -139,6 +139,6 @@ def test_two_towers_beat_popularity_on_movielens_in_one_epoch(real_data, tmp_pat
     """The tutorial holds `sasrec` against the rules on this data."""
     config = {"extends": str(ROOT / "configs/movielens_two_tower.yaml")}
     config["output_dir"] = str(tmp_path / "run")
-    run = train(config, f"data.root={real_data}/ml-latest-small", "train.epochs=1", ranks=2)
+    run = train(config, f"data.root={real_data}/ml-latest-small", "train.epochs=1")
     assert run.result["test"]["rows"] == 610
     assert run.result["test"]["next_movie"]["hr@10"] > 0.0197

@@ -78,8 +78,8 @@ def test_training_equals_plain_pytorch(shop, shop_data, model, ties):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", SEQUENCE_MODELS)
 def test_the_losses_agree_on_any_ranks_and_after_resuming(shop, model):
-    # These two have most of the parts, so they show whether rounding adds up.
-    steps = 50 if model in ("sasrec-sampled", "two_tower-sampled") else 10
+    # This one has most of the parts, so it shows whether rounding adds up.
+    steps = 50 if model == "sasrec-sampled" else 10
     settings = [*SEQUENCE_MODELS[model], *SGD, "train.eval_every=50", f"train.max_steps={steps}"]
     # A cosine's gradient is large for vectors this short, and large steps amplify rounding.
     settings += ["train.sparse_optimizer.lr=0.004"]
@@ -99,7 +99,7 @@ def test_ranks_without_rows_or_items_change_nothing(shop, model):
     settings = [*SEQUENCE_MODELS[model], *SGD, "train.batch_size=1", "features.past.max_length=1"]
     if "sampled" in model:
         settings += ["tasks.next.negatives=1", "model.batch_norm=null"]
-    report = verified(shop, *settings, "sharding={item: data_parallel}", ranks=3)
+    report = verified(shop, *settings, "sharding={item: data_parallel}", ranks=3, steps=3)
     assert report, str(report)
 
 

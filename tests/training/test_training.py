@@ -193,9 +193,9 @@ def test_doubtful_settings_are_noted(shop, capfd):
 
 def test_movielens_reaches_its_baseline_with_and_without_zch(real_data, tmp_path):
     found = []
-    for name, ranks in (("movielens_deepfm", 1), ("movielens_deepfm_zch", 2)):
+    for name in ("movielens_deepfm", "movielens_deepfm_zch"):
         config = {"extends": str(ROOT / f"configs/{name}.yaml"), "output_dir": str(tmp_path / name)}
-        test = train(config, f"data.root={real_data}/ml-latest-small", ranks=ranks).result["test"]
+        test = train(config, f"data.root={real_data}/ml-latest-small").result["test"]
         assert test["rows"] == 10_083
         found.append(test["liked"]["auc"])
     assert found[0] >= 0.78

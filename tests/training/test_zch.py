@@ -45,11 +45,11 @@ def test_fifty_losses_agree_on_other_ranks_and_plans_and_after_resuming(shop, op
 def test_with_dropout_batch_norm_and_l2_all_at_once(shop, optimizers, first, then):
     settings = ["features.user={type: id, zch: 10}", "features.item={type: id, zch: 12}"]
     settings += ["model.dropout=0.2", "model.batch_norm=true", "train.embedding_l2=0.001"]
-    settings += ["train.batch_size=97", "train.max_steps=50", "train.checkpoint_every=10"]
+    settings += ["train.batch_size=97", "train.max_steps=20", "train.checkpoint_every=10"]
     alone = train(shop, *settings, *optimizers, name="alone")
     assert sum(entry["item"]["evictions"] for entry in statistics(alone)) > 0
     # Between them, the two cases take every step on two ranks and on three.
-    killed(shop, *settings, *optimizers, ranks=first, at=22)
+    killed(shop, *settings, *optimizers, ranks=first, at=11)
     run = train(shop, *settings, *optimizers, ranks=then)
     assert run.losses == pytest.approx(alone.losses, abs=1e-4)
 

@@ -20,6 +20,7 @@ from recpatch import parallel
 from recpatch.messages import collecting
 from recpatch.sharded.checkpoint import tensors as saved_tensors
 from recpatch.sharded.checkpoint.saved import SavedCheckpoint
+from tests.support.fast_forks import patch_for_this_call
 from tests.support.ranks import on_ranks
 from tests.support.runs import mistake
 from tests.support.tables import CPU, RATE, Lookup, Table, collection, jagged, plan_for, whole
@@ -111,9 +112,12 @@ def load_and_take_three(path, *args, **options):
 
 
 @pytest.mark.parametrize("saved_as", PLANS)
-def test_any_plan_on_two_ranks_goes_on_under_any_plan_on_three(tmp_path, monkeypatch, saved_as):
-    monkeypatch.setattr(saved_tensors, "BLOCK_BYTES", 64)
-    on_ranks(2, lambda: save_after_three(tmp_path, saved_as, split=True))
+def test_any_plan_on_two_ranks_goes_on_under_any_plan_on_three(tmp_path, saved_as):
+    def save_in_small_blocks():
+        patch_for_this_call(saved_tensors, "BLOCK_BYTES", 64)
+        save_after_three(tmp_path, saved_as, split=True)
+
+    on_ranks(2, save_in_small_blocks)
 
     def load_under_each_plan():
         return [load_and_take_three(tmp_path, plan, split=True) for plan in PLANS]
