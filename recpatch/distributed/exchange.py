@@ -38,7 +38,7 @@ def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
 
 def stack_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
     """Stack all ranks' small `values` along a new first dimension. Every rank must call this."""
-    copies = torch.stack([values] * group_size(group))
+    copies = torch.stack([values] * group_size(group)).contiguous()
     if len(copies) == 1:
         return copies
     stacked = torch.empty_like(copies)

@@ -9,6 +9,7 @@ VALUES = {
     "one number": torch.tensor(5, dtype=torch.int32),
     "none": torch.empty(0, 3),
     "small": torch.arange(6.0).view(2, 3).T,
+    "channels last": torch.arange(24.0).view(1, 2, 3, 4).to(memory_format=torch.channels_last),
     "large": torch.arange(10_000.0),
     "sparse": torch.eye(3).to_sparse(),
 }
