@@ -1,5 +1,6 @@
 """A config as plain values with the line of each key: its YAML, its parents and its overrides."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterable
@@ -90,7 +91,8 @@ class _Refusal(Exception):
 
 
 def _repeated(key: str, line: int, first_line: int) -> _Refusal:
-    return _Refusal(line, f"the key {key!r} is already on line {first_line + 1}")
+    where = "there" if first_line == line else f"on line {first_line + 1}"
+    return _Refusal(line, f"the key {key!r} is already {where}")
 
 
 @dataclass
@@ -194,6 +196,8 @@ class _Expansion:
             raise _Refusal(line, f"aliases and ranges expand to over {MAX_VALUES:,} values")
         if len(path) > MAX_DEPTH:
             raise _Refusal(line, f"nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, float) and not math.isfinite(value):  # JSON could not store it.
+            raise _Refusal(line, f"{'.'.join(map(str, path))} must be a finite number, not {value}")
         if isinstance(value, list):
             return [self._at(item, (*path, n), _line(value, n)) for n, item in enumerate(value)]
         return self._of_mapping(value, path, line) if isinstance(value, dict) else value

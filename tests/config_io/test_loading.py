@@ -248,6 +248,19 @@ def test_the_resolved_config_loads_as_itself():
     assert load_config(config.model_dump(exclude_none=True)) == config
 
 
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"model": {"type": "own:Model", "cap": float("inf")}}, "model.cap must be a finite"),
+        ({"train": {"clip_grad_norm": float("nan")}}, "train.clip_grad_norm must be a finite"),
+        ({"features": {"I{1..3}": {"type": "id"}, "I2": {"type": "id"}}}, "'I2' is already there"),
+    ],
+)
+def test_a_dict_follows_the_rules_of_a_file(section, message):
+    with pytest.raises(UserError, match=f"^the config: .*{message}"):
+        load_config(load(BASE).model_dump(exclude_none=True) | section)
+
+
 ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
     f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 1}]\n" for n in range(1, 25)
 )
