@@ -135,8 +135,7 @@ class ItemColumns:
             raise UserError(f"{option} takes a dict such as {example}, not {given!r:.60}")
         if self.columns is None:
             raise UserError(
-                f"{option} needs the items' columns, which a bundle of an earlier release lacks; "
-                "export the run again"
+                f"{option} needs the items' columns, which this bundle lacks; export the run again"
             )
         if not self.columns:
             raise UserError(

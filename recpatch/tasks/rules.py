@@ -167,8 +167,7 @@ class Rules:
         assert self._events is not None
         if given is not None:
             return given
-        keys = self._events.keys.take(places, mode="clip")
-        return self._events.times[keys % (len(self._events.times) + 1)]
+        return self._events.users_and_times(places.clip(0, self._events.count - 1))[1]
 
     def _count(self, events: Events, period: int) -> "_Counts":
         known = users = times = np.empty(0, np.int64)

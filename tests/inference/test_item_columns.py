@@ -129,7 +129,7 @@ def test_a_newer_table_brings_its_columns_and_lists(trained):
             with pytest.raises(UserError, match=problem):
                 bundle.predict(USERS, **options)
         older = recpatch.load(ROOT / "tests/formats/2/bundle")
-        with pytest.raises(UserError, match="earlier release lacks; export the run again"):
+        with pytest.raises(UserError, match="this bundle lacks; export the run again"):
             older.similar([1], where={"tag": "a"})
 
     on_ranks(1, check)
