@@ -29,7 +29,10 @@ sys.dont_write_bytecode = False
 os.fsync = os.fstat
 
 # Each call of their ranks starts on stock TorchRec.
-_OF_THE_LIBRARY = {"distributed", "gpu", "parallel", "patches", "sharded", "test_shared_ranks.py"}
+_OF_THE_LIBRARY = {
+    *("distributed", "gpu", "parallel", "patches", "sharded"),
+    *("test_examples.py", "test_shared_ranks.py"),
+}
 
 
 def pytest_sessionstart(session):
@@ -77,7 +80,7 @@ def _no_charts(request):
 def _tiny_tables_are_sharded(request):
     """The tables here stand for large ones, so the planner must not simply copy them to each rank.
 
-    Commands in a process of their own keep the default.
+    A command in a new Python keeps the default.
     """
     with pytest.MonkeyPatch.context() as patch:
         if _uses_ranks() and not _keeps_small_tables(request):
@@ -186,6 +189,12 @@ def shop(shop_data, tmp_path):
         # Few tests read the checkpoint of that epoch.
         "train": {"batch_size": 533, "max_steps": 8, "log_every": 1, "checkpoint_every": 100},
     }
+
+
+@pytest.fixture
+def one_cache(shop, tmp_path_factory):
+    """For tests of models, which need not each encode the same rows again."""
+    shop["data"]["cache"] = str(tmp_path_factory.getbasetemp() / "shop-cache")
 
 
 @pytest.fixture

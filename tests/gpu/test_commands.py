@@ -16,6 +16,8 @@ from tests.support.devices import on_device, skip_without_tables
 from tests.support.overrides import MODELS, SEQUENCE_MODELS
 from tests.support.runs import Run, train, write_config
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SHORT = ["train.batch_size=21", "train.max_steps=2"]
 CASES = {
     "ranking": ["features.user.zch=15", "sharding={item: row_wise}", "train.average_weights=0.5"],

@@ -14,6 +14,8 @@ from tests.support.fast_forks import patch_for_this_call
 from tests.support.overrides import MODELS, SEQUENCE_MODELS
 from tests.support.runs import ROOT, Run, train
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SHORT = ["train.batch_size=21", "train.max_steps=2"]
 UNSPLIT = ["model.tensor_parallel=false"]
 

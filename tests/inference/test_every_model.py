@@ -18,6 +18,8 @@ from tests.support.overrides import SEQUENCE_MODELS
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, train
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 HISTORY = [
     "data.history={user: user, time: timestamp}",
     "features.item={type: id}",

@@ -138,7 +138,7 @@ EVENTS = [
 
 
 def live(seed, folder):
-    apply(skip=[] if (seed + dist.get_world_size()) % 3 else ["cpu_kernels"])
+    apply(skip=[] if seed // 3 % 3 else ["cpu_kernels"])
     life = Life(seed, folder)
     for event in [*life.rng.choices(EVENTS, k=EVENTS_IN_A_LIFE), Life.train]:
         print(event.__name__, flush=True)  # Shown if the test fails.

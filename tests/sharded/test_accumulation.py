@@ -61,7 +61,7 @@ def test_micro_batches_make_the_step_of_one_batch_under_every_plan(optimizer, po
     def run():
         for how in PAIRS_OF_LOOPS[turn % 2]:
             twins = Twins(one_table_of_each_plan(pooling), optimizer)
-            for seed, count in enumerate([3, 1]):
+            for seed, count in enumerate([3, 2]):
                 twins.train(*micro_batches(twins, seed, count), how=how)
 
     on_ranks(2, run)

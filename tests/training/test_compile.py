@@ -11,6 +11,8 @@ from tests.support.overrides import HISTORY, MODELS, PAST, SEQUENCE_MODELS
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, killed, train
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 0.5}"]
 WHOLE_MODELS = {
     name: [

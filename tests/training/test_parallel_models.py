@@ -6,6 +6,8 @@ import recpatch
 from tests.support.overrides import MODELS
 from tests.support.runs import mistake, train, verified
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 # Plain SGD shows a wrong scale, and the clipping a norm that is not global.
 SGD = [
     "train.dense_optimizer={type: sgd, lr: 0.2}",

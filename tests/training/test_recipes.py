@@ -14,6 +14,8 @@ from tests.support.commands import cli
 from tests.support.overrides import HISTORY, MODELS, PAST, STILL
 from tests.support.runs import killed, mistake, train, verified
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.02}", "train.sparse_optimizer={type: sgd, lr: 0.3}"]
 REGULARIZED = ["model.dropout=0.3", "model.batch_norm=true", "train.embedding_l2=0.01"]
 RECIPES = {

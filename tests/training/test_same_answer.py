@@ -11,6 +11,8 @@ from recpatch.models import ModelInputs, ModelSpec, TaskSpec
 from tests.support import seams
 from tests.support.runs import train
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 0.5}"]
 SHARDINGS = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 

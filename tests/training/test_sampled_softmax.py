@@ -20,6 +20,8 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, config_mistake, mistake, train, verified
 from tests.support.sequences import states, under
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SGD = [
     "train.dense_optimizer={type: sgd, lr: 0.02}",
     "train.sparse_optimizer={type: sgd, lr: 0.02}",

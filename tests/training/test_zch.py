@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.runs import killed, train, verified
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 0.5}"]
 TABLES = [
     "features.user={type: id, zch: 10, eviction: lru, evict_every: 3, init: xavier_normal}",

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.runs import train
 
+pytestmark = pytest.mark.usefixtures("one_cache")
+
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 def test_copies_learn_what_one_rank_does(shop, tmp_path, optimizer):
