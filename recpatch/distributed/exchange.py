@@ -53,10 +53,8 @@ def route_to(destinations: torch.Tensor, group: Group) -> Callable[[torch.Tensor
     send_counts = torch.bincount(destinations, minlength=group_size(group))
     receive_counts = torch.empty_like(send_counts)
     dist.all_to_all_single(receive_counts, send_counts, group=group)
-    order, counts = (
-        destinations.argsort(stable=True),
-        (send_counts.tolist(), receive_counts.tolist()),
-    )
+    order = destinations.argsort(stable=True)
+    counts = send_counts.tolist(), receive_counts.tolist()
     return lambda rows: RankGroup(group).all_to_all(rows[order], *counts)
 
 
