@@ -128,21 +128,21 @@ def read_document(path: Path) -> Document:
     return parse_document(text, str(path))
 
 
-def parse_document(text: str, source: str, *, numbered: bool = True, at: KeyPath = ()) -> Document:
+def parse_document(text: str, source: str, *, at: KeyPath = ()) -> Document:
     """Parse YAML text.
 
     Args:
         text: The YAML.
         source: What messages call the text.
-        numbered: Whether messages also name the line.
-        at: The key of a config whose value the text is. By default it is a whole config.
+        at: The key of a config whose value the text is. By default it is a whole config, and
+            messages also name the line.
 
     Raises:
         UserError: The text is not valid YAML, repeats a key, or exceeds a limit.
     """
 
     def place(line: int) -> str:
-        return f"{source}, line {line + 1}" if numbered else source
+        return source if at else f"{source}, line {line + 1}"
 
     yaml, expansion = YAML(typ="safe", pure=True), _Expansion()
     yaml.Resolver, yaml.Constructor = _Resolver, _Constructor
@@ -301,7 +301,7 @@ def _parse_value(text: str, source: str, path: KeyPath) -> Document:
     has_colon_outside_braces = ": " in text.split("{")[0]
     if has_colon_outside_braces or not _YAML_VALUE_START.match(text):
         return Document(text, source)
-    return parse_document(text, source, numbered=False, at=path)
+    return parse_document(text, source, at=path)
 
 
 def _find_container(document: Document, dotted_key: str, source: str) -> tuple[Any, KeyPath]:

@@ -38,12 +38,9 @@ def sum_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
 
 def stack_over_ranks(values: torch.Tensor, group: Group) -> torch.Tensor:
     """Stack all ranks' small `values` along a new first dimension. Every rank must call this."""
-    copies = torch.stack([values] * group_size(group)).contiguous()
-    if len(copies) == 1:
-        return copies
-    stacked = torch.empty_like(copies)
-    dist.all_to_all_single(stacked, copies, group=group)
-    return stacked
+    ranks = RankGroup(group)
+    counts = [1] * ranks.size
+    return ranks.all_to_all(torch.stack([values] * ranks.size), counts, counts)
 
 
 def route_to(destinations: torch.Tensor, group: Group) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -71,6 +71,7 @@ class ScoredSet:
         return self._compute(self.baselines)
 
     def values_of(self, metric: Metric) -> MetricValues:
+        """Return a metric's values over the whole set, which are computed only once."""
         if metric not in self._computed:
             self._computed[metric] = metric.compute(self.group)
         return dict(self._computed[metric])

@@ -18,7 +18,7 @@ from tests.support.runs import BIN, ROOT, Run, train, write_config
 
 # It forks its ranks, since a restart would otherwise be mostly imports.
 TORCHRUN = ["torchrun", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
-NO_SAVES = "train.checkpoint_every=100"
+SAVE_AT_END = "train.checkpoint_every=100"
 # By config. Most tests here have the same one, so one run serves them.
 STRAIGHT_LOSSES = {}
 
@@ -43,7 +43,7 @@ def logged_steps(shop):
 def assert_as_if_uninterrupted(shop):
     run, key = Run(shop["output_dir"]), repr({**shop, "output_dir": None})
     if key not in STRAIGHT_LOSSES:
-        STRAIGHT_LOSSES[key] = train(shop, NO_SAVES, name="straight").losses
+        STRAIGHT_LOSSES[key] = train(shop, SAVE_AT_END, name="straight").losses
     assert [record["step"] for record in run.records("train")] == list(range(1, 41))
     assert run.losses == pytest.approx(STRAIGHT_LOSSES[key], abs=1e-4)
 
@@ -59,7 +59,7 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_save(shop, rank, monkeypatch):
         seams.call_before(patch, seams.SAVE_TENSOR, dying)
         train(shop, "sharding={user: row_wise}", ranks=2)
     assert list(Run(shop["output_dir"]).folder.glob("checkpoints/step-00000008/*.distcp"))
-    train(shop, NO_SAVES, ranks=2)
+    train(shop, SAVE_AT_END, ranks=2)
     assert_as_if_uninterrupted(shop)
 
 
@@ -90,19 +90,19 @@ def test_saves_in_the_background_lose_nothing_to_an_exception_a_signal_or_the_en
 def test_sigterm_to_one_rank_stops_all_at_the_next_step(shop, monkeypatch, call, saved):
     def run():
         with pytest.raises(SystemExit, match="143"):
-            recpatch.train(shop, [NO_SAVES])
+            recpatch.train(shop, [SAVE_AT_END])
         return signal.getsignal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
         patch.setenv("FAULT", f"SIGTERM:1:{call}")
         assert on_ranks(2, run) == [signal.SIG_DFL] * 2
     assert (Run(shop["output_dir"]).checkpoints, logged_steps(shop)) == ([saved], saved)
-    assert [record["step"] for record in train(shop, NO_SAVES).records("eval")] == [32, 40]
+    assert [record["step"] for record in train(shop, SAVE_AT_END).records("eval")] == [32, 40]
     assert_as_if_uninterrupted(shop)
 
 
 def test_ctrl_c_sigterm_and_a_killed_launcher_each_save_and_leave_no_process(shop, config):
-    words = "recpatch", "train", config, "--nproc", 2, NO_SAVES
+    words = "recpatch", "train", config, "--nproc", 2, SAVE_AT_END
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         before = logged_steps(shop)
         with started(*words, SECONDS_A_STEP="0.3") as running:
@@ -114,7 +114,7 @@ def test_ctrl_c_sigterm_and_a_killed_launcher_each_save_and_leave_no_process(sho
                 assert (running.exit_code(), running.processes()) == (128 + number, [])
                 assert "Traceback" not in running.output
             assert f"saved step {logged_steps(shop)}." in running.output
-    train(shop, NO_SAVES)
+    train(shop, SAVE_AT_END)
     assert_as_if_uninterrupted(shop)
 
 
@@ -179,7 +179,7 @@ def test_a_full_disk_ends_the_run_and_keeps_its_checkpoints(shop, config, tmp_pa
             r"\nrecpatch: cannot write .*(No space left|disk full).*\n$", running.output
         )
     assert Run(shop["output_dir"]).checkpoints
-    train(shop, NO_SAVES)
+    train(shop, SAVE_AT_END)
     assert_as_if_uninterrupted(shop)
 
 
