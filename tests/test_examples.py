@@ -7,9 +7,8 @@ import torch
 
 import recpatch
 from tests.support import seams
-from tests.support.processes import forked_command
 from tests.support.ranks import on_new_ranks, on_ranks
-from tests.support.runs import ROOT, Run
+from tests.support.runs import ROOT, Run, command
 
 
 def run_pipeline(*args):
@@ -27,8 +26,7 @@ def test_the_existing_pipeline_goes_on_with_other_ranks(tmp_path, capfd):
     expected = losses(capfd.readouterr().out)
     assert expected[-1] < expected[0] / 2
     words = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    words += "--start-method=fork", "--run-path", ROOT / "examples/existing_pipeline.py"
-    done = forked_command(*words, tmp_path / "moved", 20)
+    done = command(*words, ROOT / "examples/existing_pipeline.py", tmp_path / "moved", 20)
     assert done.returncode == 0, done.stderr
     on_ranks(3, run_pipeline, tmp_path / "moved", 40)
     assert losses(done.stdout + capfd.readouterr().out) == pytest.approx(expected, abs=2e-5)
